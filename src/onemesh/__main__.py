@@ -1,0 +1,5 @@
+import sys
+
+from onemesh.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Save and load, on any mesh."""

@@ -1,0 +1,1 @@
+"""Schedules as data, their verifier, cost model and simulator."""

@@ -1,0 +1,1 @@
+"""Runs schedules and transfers over shared memory, Gloo or NCCL."""

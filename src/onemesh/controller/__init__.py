@@ -1,0 +1,1 @@
+"""The user's process: launchers, the command stream, health and profiling."""

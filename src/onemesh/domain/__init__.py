@@ -1,0 +1,1 @@
+"""Grids, sparse matrices, partitioners, particles and tasks: the user's side."""

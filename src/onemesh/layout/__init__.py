@@ -1,0 +1,1 @@
+"""Meshes, placements, boxes and move planning."""

@@ -1,0 +1,1 @@
+"""Parallelism for unchanged models."""

@@ -1,0 +1,1 @@
+"""All that controller and worker share."""

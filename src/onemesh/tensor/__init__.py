@@ -1,0 +1,1 @@
+"""The Tensor subclass: dispatch, rules, views and random numbers."""

@@ -1,0 +1,1 @@
+"""Racks, switches, hosts and devices."""

@@ -1,0 +1,1 @@
+"""The loop that runs commands, and the local halves of ops."""

@@ -1,0 +1,64 @@
+"""Where the ranks of one group sit: their ring order, and which of them share a host, rack or switch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onemesh.collectives.patterns import Ints
+from onemesh.topology.model import Topology
+from onemesh.topology.placement import order_hosts
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """A cut of the ring into runs of ranks that share a host or a switch.
+
+    `starts` has each run's first place in the ring, then the ring's length. A name is None where the
+    hosts have no switch at this level, and the run only repeats one of the level below.
+    """
+
+    starts: Ints
+    names: Sequence[str | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """`order` lists the ranks round the ring. `levels` go up from hosts, and stop below the shared switch."""
+
+    order: Ints
+    levels: tuple[Level, ...]
+    topology: Topology
+
+    @property
+    def size(self) -> int:
+        return len(self.order)
+
+    @property
+    def hosts(self) -> int:
+        return len(self.levels[0].names)
+
+    def cuts(self) -> list[Ints]:
+        """The distinct ways to cut the ring, from single ranks up to the whole group."""
+        cuts = [np.arange(self.size + 1), *(level.starts for level in self.levels), np.array([0, self.size])]
+        return [cut for cut, below in zip(cuts, [(), *cuts]) if len(cut) != len(below)]
+
+
+def locate(hosts: Sequence[str], topology: Topology | None = None) -> Group:
+    """The group whose rank r is on `hosts[r]`."""
+    topology = topology or Topology()
+    names = order_hosts(hosts, topology)
+    index = {name: place for place, name in enumerate(names)}
+    host_of = np.array([index[host] for host in hosts])
+    starts = np.concatenate([[0], np.cumsum(np.bincount(host_of))])
+    levels = [Level(starts, names)]
+    paths = [topology.path(name) for name in names]
+    for depth in range(max(map(len, paths)), 0, -1):
+        # A host with a short path stays with its rack, or alone if it has none.
+        keys = [path[:depth] if len(path) >= depth else path or name for path, name in zip(paths, names)]
+        firsts = [i for i, key in enumerate(keys) if i == 0 or key != keys[i - 1]]
+        if len(firsts) == 1:
+            break
+        switches = [paths[i][depth - 1] if len(paths[i]) >= depth else None for i in firsts]
+        levels.append(Level(starts[[*firsts, len(names)]], switches))
+    return Group(np.argsort(host_of, kind="stable"), tuple(levels), topology)

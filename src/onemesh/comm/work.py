@@ -1,0 +1,46 @@
+"""A call in flight."""
+
+import threading
+from collections.abc import Callable
+
+from onemesh.comm.failure import CommError
+
+
+class Work:
+    """Leave the call's tensors alone until `wait` has returned, or `done` has said True."""
+
+    __slots__ = ("_error", "_finish", "_lock", "_poll", "_wait")
+
+    def __init__(
+        self, poll: Callable[[], bool], wait: Callable[[], None], finish: Callable[[], None] | None = None
+    ) -> None:
+        self._poll: Callable[[], bool] | None = poll
+        self._wait: Callable[[], None] | None = wait
+        self._finish = finish
+        self._error: CommError | None = None
+        self._lock = threading.Lock()
+
+    def wait(self) -> None:
+        """Return once the result is in place, or raise CommError."""
+        with self._lock:
+            if self._wait is not None:
+                try:
+                    self._wait()
+                    if self._finish is not None:
+                        self._finish()
+                except CommError as error:
+                    self._error = error
+                self._poll = self._wait = self._finish = None  # they hold the tensors
+        if self._error is not None:
+            raise self._error
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        poll = self._poll
+        if poll is not None and not poll():
+            return False
+        try:
+            self.wait()
+        except CommError:
+            return True
+        return True

@@ -1,0 +1,218 @@
+/* Who drives the passes, and how they wait: the caller while it waits, a thread while it does not. */
+#define _GNU_SOURCE
+#include "engine.h"
+#include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define PAGE 65536
+/* After this long, a spinning waiter offers its core to whoever it may be waiting for. */
+#define POLITE_NS 4000
+/* The thread shares its core with the work that it overlaps. */
+#define THREAD_SPIN_NS 10000
+
+static size_t control_bytes(size_t size) {
+    size_t bytes = sizeof(struct header) + size * sizeof(struct seat) + LANES * size * size * sizeof(struct counters);
+    return (bytes + PAGE - 1) / PAGE * PAGE;
+}
+
+size_t engine_bytes(int size, size_t ring_bytes) { return control_bytes(size) + ring_bytes * LANES * size * size; }
+
+int engine_open(struct engine *e, int fd, int seat, int size, size_t ring_bytes, int64_t spin_ns) {
+    *e = (struct engine){.seat = seat, .size = size, .ring_bytes = ring_bytes, .spin_ns = spin_ns};
+    e->mapped = engine_bytes(size, ring_bytes);
+    if (ftruncate(fd, e->mapped)) return errno;
+    char *memory = mmap(NULL, e->mapped, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
+    if (memory == MAP_FAILED) return errno;
+    e->header = (struct header *)memory;
+    e->seats = (struct seat *)(e->header + 1);
+    e->counters = (struct counters *)(e->seats + size);
+    e->rings = memory + control_bytes(size);
+    e->last = &e->first;
+    pthread_mutex_init(&e->lock, NULL);
+    pthread_cond_init(&e->work, NULL);
+    pthread_cond_init(&e->handed, NULL);
+    e->ends = calloc(LANES * 2 * size, sizeof *e->ends);
+    e->gone = calloc(size, sizeof *e->gone);
+    return e->ends && e->gone ? 0 : ENOMEM;
+}
+
+void ring_bell(struct engine *e, int seat) {
+    struct seat *s = &e->seats[seat];
+    /* Clearing the flag makes one system call do for all that happens until the sleeper is back. */
+    if (atomic_load(&s->sleepers) && atomic_exchange(&s->sleepers, 0)) {
+        atomic_fetch_add(&s->bell, 1);
+        syscall(SYS_futex, &s->bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    }
+}
+
+void record_failure(struct engine *e, enum cause cause, uint32_t culprit) {
+    uint64_t none = 0;
+    atomic_compare_exchange_strong(&e->header->failure, &none, (uint64_t)cause << 32 | culprit);
+    for (int seat = 0; seat < e->size; seat++) ring_bell(e, seat);
+}
+
+static int64_t now_ns(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec * 1000000000LL + t.tv_nsec;
+}
+
+static inline void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* Whether there is more to do for a waiter on `call`, or with none for the thread. */
+static bool wanted(struct engine *e, struct call *call) {
+    return call ? call->state == RUNNING : e->first && !e->waiters && !e->closing;
+}
+
+/* Entered and left with the lock. A waiter gives up after one quiet sleep, to look for signals. */
+static void drive(struct engine *e, struct call *call, int64_t spin_ns) {
+    struct seat *own = &e->seats[e->seat];
+    int64_t idle_since = 0;
+    for (unsigned tries = 0; wanted(e, call);) {
+        bool moved = advance_calls(e), quiet = false;
+        if (moved) idle_since = tries = 0;
+        int64_t idle = 0;
+        if (!moved && ++tries > 16) {
+            int64_t now = now_ns();
+            idle = now - (idle_since ? idle_since : (idle_since = now));
+        }
+        if (idle <= spin_ns) {
+            if (moved && !wanted(e, call)) return;
+            pthread_mutex_unlock(&e->lock);
+            if (idle > POLITE_NS) sched_yield();
+            else if (!moved) relax();
+        } else {
+            uint32_t bell = atomic_load(&own->bell);
+            atomic_store(&own->sleepers, 1);
+            if (advance_calls(e)) {
+                idle_since = tries = 0;
+                continue;
+            }
+            pthread_mutex_unlock(&e->lock);
+            struct timespec patience = {.tv_nsec = 200000000};
+            quiet = syscall(SYS_futex, &own->bell, FUTEX_WAIT, bell, call ? &patience : NULL, NULL, 0) && errno != EAGAIN;
+        }
+        pthread_mutex_lock(&e->lock);
+        if (quiet && call) return;
+    }
+}
+
+static void *progress(void *argument) {
+    struct engine *e = argument;
+    pthread_mutex_lock(&e->lock);
+    while (!e->closing) {
+        if (wanted(e, NULL)) drive(e, NULL, e->spin_ns < THREAD_SPIN_NS ? e->spin_ns : THREAD_SPIN_NS);
+        else pthread_cond_wait(&e->work, &e->lock);
+    }
+    pthread_mutex_unlock(&e->lock);
+    return NULL;
+}
+
+static int start_thread(struct engine *e) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(&e->thread, NULL, progress, e);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if ((e->has_thread = !error)) pthread_setname_np(e->thread, "onemesh-comm");
+    return error;
+}
+
+size_t call_bytes(const struct program *p) { return (p->buffer_count + p->step_count + p->queue_count + 1) * 8; }
+
+void call_init(struct call *call, const struct program *p, void *memory) {
+    *call = (struct call){.program = p, .buffers = memory, .left = p->step_count, .agreed = !p->checked};
+    call->done = (int64_t *)memory + p->buffer_count;
+    call->cursors = call->done + p->step_count;
+    for (int64_t i = 0; i < p->step_count; i++) call->done[i] = -1;
+    for (int64_t q = 0; q < p->queue_count; q++) call->cursors[q] = p->queues[q].first;
+}
+
+int engine_start(struct engine *e, struct call *call, bool background) {
+    pthread_mutex_lock(&e->lock);
+    int error = background && !e->has_thread ? start_thread(e) : 0;
+    if (!error) {
+        *e->last = call;
+        e->last = &call->next;
+    }
+    if (!error && background) {
+        /* A small send is often over at once, and then wakes no thread. */
+        advance_calls(e);
+        if (e->first) ring_bell(e, e->seat), pthread_cond_signal(&e->work);
+    }
+    pthread_mutex_unlock(&e->lock);
+    return error;
+}
+
+void engine_wait(struct engine *e, struct call *call) {
+    e->waiters++; /* before the lock: it tells the thread to let go */
+    pthread_mutex_lock(&e->lock);
+    drive(e, call, e->spin_ns);
+    e->waiters--;
+    if (e->first && call->state != RUNNING) ring_bell(e, e->seat);
+    if (e->first) pthread_cond_signal(&e->work);
+    pthread_mutex_unlock(&e->lock);
+}
+
+void engine_fail(struct engine *e, enum cause cause, uint32_t culprit) {
+    record_failure(e, cause, culprit);
+    pthread_mutex_lock(&e->lock);
+    advance_calls(e);
+    pthread_cond_broadcast(&e->handed);
+    pthread_mutex_unlock(&e->lock);
+}
+
+void engine_depart(struct engine *e, int seat) {
+    e->gone[seat] = true;
+    ring_bell(e, e->seat);
+}
+
+bool engine_take_external(struct engine *e, struct handout *handout) {
+    pthread_mutex_lock(&e->lock);
+    bool alive;
+    while ((alive = !atomic_load(&e->header->failure)) && e->handouts_taken == e->handouts_made)
+        pthread_cond_wait(&e->handed, &e->lock);
+    if (alive) *handout = e->handouts[e->handouts_taken++];
+    pthread_mutex_unlock(&e->lock);
+    return alive;
+}
+
+void engine_finish_external(struct engine *e, struct call *call, int64_t step) {
+    pthread_mutex_lock(&e->lock);
+    if (call->state == RUNNING && call->done[step] < 0) {
+        call->done[step] = call->program->steps[step].bytes;
+        call->left--;
+        advance_calls(e);
+        if (e->first) ring_bell(e, e->seat);
+    }
+    pthread_mutex_unlock(&e->lock);
+}
+
+void engine_close(struct engine *e) {
+    if (!e->header) return;
+    if (e->has_thread) {
+        pthread_mutex_lock(&e->lock);
+        e->closing = true;
+        pthread_cond_signal(&e->work);
+        ring_bell(e, e->seat);
+        pthread_mutex_unlock(&e->lock);
+        pthread_join(e->thread, NULL);
+    }
+    munmap(e->header, e->mapped);
+    free(e->ends), free((void *)e->gone), free(e->handouts);
+    e->header = NULL;
+}

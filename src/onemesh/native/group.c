@@ -1,0 +1,245 @@
+/* The engine as Python sees it: Program, Group and Call. */
+#include "module.h"
+
+#include "engine.h"
+#include <unistd.h>
+
+typedef struct { PyObject_HEAD struct program program; } Program;
+
+typedef struct Call {
+    PyObject_VAR_HEAD
+    struct call call;
+    PyObject *program, *keep;
+    struct Call *next_held;
+    int64_t memory[];
+} Call;
+
+typedef struct {
+    PyObject_HEAD
+    struct engine engine;
+    Call *held; /* calls in flight stay alive, with their tensors, even if their owner forgets them */
+    pid_t owner;
+} Group;
+
+static PyTypeObject ProgramType, CallType, GroupType;
+
+static void *duplicate(Py_buffer *view) {
+    void *copy = malloc(view->len + 1);
+    if (copy) memcpy(copy, view->buf, view->len);
+    PyBuffer_Release(view);
+    return copy;
+}
+
+static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    Py_buffer steps, needs, queues;
+    struct program p = {0};
+    const char *name, *signature;
+    Py_ssize_t signature_bytes, buffers;
+    if (!PyArg_ParseTuple(args, "y*y*y*nizz#", &steps, &needs, &queues, &buffers, &p.lane, &name, &signature,
+                          &signature_bytes))
+        return NULL;
+    p.step_count = steps.len / sizeof(struct step), p.queue_count = queues.len / sizeof(struct queue);
+    p.steps = duplicate(&steps), p.needs = duplicate(&needs), p.queues = duplicate(&queues);
+    p.buffer_count = buffers;
+    if ((p.checked = signature != NULL))
+        memcpy(p.signature, signature, Py_MIN((size_t)signature_bytes, sizeof p.signature));
+    Program *self = NULL;
+    if (!p.steps || !p.needs || !p.queues) PyErr_NoMemory();
+    else if (name && !(p.reduce = find_kernel(name))) PyErr_Format(PyExc_ValueError, "no kernel %s", name);
+    else self = (Program *)type->tp_alloc(type, 0);
+    if (self) self->program = p;
+    else free(p.steps), free(p.needs), free(p.queues);
+    return (PyObject *)self;
+}
+
+static void program_free(Program *self) {
+    free(self->program.steps), free(self->program.needs), free(self->program.queues);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static void call_free(Call *self) {
+    free(self->call.signatures);
+    Py_XDECREF(self->program);
+    Py_XDECREF(self->keep);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *call_done(Call *self, PyObject *Py_UNUSED(none)) { return PyBool_FromLong(self->call.state != RUNNING); }
+
+static PyObject *group_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    int fd, seat, size;
+    Py_ssize_t ring_bytes, spin_ns;
+    if (!PyArg_ParseTuple(args, "iiinn", &fd, &seat, &size, &ring_bytes, &spin_ns)) return NULL;
+    Group *self = (Group *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->owner = getpid();
+    if ((errno = engine_open(&self->engine, fd, seat, size, ring_bytes, spin_ns))) {
+        PyErr_SetFromErrno(PyExc_OSError);
+        Py_CLEAR(self);
+    }
+    return (PyObject *)self;
+}
+
+static void release_calls(Group *self, bool all) {
+    Call *over = NULL;
+    for (Call **link = &self->held, *call; (call = *link);) {
+        if (all || call->call.state != RUNNING) *link = call->next_held, call->next_held = over, over = call;
+        else link = &call->next_held;
+    }
+    /* Only now: freeing a tensor may let another thread in. */
+    for (Call *call; (call = over);) {
+        over = call->next_held;
+        Py_DECREF(call);
+    }
+}
+
+static void group_free(Group *self) {
+    if (self->owner == getpid()) engine_close(&self->engine); /* a forked child has no thread to join */
+    release_calls(self, true);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static Call *make_call(PyObject *program, PyObject *const *addresses, Py_ssize_t count) {
+    const struct program *p = &((Program *)program)->program;
+    if (!Py_IS_TYPE(program, &ProgramType) || count != p->buffer_count)
+        return (Call *)PyErr_Format(PyExc_TypeError, "expected a program and an address for each of its buffers");
+    Call *self = PyObject_NewVar(Call, &CallType, call_bytes(p) / 8);
+    if (!self) return NULL;
+    self->program = Py_NewRef(program), self->keep = NULL;
+    call_init(&self->call, p, self->memory);
+    for (Py_ssize_t i = 0; i < count; i++) self->call.buffers[i] = PyLong_AsVoidPtr(addresses[i]);
+    if (PyErr_Occurred()) Py_CLEAR(self);
+    return self;
+}
+
+/* None for success, True for a failed group, or the signatures that differ. */
+static PyObject *finish(Group *self, Call *call, bool started) {
+    struct engine *e = &self->engine;
+    while (call->call.state == RUNNING) {
+        Py_BEGIN_ALLOW_THREADS
+        if (!started) engine_start(e, &call->call, false);
+        engine_wait(e, &call->call);
+        Py_END_ALLOW_THREADS
+        started = true;
+        if (call->call.state == RUNNING && PyErr_CheckSignals()) {
+            engine_fail(e, ABORTED, e->seat); /* half a collective cannot be taken back */
+            return NULL;
+        }
+    }
+    if (self->held) release_calls(self, false);
+    if (call->call.state == DISAGREED)
+        return PyBytes_FromStringAndSize((char *)call->call.signatures, e->size * SIGNATURE_WORDS * 8);
+    return Py_NewRef(call->call.state == DONE ? Py_None : Py_True);
+}
+
+static PyObject *group_run(Group *self, PyObject *const *args, Py_ssize_t count) {
+    Call *call = count ? make_call(args[0], args + 1, count - 1) : (Call *)PyErr_Format(PyExc_TypeError, "no program");
+    if (!call) return NULL;
+    PyObject *outcome = finish(self, call, false);
+    Py_DECREF(call);
+    return outcome;
+}
+
+static PyObject *group_start(Group *self, PyObject *const *args, Py_ssize_t count) {
+    if (count < 2) return PyErr_Format(PyExc_TypeError, "expected an object to keep and a program");
+    release_calls(self, false);
+    Call *call = make_call(args[1], args + 2, count - 2);
+    if (!call) return NULL;
+    call->keep = Py_NewRef(args[0]);
+    call->next_held = self->held, self->held = (Call *)Py_NewRef(call);
+    int error;
+    Py_BEGIN_ALLOW_THREADS
+    error = engine_start(&self->engine, &call->call, true);
+    Py_END_ALLOW_THREADS
+    if (!error) return (PyObject *)call;
+    call->call.state = FAILED;
+    Py_DECREF(call);
+    errno = error;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static PyObject *group_wait(Group *self, PyObject *call) {
+    if (!Py_IS_TYPE(call, &CallType)) return PyErr_Format(PyExc_TypeError, "expected a call");
+    return finish(self, (Call *)call, true);
+}
+
+static PyObject *group_fail(Group *self, PyObject *args) {
+    unsigned cause, culprit;
+    if (!PyArg_ParseTuple(args, "II", &cause, &culprit)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    engine_fail(&self->engine, cause, culprit);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *group_failure(Group *self, PyObject *Py_UNUSED(none)) {
+    uint64_t failure = self->engine.header->failure;
+    return Py_BuildValue("II", (unsigned)(failure >> 32), (unsigned)failure);
+}
+
+static PyObject *group_depart(Group *self, PyObject *args) {
+    int seat;
+    if (!PyArg_ParseTuple(args, "i", &seat)) return NULL;
+    if (seat < 0 || seat >= self->engine.size) return PyErr_Format(PyExc_IndexError, "no seat %d", seat);
+    engine_depart(&self->engine, seat);
+    Py_RETURN_NONE;
+}
+
+static PyObject *group_take_external(Group *self, PyObject *Py_UNUSED(none)) {
+    struct handout handout;
+    bool alive;
+    Py_BEGIN_ALLOW_THREADS
+    alive = engine_take_external(&self->engine, &handout);
+    Py_END_ALLOW_THREADS
+    /* A call with an unfinished step ends only by failure, so without one it is still held. */
+    if (!alive || self->engine.header->failure) Py_RETURN_NONE;
+    Call *call = (Call *)((char *)handout.call - offsetof(Call, call));
+    return Py_BuildValue("OOL", call, call->keep, (long long)handout.step);
+}
+
+static PyObject *group_finish_external(Group *self, PyObject *args) {
+    Call *call;
+    Py_ssize_t step;
+    if (!PyArg_ParseTuple(args, "O!n", &CallType, &call, &step)) return NULL;
+    if (step < 0 || step >= call->call.program->step_count) return PyErr_Format(PyExc_IndexError, "no step %zd", step);
+    Py_BEGIN_ALLOW_THREADS
+    engine_finish_external(&self->engine, &call->call, step);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+#define METHOD(type, name, flags) {#name, (PyCFunction)(void (*)(void))type##_##name, flags, NULL}
+
+static PyTypeObject ProgramType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "onemesh.native._lib.Program",
+    .tp_basicsize = sizeof(Program),
+    .tp_new = program_new,
+    .tp_dealloc = (destructor)program_free,
+};
+
+static PyTypeObject CallType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "onemesh.native._lib.Call",
+    .tp_basicsize = sizeof(Call),
+    .tp_itemsize = 8,
+    .tp_dealloc = (destructor)call_free,
+    .tp_methods = (PyMethodDef[]){METHOD(call, done, METH_NOARGS), {NULL}},
+};
+
+static PyTypeObject GroupType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "onemesh.native._lib.Group",
+    .tp_basicsize = sizeof(Group),
+    .tp_new = group_new,
+    .tp_dealloc = (destructor)group_free,
+    .tp_methods = (PyMethodDef[]){
+        METHOD(group, run, METH_FASTCALL), METHOD(group, start, METH_FASTCALL), METHOD(group, wait, METH_O),
+        METHOD(group, fail, METH_VARARGS), METHOD(group, failure, METH_NOARGS), METHOD(group, depart, METH_VARARGS),
+        METHOD(group, take_external, METH_NOARGS), METHOD(group, finish_external, METH_VARARGS), {NULL}},
+};
+
+static int add_types(PyObject *module) {
+    bool failed = PyModule_AddType(module, &ProgramType) || PyModule_AddType(module, &CallType) ||
+                  PyModule_AddType(module, &GroupType);
+    return failed ? -1 : 0;
+}
+
+ONEMESH_PART(group, NULL, add_types)

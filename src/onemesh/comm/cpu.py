@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from onemesh.comm.dtypes import kernel_name
-from onemesh.comm.failure import ABORTED, LOST, OUT_OF_STEP, CommError
+from onemesh.comm.failure import ABORTED, OUT_OF_STEP, CommError, Failure
 from onemesh.comm.lowering import Lowered, lower_exchange
 from onemesh.comm.planner import Planner
 from onemesh.comm.program import COLLECTIVE, POINT_TO_POINT, Compiled, compile_program
@@ -22,13 +22,17 @@ from onemesh.native import _lib
 
 CPU = torch.device("cpu")
 _PLANS_KEPT = 512
+_BY_RANK = 8  # marks a failure that names ranks; the engine's own name seats
 _SPIN_NS, _CROWDED_SPIN_NS = 300_000, 20_000
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     compiled: Compiled
-    scratch_bytes: int | None  # None: the program has no such buffer
+    lane: int
+    signature: bytes | None  # what the ranks must agree on first, if anything
+    scratch_bytes: int
     bytes_sent: int
+    is_exchange: bool = False
 
 
 def _ring_bytes(seats: int) -> int:
@@ -50,6 +54,7 @@ class CpuTransport(Transport):
         super().__init__(members, CPU, planner, checked)
         self._seats = {rank: seat for seat, rank in enumerate(local)}
         self._local = local
+        self._closed = False
         spin = _CROWDED_SPIN_NS if crowded else _SPIN_NS
         try:
             self._group = _lib.Group(
@@ -62,7 +67,7 @@ class CpuTransport(Transport):
 
     def make_repeatable(self, key: Hashable, request: Request) -> None:
         plan = self._plan(request, request.dtype)
-        if plan.scratch_bytes or plan.compiled.remote or key in self.repeatable:
+        if plan.scratch_bytes or key in self.repeatable:
             return
         run, program, sent = self._group.run, plan.compiled.program, plan.bytes_sent
 
@@ -94,13 +99,22 @@ class CpuTransport(Transport):
         )
         return self._launch(plan, [tensor for _, tensor in chain(sends, recvs)], finish, async_op)
 
-    def fail(self, cause: int, rank: int) -> None:
-        self._group.fail(cause, self._seats[rank])
+    def fail(self, failure: Failure) -> None:
+        self._group.fail(failure.cause | _BY_RANK, failure.rank << 16 | failure.other)
+
+    def failure(self) -> Failure | None:
+        return self._failure(self._group)
 
     def depart(self, rank: int) -> None:
-        self._group.depart(self._seats[rank])
+        if rank in self._seats and not self._closed:
+            self._group.depart(self._seats[rank])
 
-    def close(self) -> None:
+    def waiting(self) -> tuple[int, int | None] | None:
+        state = self._group.waiting()
+        return state and (state[0], None if state[1] < 0 else self._local[state[1]])
+
+    def close(self, patience: float = 0.0) -> None:
+        self._closed = True
         self.repeatable.clear()
         self._plan.cache_clear()
         self._exchange_plan.cache_clear()
@@ -110,44 +124,40 @@ class CpuTransport(Transport):
             self._group = _lib.Group(segment, 0, 1, _ring_bytes(1), 0)
         finally:
             os.close(segment)
-        self._group.fail(ABORTED, self._seats[self.rank])
+        self.abort()
 
-    def _plan_collective(self, request: Request, dtype: torch.dtype) -> _Plan:
-        lowered = self.planner.plan(request, dtype.itemsize)
+    def _plan_collective(self, request: Request, dtype: torch.dtype) -> Plan:
         kernel = kernel_name(dtype, request.op) if request.op else None
         signature = request.signature()
-        agree = self.checked or request.collective == "barrier"
-        compiled = self._compile(
-            lowered, 3, COLLECTIVE, kernel, zlib.crc32(signature), signature if agree else None
-        )
-        return _Plan(compiled, lowered.scratch_bytes, lowered.bytes_sent)
+        # To agree, every rank waits for every other: that is a barrier.
+        agreed = signature if self.checked or request.collective == "barrier" else None
+        lowered = self.planner.plan(request, dtype.itemsize)
+        return self._compile(lowered, 3, COLLECTIVE, agreed, kernel, zlib.crc32(signature))
 
     def _plan_exchange(
         self, sends: tuple[tuple[int, int], ...], recvs: tuple[tuple[int, int], ...], collective: bool
-    ) -> _Plan:
+    ) -> Plan:
         lowered = lower_exchange(self.rank, sends, recvs)
-        signature = Request("all_to_all").signature() if collective and self.checked else None
+        agreed = Request("all_to_all").signature() if collective and self.checked else None
         lane = COLLECTIVE if collective else POINT_TO_POINT
-        return _Plan(
-            self._compile(lowered, len(sends) + len(recvs), lane, None, 0, signature),
-            None,
-            lowered.bytes_sent,
-        )
+        return self._compile(lowered, len(sends) + len(recvs), lane, agreed)._replace(is_exchange=True)
 
     def _compile(
         self,
         lowered: Lowered,
         buffers: int,
         lane: int,
-        kernel: str | None,
-        stamp: int,
-        signature: bytes | None,
-    ) -> Compiled:
+        signature: bytes | None = None,
+        kernel: str | None = None,
+        stamp: int = 0,
+    ) -> Plan:
         actions = chain.from_iterable(lowered.rounds)
-        return compile_program(actions, buffers, self.rank, self._seats, lane, kernel, stamp, signature)
+        posted = signature if len(self._local) == self.size else None  # the engine sees only this host
+        compiled = compile_program(actions, buffers, self.rank, self._seats, lane, kernel, stamp, posted)
+        return Plan(compiled, lane, signature, lowered.scratch_bytes, lowered.bytes_sent)
 
     def _launch(
-        self, plan: _Plan, buffers: list[Tensor | None], finish: Finish, async_op: bool
+        self, plan: Plan, buffers: list[Tensor | None], finish: Finish, async_op: bool
     ) -> Work | None:
         group, program = self._group, plan.compiled.program
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in buffers]
@@ -169,7 +179,12 @@ class CpuTransport(Transport):
     def _error(self, outcome: bytes | bool, group: _lib.Group | None = None) -> CommError:
         if isinstance(outcome, bytes):
             return CommError(disagreement(outcome, map(self.members.name, self._local)))
-        cause, culprit = (group or self._group).failure()
+        return self.members.error(self._failure(group or self._group) or Failure(ABORTED, self.rank))
+
+    def _failure(self, group: _lib.Group) -> Failure | None:
+        cause, culprit = group.failure()
+        if cause & _BY_RANK:
+            return Failure(cause ^ _BY_RANK, culprit >> 16, culprit & 0xFFFF)
         if cause == OUT_OF_STEP:
-            return self.members.error(cause, self._local[culprit >> 16], self._local[culprit & 0xFFFF])
-        return self.members.error(ABORTED if cause == ABORTED else LOST, self._local[culprit])
+            return Failure(cause, self._local[culprit >> 16], self._local[culprit & 0xFFFF])
+        return Failure(cause, self._local[culprit]) if cause else None

@@ -2,39 +2,65 @@
 
 import hashlib
 import os
-import socket
 import threading
+import time
+from collections import Counter
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from onemesh.comm.address import Address, host_name, machine_id
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU, CpuTransport
-from onemesh.comm.failure import LOST
-from onemesh.comm.planner import Planner
-from onemesh.comm.segments import SegmentServer, fetch_segment
+from onemesh.comm.failure import LOST, Failure
+from onemesh.comm.gloo_link import gloo_device
+from onemesh.comm.mailbox import Mailbox
+from onemesh.comm.network import Network
+from onemesh.comm.planner import Planner, complete
+from onemesh.comm.segments import SegmentServer, fetch_segment, is_served
+from onemesh.comm.spanning import SpanningTransport
 from onemesh.comm.transport import Members, Transport
+from onemesh.topology.model import Topology
+
+__all__ = ["Address", "Endpoint"]
 
 _Key = tuple[tuple[int, ...], torch.device, Hashable, bool]
 
 
-@dataclass(frozen=True)
-class Address:
-    host: str
-    segments: str  # the name of its SegmentServer
-
-
 class Endpoint:
-    def __init__(self, worker_id: int) -> None:
+    """Make it after any fork: it has threads.
+
+    `bind` is the IP address at which other hosts reach this one; without it no TCP port is opened.
+    `topology` and `calibration` default to the files in ONEMESH_TOPOLOGY and ONEMESH_CALIBRATION, and
+    must be the same for all peers. `noun` is what errors call a peer.
+    """
+
+    def __init__(
+        self,
+        worker_id: int,
+        *,
+        bind: str | None = None,
+        topology: Topology | None = None,
+        calibration: Any = None,
+        noun: str = "worker",
+    ) -> None:
         self.worker_id = worker_id
+        self._settings = complete(topology, calibration)
+        self._noun = noun
+        self._mailbox = None if bind is None else Mailbox(bind)
+        self._gloo_device: Any = None
         self._segments = SegmentServer()
-        self.address = Address(os.environ.get("ONEMESH_HOST") or socket.gethostname(), self._segments.name)
+        reach = () if self._mailbox is None else (self._mailbox.address, self._mailbox.secret)
+        rack = os.environ.get("RACK_ID") or None
+        self.address = Address(host_name(), rack, machine_id(), self._segments.name, *reach)
         self._peers = {worker_id: self.address}
         self._groups: dict[_Key, tuple[Communicator, Transport]] = {}
+        self._times_made: Counter[bytes] = Counter()
         self._lost: set[int] = set()
         self._sent_by_dropped = 0
         self._lock = threading.Lock()
+        self._making = threading.Lock()
 
     @property
     def bytes_sent(self) -> int:
@@ -43,7 +69,7 @@ class Endpoint:
             return self._sent_by_dropped + sum(transport.bytes_sent for _, transport in self._groups.values())
 
     def add_peers(self, addresses: Mapping[int, Address]) -> None:
-        self._peers.update(addresses)
+        self._peers = {**self._peers, **addresses}
 
     def group(
         self, workers: tuple[int, ...], device: torch.device = CPU, tag: Hashable = 0, checked: bool = False
@@ -53,41 +79,59 @@ class Endpoint:
         Groups that differ in `tag` (numbers, strings or tuples of them) are independent. In a `checked`
         one, ranks that disagree on a collective all get an error that names them, and the group lives on.
         """
-        key = (tuple(workers), torch.device(device), tag, checked)
+        device = torch.device(device)
+        if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+            device = torch.device("cuda", torch.cuda.current_device())
+        key = (tuple(workers), CPU if device.type == "cpu" else device, tag, checked)
         if (known := self._groups.get(key)) is not None:
             return known[0]
-        transport = self._connect(*key)
-        communicator = Communicator(transport)
-        with self._lock:
-            self._groups[key] = (communicator, transport)
-            lost = self._lost.intersection(workers)
-        for worker in lost:
-            transport.fail(LOST, workers.index(worker))
-        return communicator
+        with self._making:
+            if key not in self._groups:
+                transport = self._connect(*key)
+                with self._lock:
+                    self._groups[key] = (Communicator(transport), transport)
+                    lost = self._lost.intersection(workers)
+                for worker in lost:
+                    transport.fail(Failure(LOST, workers.index(worker)))
+            return self._groups[key][0]
 
-    def drop(self, communicator: Communicator) -> None:
+    def drop(self, communicator: Communicator, patience: float = 0.0) -> None:
         """Forget a group. Once all its members have, asking for it again makes a new one."""
         with self._lock:
             found = [key for key, (known, _) in self._groups.items() if known is communicator]
             dropped = [self._groups.pop(key)[1] for key in found]
             self._sent_by_dropped += sum(transport.bytes_sent for transport in dropped)
         for transport in dropped:
-            transport.close()
+            transport.close(patience)
 
     def mark_lost(self, worker_id: int) -> None:
         """Make present and later waits on groups with that worker raise CommError. From any thread."""
         with self._lock:
             self._lost.add(worker_id)
-            transports = [t for _, t in self._groups.values() if worker_id in t.members.workers]
-        for transport in transports:
-            transport.fail(LOST, transport.members.workers.index(worker_id))
+        for transport in self.transports():
+            if worker_id in transport.members.workers:
+                transport.fail(Failure(LOST, transport.members.workers.index(worker_id)))
 
-    def close(self, linger: float = 0.0) -> None:
-        """Drop all groups, after waiting up to `linger` seconds for members that have yet to join them."""
-        self._segments.linger(0.0 if self._lost else linger)
+    def transports(self) -> list[Transport]:
+        with self._lock:
+            return [transport for _, transport in self._groups.values()]
+
+    def is_alive(self, worker_id: int) -> bool:
+        """Whether that process still has its endpoint. A frozen one has."""
+        peer = self._peers[worker_id]
+        if peer.machine == self.address.machine:
+            return is_served(peer.segments)
+        return self._mailbox is not None and self._mailbox.reachable(peer)
+
+    def close(self, patience: float = 0.0) -> None:
+        """Drop all groups, giving what was sent up to `patience` seconds to reach members that are behind."""
+        deadline = time.monotonic() + patience
+        self._segments.linger(0.0 if self._lost else patience)
         for communicator, _ in list(self._groups.values()):
-            self.drop(communicator)
+            self.drop(communicator, max(0.0, deadline - time.monotonic()))
         self._segments.close()
+        if self._mailbox is not None:
+            self._mailbox.close()
 
     def _connect(
         self, workers: tuple[int, ...], device: torch.device, tag: Hashable, checked: bool
@@ -98,20 +142,59 @@ class Endpoint:
             )
         if unknown := [worker for worker in workers if worker not in self._peers]:
             raise ValueError(f"Workers {unknown} have no address: give them to add_peers first.")
-        members = Members(workers, workers.index(self.worker_id), "worker")
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"There are groups for 'cpu' and 'cuda', not for {device.type!r}.")
+        members = Members(workers, workers.index(self.worker_id), self._noun)
+        addresses = [self._peers[worker] for worker in workers]
+        planner = Planner(members.rank, addresses, self._settings)
         key = hashlib.sha256(repr((workers, device.type, tag, checked)).encode()).digest()
-        local = range(len(workers))
-        if members.rank == 0:
-            segment = self._segments.take(key, self.worker_id, len(local))
-        else:
-            server = self._peers[workers[0]].segments
-            fetched = fetch_segment(
-                server, key, self.worker_id, len(local), lambda: not self._lost.isdisjoint(workers)
-            )
-            if fetched is None:
-                if self._lost.isdisjoint(workers):
-                    self.mark_lost(workers[0])
-                fetched = os.memfd_create("onemesh")  # the group is born failed
-            segment = fetched
-        crowded = len(self._peers) > (os.cpu_count() or 1)
-        return CpuTransport(members, Planner(members.rank, len(workers)), checked, local, segment, crowded)
+        if device.type == "cpu":
+            return self._connect_cpu(members, addresses, planner, key, checked)
+        from onemesh.comm.nccl import connect_cuda
+
+        return connect_cuda(
+            device, addresses, checked, lambda: self._connect_cpu(members, addresses, planner, key, True)
+        )
+
+    def _connect_cpu(
+        self, members: Members, addresses: list[Address], planner: Planner, key: bytes, checked: bool
+    ) -> CpuTransport:
+        networked = all(address.mailbox for address in addresses)
+        own = self.address
+        local = [
+            rank
+            for rank, address in enumerate(addresses)
+            if address.machine == own.machine and (address.host == own.host or not networked)
+        ]
+        if len(local) < len(addresses) and not networked:
+            raise ValueError(f"Workers {members.workers} span machines, so each one's Endpoint needs `bind`.")
+        segment = self._segment(members.workers, members.workers[local[0]], key, len(local))
+        crowded = sum(peer.machine == own.machine for peer in self._peers.values()) > _cores()
+        if len(local) == len(addresses) or self._mailbox is None:
+            return CpuTransport(members, planner, checked, local, segment, crowded)
+        self._gloo_device = self._gloo_device or gloo_device(self._mailbox.address[0])
+        self._times_made[key] += 1
+        box = hashlib.sha256(b"%s%d" % (key, self._times_made[key])).digest()
+        network = Network(self._mailbox, self._gloo_device, box, addresses, members.rank)
+        return SpanningTransport(members, planner, checked, local, segment, True, network)
+
+    def _segment(self, workers: tuple[int, ...], first: int, key: bytes, seats: int) -> int:
+        if first == self.worker_id:
+            return self._segments.take(key, self.worker_id, seats)
+        server = self._peers[first].segments
+        segment = fetch_segment(
+            server, key, self.worker_id, seats, lambda: not self._lost.isdisjoint(workers)
+        )
+        if segment is not None:
+            return segment
+        if self._lost.isdisjoint(workers):
+            self.mark_lost(first)
+        return os.memfd_create("onemesh")  # the group is born failed
+
+
+def _cores() -> int:
+    """Those of the whole job: a worker that is pinned to its share has a parent that is not."""
+    try:
+        return len(os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
+    except OSError:
+        return len(os.sched_getaffinity(0))

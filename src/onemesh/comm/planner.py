@@ -1,35 +1,86 @@
 """Picks the schedule for a request, and takes one rank's share of it."""
 
-from itertools import accumulate, pairwise
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from onemesh.collectives.choice import choose
+from onemesh.collectives.schedule import Schedule
+from onemesh.comm.address import Address
 from onemesh.comm.lowering import Lowered, Transfer, lower
 from onemesh.comm.request import Request
+from onemesh.topology.model import Topology, with_racks
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What decides the choice of schedule. It must be the same on all members of a group."""
+
+    topology: Topology | None = None
+    calibration: Any = None
+    algorithm: str | None = None
+
+
+def topology_files() -> list[str]:
+    return [path for path in os.environ.get("ONEMESH_TOPOLOGY", "").split(os.pathsep) if path]
+
+
+def complete(topology: Topology | None, calibration: Any) -> Settings:
+    """Fill in what was not given from the environment."""
+    # The readers are imported only if needed: every worker comes through here as it starts.
+    if topology is None and topology_files():
+        from onemesh.topology.readers import read_topology
+
+        topology = read_topology(topology_files())
+    if calibration is None and (path := os.environ.get("ONEMESH_CALIBRATION")):
+        from onemesh.collectives.calibration import load_calibration
+
+        calibration = load_calibration(path)
+    if algorithm := os.environ.get("ONEMESH_ALGORITHM") or None:
+        choose("all_reduce", ["host"], 1, algorithm=algorithm)  # refuses an unknown name
+    return Settings(topology, calibration, algorithm)
 
 
 class Planner:
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
-        self.algorithm: str | None = None
+    def __init__(self, rank: int, addresses: Sequence[Address], settings: Settings) -> None:
+        self.rank = rank
+        self.algorithm = settings.algorithm
+        self._hosts = [address.host for address in addresses]
+        racks = {address.host: address.rack for address in addresses if address.rack}
+        self._topology = with_racks(settings.topology, racks) if racks else settings.topology
+        self._calibration = settings.calibration
+        self._chosen: dict[tuple[object, ...], Schedule] = {}
+
+    def schedule(self, collective: str, nbytes: int, root: int = 0, algorithm: str | None = None) -> Schedule:
+        # Choosing takes milliseconds, so sizes within a factor of two share a choice.
+        nbytes = 1 << (nbytes * 181 >> 8).bit_length()
+        key = (collective, nbytes, root, algorithm)
+        if key not in self._chosen:
+            self._chosen[key] = choose(
+                collective,
+                self._hosts,
+                nbytes,
+                topology=self._topology,
+                calibration=self._calibration,
+                algorithm=algorithm,
+                root=root,
+            )
+        return self._chosen[key]
 
     def plan(self, request: Request, itemsize: int) -> Lowered:
-        rank, n, name, root = self.rank, self.size, request.collective, request.root
-        counts = request.counts or [request.count // n + (r < request.count % n) for r in range(n)]
-        parts = list(pairwise([0, *accumulate(c * itemsize for c in counts)]))
-        pairs = [(a, b) for a in range(n) for b in range(n) if a != b]
-        whole = (0, request.count * itemsize)
-        scatter = [(a, b, parts[b], True) for a, b in pairs]
-        gather = [(a, b, parts[a], False) for a, b in pairs]
-        rounds = {
-            "all_reduce": [scatter, gather],
-            "reduce_scatter": [scatter],
-            "all_gather": [gather],
-            "broadcast": [[(a, b, whole, False) for a, b in pairs if a == root]],
-            "reduce": [[(a, b, whole, True) for a, b in pairs if b == root]],
-            "gather": [[t for t in gather if t[1] == root]],
-            "scatter": [[(a, b, parts[b], False) for a, b in pairs if a == root]],
-            "barrier": [],
-        }[name]
-        own = [
-            [Transfer(a + b - rank, *s, a == rank, r) for a, b, s, r in t if rank in (a, b)] for t in rounds
+        if request.count == 0 or len(self._hosts) == 1:
+            return lower(request, self.rank, itemsize, [])
+        schedule = self.schedule(
+            request.collective, request.count * itemsize, request.root or 0, request.algorithm
+        )
+        at = [offset * itemsize for offset in schedule.offsets(request.counts or request.count)]
+        rounds = [
+            [
+                Transfer(transfer.peer, at[transfer.start], at[transfer.stop], sending, transfer.reduce)
+                for sending, transfers in ((True, step.sends), (False, step.receives))
+                for transfer in transfers
+            ]
+            for step in schedule.steps(self.rank)
         ]
-        return lower(request, rank, itemsize, own)
+        return lower(request, self.rank, itemsize, rounds)

@@ -17,6 +17,8 @@ from onemesh.native import _lib
 SEND, RECEIVE, COPY, EXTERNAL = range(4)
 COLLECTIVE, POINT_TO_POINT = range(2)
 _NOWHERE = Place(-1, 0)
+# Not a transfer: a step that is handed to Python once the first buffer is complete.
+GATE = Action(0, None, Place(0, 0))
 
 
 class Compiled(NamedTuple):
@@ -49,7 +51,9 @@ def compile_program(
         size, peer, _, target, operand = action
         # The lower rank's operand goes first, so that two ranks that reduce the same pair get the same bits.
         first = peer is not None and peer < rank
-        if peer is None:
+        if peer is None and target is None:
+            steps.append(_Step(EXTERNAL, action, (EXTERNAL,)))
+        elif peer is None:
             steps.append(_Step(COPY, action, (COPY,)))
         elif peer in seats:
             kind = SEND if target is None else RECEIVE

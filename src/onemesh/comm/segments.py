@@ -5,11 +5,13 @@ The first member's process serves it from a thread, on an abstract socket: so no
 another to reach the call, and a killed process leaves nothing behind.
 """
 
+import errno
 import os
 import secrets
 import socket
 import struct
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +19,17 @@ from dataclasses import dataclass
 _REQUEST = struct.Struct("32sqq")  # the group's key, who asks, and how many members this host has
 _CREDENTIALS = struct.Struct("iII")
 _POLL_SECONDS = 0.1
+_listeners: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_listeners() -> None:
+    """A forked child, such as a data loader, must not keep its dead parent looking alive."""
+    for listener in list(_listeners):
+        if listener.fileno() >= 0:
+            os.close(listener.detach())
+
+
+os.register_at_fork(after_in_child=_close_listeners)
 
 
 @dataclass
@@ -39,6 +52,7 @@ class SegmentServer:
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(self.name)
         self._listener.listen(socket.SOMAXCONN)
+        _listeners.add(self._listener)
         threading.Thread(target=self._serve, name="onemesh-segments", daemon=True).start()
 
     def take(self, key: bytes, worker: int, members: int) -> int:
@@ -56,12 +70,6 @@ class SegmentServer:
                 del self._segments[key]
             return segment.fd
 
-    def forget(self, key: bytes) -> None:
-        """Stop keeping memory for a group whose other members will never come."""
-        with self._changed:
-            for segment in self._segments.pop(key, ()):
-                os.close(segment.fd)
-
     def linger(self, seconds: float) -> None:
         """Give members that are behind the time to fetch what this process has already sent them."""
         with self._changed:
@@ -70,8 +78,10 @@ class SegmentServer:
     def close(self) -> None:
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # wakes the thread
-        for key in list(self._segments):
-            self.forget(key)
+        with self._changed:
+            while self._segments:
+                for segment in self._segments.popitem()[1]:
+                    os.close(segment.fd)
 
     def _serve(self) -> None:
         with self._listener, suppress(OSError):
@@ -91,6 +101,11 @@ class SegmentServer:
             finally:
                 os.close(fd)
                 self._changed.notify_all()
+
+
+def is_served(server: str) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as connection:
+        return connection.connect_ex(server) != errno.ECONNREFUSED
 
 
 def fetch_segment(

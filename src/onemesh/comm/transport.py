@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from onemesh.comm.failure import ABORTED, LOST, CommError
+from onemesh.comm.failure import ABORTED, LOST, TIMED_OUT, CommError, Failure
 from onemesh.comm.planner import Planner
 from onemesh.comm.request import Request
 from onemesh.comm.work import Work
@@ -25,14 +25,16 @@ class Members:
     def name(self, rank: int) -> str:
         return f"{self.noun} {self.workers[rank]}"
 
-    def error(self, cause: int, rank: int, other: int = 0) -> CommError:
+    def error(self, failure: Failure) -> CommError:
+        cause, culprit, other = failure.cause, self.name(failure.rank), self.name(failure.other)
         if cause == ABORTED:
-            return CommError(f"The group was aborted by {self.name(rank)}.")
+            return CommError(f"The group was aborted by {culprit}.")
         if cause == LOST:
-            return CommError(f"The group lost {self.name(rank)}: it ended, or cannot be reached.")
+            return CommError(f"The group lost {culprit}: it ended, or cannot be reached.")
+        if cause == TIMED_OUT:
+            return CommError(f"The group timed out while {other} waited for {culprit}.")
         return CommError(
-            f"What {self.name(rank)} sent is not what {self.name(other)} expected: "
-            "they disagree on the call, its size or its dtype."
+            f"What {culprit} sent is not what {other} expected: they disagree on the call, its size or its dtype."
         )
 
 
@@ -65,7 +67,7 @@ class Transport(ABC):
         """Run transfers, and then `finish`. With `collective`, all ranks call."""
 
     @abstractmethod
-    def fail(self, cause: int, rank: int) -> None:
+    def fail(self, failure: Failure) -> None:
         """Make all waits raise, here and on the other members. From any thread."""
 
     @abstractmethod
@@ -73,8 +75,12 @@ class Transport(ABC):
         """A member's process has ended: fail once something is needed of it."""
 
     @abstractmethod
-    def close(self) -> None:
+    def waiting(self) -> tuple[int, int | None] | None:
+        """None if no call is in flight. Otherwise a number that grows as calls end, and a rank waited for."""
+
+    @abstractmethod
+    def close(self, patience: float = 0.0) -> None:
         """Release the group without disturbing members that are still finishing."""
 
     def abort(self) -> None:
-        self.fail(ABORTED, self.rank)
+        self.fail(Failure(ABORTED, self.rank))

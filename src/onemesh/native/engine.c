@@ -184,11 +184,19 @@ void engine_depart(struct engine *e, int seat) {
 bool engine_take_external(struct engine *e, struct handout *handout) {
     pthread_mutex_lock(&e->lock);
     bool alive;
-    while ((alive = !atomic_load(&e->header->failure)) && e->handouts_taken == e->handouts_made)
+    while ((alive = !atomic_load(&e->header->failure) && (e->first || !e->dismissed)) &&
+           e->handouts_taken == e->handouts_made)
         pthread_cond_wait(&e->handed, &e->lock);
     if (alive) *handout = e->handouts[e->handouts_taken++];
     pthread_mutex_unlock(&e->lock);
     return alive;
+}
+
+void engine_dismiss(struct engine *e) {
+    pthread_mutex_lock(&e->lock);
+    e->dismissed = true;
+    pthread_cond_broadcast(&e->handed);
+    pthread_mutex_unlock(&e->lock);
 }
 
 void engine_finish_external(struct engine *e, struct call *call, int64_t step) {
@@ -200,6 +208,33 @@ void engine_finish_external(struct engine *e, struct call *call, int64_t step) {
         if (e->first) ring_bell(e, e->seat);
     }
     pthread_mutex_unlock(&e->lock);
+}
+
+void engine_skip(struct engine *e, struct call *call) {
+    pthread_mutex_lock(&e->lock);
+    call->left = 0;
+    pthread_mutex_unlock(&e->lock);
+}
+
+static int awaited_seat(const struct engine *e, const struct call *call) {
+    if (!call->agreed) {
+        for (int seat = 0; seat < e->size; seat++)
+            if (e->seats[seat].postings[call->turn & 1].turn != call->turn) return seat;
+        return -1;
+    }
+    for (int64_t q = 0; q < call->program->queue_count; q++) {
+        const struct step *step = &call->program->steps[call->cursors[q]];
+        if (call->cursors[q] < call->program->queues[q].end && step->seat >= 0) return step->seat;
+    }
+    return -1;
+}
+
+bool engine_waiting(struct engine *e, uint64_t *calls_ended, int *seat) {
+    pthread_mutex_lock(&e->lock);
+    bool waiting = e->first;
+    if (waiting) *calls_ended = e->calls_ended, *seat = awaited_seat(e, e->first);
+    pthread_mutex_unlock(&e->lock);
+    return waiting;
 }
 
 void engine_close(struct engine *e) {

@@ -78,11 +78,11 @@ struct engine {
     pthread_mutex_t lock; /* guards all below, and `ends` */
     pthread_cond_t work, handed;
     struct call *first, **last;
-    uint64_t passes, turns;
+    uint64_t passes, turns, calls_ended;
     struct handout *handouts;
     size_t handouts_taken, handouts_made, handouts_room;
     pthread_t thread;
-    bool has_thread, closing;
+    bool has_thread, dismissed, closing;
 };
 
 size_t engine_bytes(int size, size_t ring_bytes);
@@ -98,9 +98,14 @@ void engine_wait(struct engine *, struct call *);
 void engine_fail(struct engine *, enum cause, uint32_t culprit);
 /* A seat's process has ended. What it sent can still be read; waiting for more fails the group. */
 void engine_depart(struct engine *, int seat);
-/* Waits for an external step to be due. False once the group has failed. */
+/* Waits for an external step to be due. False once the group has failed, or is dismissed and idle. */
 bool engine_take_external(struct engine *, struct handout *);
+void engine_dismiss(struct engine *);
 void engine_finish_external(struct engine *, struct call *, int64_t step);
+/* Ends a collective that waits behind another, without running it. */
+void engine_skip(struct engine *, struct call *);
+/* False if no call is in flight. Otherwise a seat that the first one waits for, or -1. */
+bool engine_waiting(struct engine *, uint64_t *calls_ended, int *seat);
 
 /* What rings.c and engine.c share. */
 bool advance_calls(struct engine *);

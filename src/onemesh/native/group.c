@@ -208,6 +208,27 @@ static PyObject *group_finish_external(Group *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *group_skip(Group *self, PyObject *call) {
+    if (!Py_IS_TYPE(call, &CallType)) return PyErr_Format(PyExc_TypeError, "expected a call");
+    engine_skip(&self->engine, &((Call *)call)->call);
+    Py_RETURN_NONE;
+}
+
+static PyObject *group_waiting(Group *self, PyObject *Py_UNUSED(none)) {
+    uint64_t calls_ended;
+    int seat;
+    bool waiting;
+    Py_BEGIN_ALLOW_THREADS
+    waiting = engine_waiting(&self->engine, &calls_ended, &seat);
+    Py_END_ALLOW_THREADS
+    return waiting ? Py_BuildValue("Ki", (unsigned long long)calls_ended, seat) : Py_NewRef(Py_None);
+}
+
+static PyObject *group_dismiss(Group *self, PyObject *Py_UNUSED(none)) {
+    engine_dismiss(&self->engine);
+    Py_RETURN_NONE;
+}
+
 #define METHOD(type, name, flags) {#name, (PyCFunction)(void (*)(void))type##_##name, flags, NULL}
 
 static PyTypeObject ProgramType = {
@@ -233,7 +254,8 @@ static PyTypeObject GroupType = {
     .tp_methods = (PyMethodDef[]){
         METHOD(group, run, METH_FASTCALL), METHOD(group, start, METH_FASTCALL), METHOD(group, wait, METH_O),
         METHOD(group, fail, METH_VARARGS), METHOD(group, failure, METH_NOARGS), METHOD(group, depart, METH_VARARGS),
-        METHOD(group, take_external, METH_NOARGS), METHOD(group, finish_external, METH_VARARGS), {NULL}},
+        METHOD(group, take_external, METH_NOARGS), METHOD(group, finish_external, METH_VARARGS),
+        METHOD(group, skip, METH_O), METHOD(group, waiting, METH_NOARGS), METHOD(group, dismiss, METH_NOARGS), {NULL}},
 };
 
 static int add_types(PyObject *module) {

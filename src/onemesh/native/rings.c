@@ -148,7 +148,9 @@ static bool advance(struct engine *e, struct call *call) {
         const struct step *step = &program->steps[index];
         int64_t *done = &call->done[index];
         if (step->kind == EXTERNAL) {
-            while (call->cursors[q] < program->queues[q].end && hand_out(e, call, call->cursors[q]))
+            /* Those of a point-to-point call follow no other step: its caller has started them. */
+            while (program->lane == COLLECTIVE && call->cursors[q] < program->queues[q].end &&
+                   hand_out(e, call, call->cursors[q]))
                 call->cursors[q]++, moved = true;
             continue;
         }
@@ -178,8 +180,9 @@ bool advance_calls(struct engine *e) {
         /* From here on the call is its owner's, who may free it. */
         atomic_store(&call->state, failed ? FAILED : call->signatures ? DISAGREED : DONE);
         ended = true;
+        e->calls_ended++;
     }
     if (ended) ring_bell(e, e->seat);
-    if (ended && atomic_load(&e->header->failure)) pthread_cond_broadcast(&e->handed);
+    if (ended && (e->dismissed || atomic_load(&e->header->failure))) pthread_cond_broadcast(&e->handed);
     return moved || ended;
 }

@@ -1,0 +1,52 @@
+"""Where an endpoint is, and how to find this process's own place."""
+
+import fcntl
+import os
+import socket
+import struct
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_SIOCGIFADDR = 0x8915
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    rack: str | None
+    machine: str  # processes can share memory if this is the same
+    segments: str  # the name of its SegmentServer
+    mailbox: tuple[str, int] | None = None  # its address and port, if other hosts can reach it
+    secret: str = field(default="", repr=False)  # opens the mailbox
+
+
+def host_name() -> str:
+    return os.environ.get("ONEMESH_HOST") or socket.gethostname()
+
+
+def machine_id() -> str:
+    """This boot of this kernel, and the network namespace, which is as far as an abstract socket reaches."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{os.geteuid()}"
+    except OSError:
+        return socket.gethostname()
+
+
+def address_towards(host: str) -> str:
+    """The local IP address from which `host` is reached, or that of GLOO_SOCKET_IFNAME. Sends nothing."""
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, suppress(OSError):
+            return socket.inet_ntoa(
+                fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))[20:24]
+            )
+        raise OSError(
+            f"GLOO_SOCKET_IFNAME names {interface!r}, but no interface of that name has an IPv4 address."
+        )
+    family, kind, _, _, target = min(
+        socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM), key=lambda found: found[0]
+    )
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)
+        return str(probe.getsockname()[0])

@@ -1,6 +1,7 @@
 """A cluster: hosts under a tree of switches. A rack is a switch that has hosts."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -45,6 +46,14 @@ class Topology:
         found = self.find(name)
         return () if found is None else self._paths[self.hosts[found].parent]
 
+    def only(self, names: Iterable[str]) -> "Topology":
+        """These hosts alone, with the switches above them."""
+        hosts = {name: self.hosts[name] for name in names}
+        used = {switch for name in hosts for switch in self.path(name)}
+        return Topology(
+            hosts, {name: node for name, node in self.switches.items() if name in used}, self.machine
+        )
+
     def machine_of(self, name: str) -> Machine | None:
         found = self.find(name)
         return (self.hosts[found].machine if found else None) or self.machine
@@ -71,6 +80,12 @@ class Topology:
         return paths
 
 
+def natural_key(name: str) -> tuple[list[str | int], str]:
+    """Sorts node7 before node66."""
+    parts = re.split("([0-9]+)", name)
+    return [int(part) if i % 2 else part.lower() for i, part in enumerate(parts)], name
+
+
 def short_name(name: str) -> str:
     """A host's name without its domain. An IP address has no domain."""
     return name if name.replace(".", "").isdigit() else name.partition(".")[0]
@@ -80,7 +95,7 @@ def with_racks(topology: Topology | None, racks: Mapping[str, str | None]) -> To
     """Add each host's RACK_ID. A host that the topology already has under a switch stays there."""
     topology = topology or Topology()
     hosts, switches = dict(topology.hosts), dict(topology.switches)
-    for name, rack in racks.items():
+    for name, rack in sorted(racks.items(), key=lambda item: natural_key(item[1] or "")):
         if rack and not topology.path(name):
             name = topology.find(name) or name
             hosts[name] = replace(hosts.get(name, Host()), parent=rack)

@@ -1,16 +1,8 @@
 """Orders hosts and workers so that neighbours share a host, then a rack, then a switch."""
 
-import re
 from collections.abc import Iterable, Sequence
 
-from onemesh.topology.model import Topology, with_racks
-
-_DIGITS = re.compile(r"([0-9]+)")
-
-
-def natural_key(name: str) -> tuple[list[str | int], str]:
-    """Sorts node7 before node66."""
-    return [int(part) if i % 2 else part.lower() for i, part in enumerate(_DIGITS.split(name))], name
+from onemesh.topology.model import Topology, natural_key, with_racks
 
 
 def order_hosts(hosts: Iterable[str], topology: Topology | None = None) -> list[str]:
@@ -18,7 +10,9 @@ def order_hosts(hosts: Iterable[str], topology: Topology | None = None) -> list[
     under: dict[tuple[str, ...], list[str]] = {}
     for host in dict.fromkeys(hosts):
         under.setdefault(topology.path(host) if topology else (), []).append(host)
-    paths = sorted(under, key=lambda path: (not path, [natural_key(switch) for switch in path]))
+    # Switches keep the file's order: that of Slurm's blocks says which are near each other.
+    place = {switch: index for index, switch in enumerate(topology.switches if topology else ())}
+    paths = sorted(under, key=lambda path: (not path, [place[switch] for switch in path]))
     return [host for path in paths for host in sorted(under[path], key=natural_key)]
 
 

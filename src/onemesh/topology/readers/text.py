@@ -1,0 +1,50 @@
+"""A file as plain lines, without what a terminal or an editor added."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from onemesh.errors import InputError
+
+MAX_BYTES = 16 << 20
+
+# Copied through a web page, a colour code often loses its escape character.
+_ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\[[04]m")
+_PROMPT = re.compile(
+    r"(\(\S*\) *)?(\[[^]]*\]|PS [^>]*|\S+@\S+( \S+)? ?|[^\s<]* ?(?=\$)|[^\s<]*)[$#%>❯]( .*)?"
+)
+
+
+@contextmanager
+def at(place: object) -> Iterator[None]:
+    """Put a file's name or a line's number before the message of an InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{f'line {place}' if isinstance(place, int) else place}: {error}") from None
+
+
+def read_lines(path: str | os.PathLike[str]) -> list[str]:
+    """The lines of a file. A shell prompt at either end becomes an empty line, so line numbers hold."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(error.strerror) from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"the file is larger than the limit of {MAX_BYTES >> 20} MiB")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise InputError("this is not a text file")
+    lines = _ANSI.sub("", text).replace("\xa0", " ").splitlines()
+    for numbers in (range(len(lines)), reversed(range(len(lines)))):
+        for number in numbers:
+            if lines[number].strip() and not _PROMPT.fullmatch(lines[number].strip()[:200]):
+                break
+            lines[number] = ""
+    if not any(lines):
+        raise InputError("the file is empty, or has only comments")
+    return lines

@@ -16,6 +16,7 @@ COMMANDS = {
     "predict": "price a collective under each algorithm",
     "calibrate": "fit the cost model to nccl-tests logs, or to this machine",
     "bench": "time a collective on real workers",
+    "partition": "split a graph, a matrix or a mesh into balanced parts",
 }
 
 

@@ -177,9 +177,7 @@ class Communicator:
         incoming = [(self._rank(peer), self._writable(tensor)) for peer, tensor in recvs]
         own = [[t.nbytes for peer, t in side if peer == self.rank] for side in (outgoing, incoming)]
         if own[0] != own[1]:
-            raise ValueError(
-                f"Rank {self.rank} sends itself {own[0]} bytes, but receives {own[1]} from itself."
-            )
+            raise ValueError(f"Rank {self.rank} sends itself {own[0]} bytes, but receives {own[1]}.")
         if outgoing and incoming and _any_overlap([t for _, t in outgoing], [t for _, t in incoming]):
             outgoing = [(peer, tensor.clone()) for peer, tensor in outgoing]
         staged = [(flat, tensor) for (_, flat), (_, tensor) in zip(incoming, recvs) if flat is not tensor]
@@ -216,7 +214,8 @@ class Communicator:
         """Whether the tensor's memory holds its values, in order."""
         if tensor.device != self.device or tensor.layout != torch.strided:
             raise ValueError(
-                f"This group takes dense tensors on {self.device}, not {tensor.layout} ones on {tensor.device}."
+                f"This group takes dense tensors on {self.device}, "
+                f"not {tensor.layout} ones on {tensor.device}."
             )
         return (
             tensor.is_contiguous()

@@ -99,6 +99,13 @@ class CpuTransport(Transport):
         )
         return self._launch(plan, [tensor for _, tensor in chain(sends, recvs)], finish, async_op)
 
+    def agree(self, request: Request) -> None:
+        """Wait for all ranks, and raise unless all have this request. No data moves."""
+        self._launch(self._compile(Lowered([], 0, 0), 0, COLLECTIVE, request.signature()), [], None, False)
+
+    def suspects(self) -> Sequence[int]:
+        return self._local
+
     def fail(self, failure: Failure) -> None:
         self._group.fail(failure.cause | _BY_RANK, failure.rank << 16 | failure.other)
 

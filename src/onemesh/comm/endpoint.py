@@ -153,7 +153,7 @@ class Endpoint:
         from onemesh.comm.nccl import connect_cuda
 
         return connect_cuda(
-            device, addresses, checked, lambda: self._connect_cpu(members, addresses, planner, key, True)
+            device, addresses, checked, lambda: self._connect_cpu(members, addresses, planner, key, False)
         )
 
     def _connect_cpu(

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -76,12 +77,15 @@ class GlooLink:
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
         self.unfinished: set[object] = set()
-        with self._lock:
-            self._spawn(self._connect, device, read, post)
+        self._connecting = partial(self._connect, device, read, post)
 
     def start(self, message: Message) -> None:
         with self._lock:
             self.unfinished.add(message.on_done)
+            if self._closed:
+                return
+            if not self._threads:
+                self._spawn(self._connecting)
             if self._gloo is None:
                 self._backlog.append(message)
             else:
@@ -93,8 +97,9 @@ class GlooLink:
             gloo, self._gloo = self._gloo, None
             self._backlog.clear()
         if gloo is not None:
-            # Gloo resets its socket on closing, which loses what is still on the way. The goodbye is asked
-            # for behind all that, and the peer's Gloo answers by itself. Otherwise, a time-out ends all waits.
+            # Gloo resets its socket on closing, which loses what is still on the way. The goodbye is
+            # asked for behind all that, and the peer's Gloo answers by itself. After a failure, a
+            # time-out is the one way to end all of Gloo's waits.
             tag, patience = (
                 (_GOODBYE, _GOODBYE_TIME) if gracefully else (_NEVER_SENT, timedelta(milliseconds=1))
             )

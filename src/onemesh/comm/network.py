@@ -48,6 +48,10 @@ class Network:
         """The ranks with which a transfer is unfinished."""
         return [peer for peer, link in list(self._links.items()) if link.unfinished]
 
+    def lose(self, peer: int) -> None:
+        if not self._over.wait(_NOTICE_SECONDS) and peer in self.awaited():
+            self._fail(Failure(LOST, peer))
+
     def close(self, failure: Failure | None) -> None:
         with self._lock:
             self._over.set()
@@ -75,8 +79,8 @@ class Network:
     def _on_error(self, peer: int, error: Exception) -> None:
         if isinstance(error, WrongSize):
             self._fail(Failure(OUT_OF_STEP, peer, self._rank))
-        elif not self._over.wait(_NOTICE_SECONDS):
-            self._fail(Failure(LOST, peer))
+        else:
+            self.lose(peer)
 
     def _post(self, peer: int, name: bytes, value: bytes) -> None:
         self._mailbox.post(self._addresses[peer], self._box, b"%d/%s" % (self._rank, name), value)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onemesh.collectives.choice import choose
+from onemesh.collectives.group import locate
 from onemesh.collectives.schedule import Schedule
 from onemesh.comm.address import Address
 from onemesh.comm.lowering import Lowered, Transfer, lower
@@ -46,11 +47,15 @@ class Planner:
     def __init__(self, rank: int, addresses: Sequence[Address], settings: Settings) -> None:
         self.rank = rank
         self.algorithm = settings.algorithm
-        self._hosts = [address.host for address in addresses]
+        self.hosts = tuple(address.host for address in addresses)
         racks = {address.host: address.rack for address in addresses if address.rack}
         self._topology = with_racks(settings.topology, racks) if racks else settings.topology
         self._calibration = settings.calibration
         self._chosen: dict[tuple[object, ...], Schedule] = {}
+
+    def ring(self) -> list[int]:
+        """The ranks in the order that crosses the fewest switches."""
+        return list(locate(self.hosts, self._topology).order.tolist())
 
     def schedule(self, collective: str, nbytes: int, root: int = 0, algorithm: str | None = None) -> Schedule:
         # Choosing takes milliseconds, so sizes within a factor of two share a choice.
@@ -59,7 +64,7 @@ class Planner:
         if key not in self._chosen:
             self._chosen[key] = choose(
                 collective,
-                self._hosts,
+                self.hosts,
                 nbytes,
                 topology=self._topology,
                 calibration=self._calibration,
@@ -69,7 +74,7 @@ class Planner:
         return self._chosen[key]
 
     def plan(self, request: Request, itemsize: int) -> Lowered:
-        if request.count == 0 or len(self._hosts) == 1:
+        if request.count == 0 or len(self.hosts) == 1:
             return lower(request, self.rank, itemsize, [])
         schedule = self.schedule(
             request.collective, request.count * itemsize, request.root or 0, request.algorithm

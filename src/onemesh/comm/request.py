@@ -61,13 +61,14 @@ def _describe(words: tuple[int, ...]) -> str:
     return f"{name}({', '.join(details)})"
 
 
+def _list(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
 def disagreement(signatures: bytes, names: Iterable[str]) -> str:
     """Say who asked for what, given every rank's signature and what to call that rank."""
     camps: dict[tuple[int, ...], list[str]] = {}
     for words, name in zip(SIGNATURE.iter_unpack(signatures), names):
         camps.setdefault(words, []).append(name)
-    parts = (
-        f"{', '.join(camp[:8])}{f' and {len(camp) - 8} more' if len(camp) > 8 else ''} called {_describe(words)}"
-        for words, camp in camps.items()
-    )
+    parts = (f"{_list(camp)} called {_describe(words)}" for words, camp in camps.items())
     return f"Ranks disagree: {'; '.join(parts)}. All must call the same collective, op, size and dtype."

@@ -64,6 +64,15 @@ class SpanningTransport(CpuTransport):
         remote = self._network.awaited()
         return (state[0], remote[0]) if state and remote else state
 
+    def suspects(self) -> Sequence[int]:
+        return [*self._local, *self._network.awaited()]
+
+    def depart(self, rank: int) -> None:
+        """A process that ends breaks its links at once. A host that vanishes does not."""
+        super().depart(rank)
+        if rank in self._network.awaited():
+            self._network.lose(rank)
+
     def close(self, patience: float = 0.0) -> None:
         self._group.dismiss()
         super().close()

@@ -1,7 +1,7 @@
 """What a communicator needs of whatever moves its bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,9 +32,11 @@ class Members:
         if cause == LOST:
             return CommError(f"The group lost {culprit}: it ended, or cannot be reached.")
         if cause == TIMED_OUT:
-            return CommError(f"The group timed out while {other} waited for {culprit}.")
+            awaited = "the others" if culprit == other else culprit
+            return CommError(f"The group timed out while {other} waited for {awaited}.")
         return CommError(
-            f"What {culprit} sent is not what {other} expected: they disagree on the call, its size or its dtype."
+            f"What {culprit} sent is not what {other} expected: "
+            "they disagree on the call, its size or its dtype."
         )
 
 
@@ -81,6 +83,10 @@ class Transport(ABC):
     @abstractmethod
     def close(self, patience: float = 0.0) -> None:
         """Release the group without disturbing members that are still finishing."""
+
+    def suspects(self) -> Sequence[int]:
+        """The ranks whose death would leave a call waiting, unnoticed."""
+        return range(self.size)
 
     def abort(self) -> None:
         self.fail(Failure(ABORTED, self.rank))

@@ -1,0 +1,117 @@
+"""`onemesh bench`: times a collective on real workers, and prints nccl-tests' columns."""
+
+import argparse
+import json
+import os
+from typing import Any
+
+from onemesh.errors import InputError, WorkerError
+from onemesh.topology.units import format_size, parse_size
+
+# Bus bandwidth is algorithm bandwidth times this many (n - 1) / n; None: the two are equal.
+_BUS_PASSES = {
+    "all_reduce": 2,
+    "reduce_scatter": 1,
+    "all_gather": 1,
+    "all_to_all": 1,
+    "gather": 1,
+    "scatter": 1,
+    "broadcast": None,
+    "reduce": None,
+}
+_DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
+_MOST_WORKERS = 256
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "collective", choices=list(_BUS_PASSES), metavar="COLLECTIVE", help=", ".join(_BUS_PASSES)
+    )
+    parser.add_argument("--workers", type=int, help="local workers to start (2); under torchrun, its ranks")
+    parser.add_argument(
+        "--sizes", default="8,1KiB,64KiB,1MiB,16MiB", help="bytes of the whole buffer (%(default)s)"
+    )
+    parser.add_argument("--algorithm", metavar="NAME", help="force this one, rather than the cheapest")
+    parser.add_argument("--dtype", choices=list(_DTYPES), default="float32")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--json", action="store_true", help="print JSON: seconds, and GB/s")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    workers, sizes = _checked(arguments)
+
+    import torch
+
+    from onemesh.comm.crew import is_launched
+    from onemesh.comm.measure import sweep
+
+    if is_launched() and arguments.workers not in (None, int(os.environ["WORLD_SIZE"])):
+        raise InputError(
+            f"--workers is {workers}, but the launcher started {os.environ['WORLD_SIZE']} ranks."
+        )
+    dtype = getattr(torch, arguments.dtype)
+    result = sweep(arguments.collective, sizes, workers, arguments.algorithm, dtype, arguments.device)
+    if result is None:
+        return
+    ranks, passes = len(result.hosts), _BUS_PASSES[arguments.collective]
+    rows: list[dict[str, Any]] = []
+    for algorithm, (nbytes, seconds, wrong) in result.rows:
+        algbw = nbytes / seconds / 1e9
+        busbw = algbw * (1 if passes is None else passes * (ranks - 1) / ranks)
+        utilisation = result.peak and busbw * 1e9 / result.peak
+        row = {"bytes": nbytes, "count": nbytes // dtype.itemsize, "algorithm": algorithm, "seconds": seconds}
+        rows.append({**row, "algbw": algbw, "busbw": busbw, "wrong": wrong, "utilisation": utilisation})
+    summary = {
+        "collective": arguments.collective,
+        "workers": ranks,
+        "hosts": len(set(result.hosts)),
+        "device": arguments.device,
+        "dtype": arguments.dtype,
+        "peak": result.peak and result.peak / 1e9,
+        "rows": rows,
+    }
+    print(json.dumps(summary, indent=2) if arguments.json else _table(summary))
+    if wrong := sum(row["wrong"] for row in rows):
+        raise WorkerError(f"{wrong} elements were wrong.")
+
+
+def _checked(arguments: argparse.Namespace) -> tuple[int, list[int]]:
+    from onemesh.collectives.choice import choose
+
+    workers = 2 if arguments.workers is None else arguments.workers
+    if not 1 <= workers <= _MOST_WORKERS:
+        raise InputError(f"--workers is {workers}: give 1 to {_MOST_WORKERS}.")
+    try:
+        sizes = [parse_size(text) for text in arguments.sizes.split(",")]
+    except ValueError as error:
+        raise InputError(f"--sizes: {error}") from None
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    # Each worker holds an input, an output, and what that should be.
+    if arguments.device == "cpu" and 3 * workers * max(sizes) > memory:
+        raise InputError(
+            f"--sizes: {format_size(max(sizes))} on {workers} workers needs more than "
+            f"this host's {format_size(memory)} of memory."
+        )
+    choose(arguments.collective, ["host"], 1, algorithm=arguments.algorithm)  # refuses an unknown name
+    return workers, sizes
+
+
+def _table(summary: dict[str, Any]) -> str:
+    name, rows = summary["collective"], summary["rows"]
+    op = "sum" if "reduce" in name else "none"
+    root = 0 if name in ("broadcast", "reduce", "gather", "scatter") else -1
+    line = "{:1}{:>11} {:>11} {:>9} {:>6} {:>5} {:>10} {:>7} {:>7} {:>7} {:>6}  {}".format
+    peak = f"; the slowest link carries {summary['peak']:.3g} GB/s" if summary["peak"] else ""
+    lines = [
+        f"# {name}, {summary['workers']} {summary['device']} workers on {summary['hosts']} host(s){peak}",
+        line("#", *"size count type redop root time algbw busbw #wrong link algorithm".split()),  # noqa: SIM905
+        line("#", "(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)", "", "(use)", "").rstrip(),
+    ]
+    for row in rows:
+        use = "-" if row["utilisation"] is None else f"{row['utilisation']:.0%}"
+        figures = (f"{value:.2f}" for value in (row["seconds"] * 1e6, row["algbw"], row["busbw"]))
+        kind = (summary["dtype"], op, root)
+        lines.append(
+            line("", row["bytes"], row["count"], *kind, *figures, row["wrong"], use, row["algorithm"])
+        )
+    return "\n".join([*lines, f"# Avg bus bandwidth : {sum(row['busbw'] for row in rows) / len(rows):.3f}"])

@@ -1,0 +1,268 @@
+"""The torch.distributed backend "onemesh": torch's calls, in terms of a Communicator."""
+
+import atexit
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from onemesh.comm.backend_pairs import Pairs, held, release_held
+from onemesh.comm.backend_work import Completer, TorchWork, joined
+from onemesh.comm.communicator import Communicator
+from onemesh.comm.cpu import CPU
+from onemesh.comm.rendezvous import meet
+from onemesh.comm.watchdog import Watchdog
+from onemesh.comm.work import Work
+
+_R = dist.ReduceOp
+_OPS = {
+    int(op): name
+    for op, name in zip(
+        (_R.SUM, _R.AVG, _R.MIN, _R.MAX, _R.PRODUCT, _R.BAND, _R.BOR, _R.BXOR),
+        ("sum", "mean", "min", "max", "product", "and", "or", "xor"),
+    )
+}
+_EXIT_SECONDS = 10.0
+Tensors = Sequence[Tensor]
+
+
+def _op(options: Any) -> str:
+    """Callers give options, a bare op, or nothing."""
+    op = getattr(options, "reduceOp", options)
+    code = 0 if op is None else int(getattr(op, "op", op))
+    if code not in _OPS:
+        raise ValueError(f"The onemesh backend has the ops {', '.join(_OPS.values())}, but not PREMUL_SUM.")
+    return _OPS[code]
+
+
+def _root(options: Any) -> int:
+    return int(getattr(options, "rootRank", options or 0))
+
+
+def _async(options: Any) -> bool:
+    return getattr(options, "asyncOp", True)
+
+
+def _one(tensors: Any) -> Any:
+    """Torch wraps each argument in a list, from the days of several GPUs in one process."""
+    if isinstance(tensors, Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise ValueError(f"The onemesh backend takes one tensor for each process, not {len(tensors)}.")
+    return tensors[0]
+
+
+def _parts(lists: Any) -> Tensors:
+    return lists if not lists or isinstance(lists[0], Tensor) else _one(lists)  # type: ignore[no-any-return]
+
+
+def _concatenated(parts: Tensors, like: Tensor, fill: bool) -> tuple[Tensor, list[int]]:
+    if odd := [part.dtype for part in parts if part.dtype != like.dtype]:
+        raise TypeError(f"The list has a tensor of {odd[0]}, but the single tensor is {like.dtype}.")
+    counts = [part.numel() for part in parts]
+    if fill:
+        return torch.cat([part.detach().reshape(-1) for part in parts]), counts
+    return torch.empty(sum(counts), dtype=like.dtype, device=like.device), counts
+
+
+def _spread(whole: Tensor, parts: Tensors) -> Callable[[], None]:
+    def finish() -> None:
+        with torch.inference_mode(any(part.is_inference() for part in parts)), torch.no_grad():
+            for part, piece in zip(parts, whole.split([part.numel() for part in parts])):
+                part.copy_(piece.view(part.shape))
+
+    return finish
+
+
+class ProcessGroup(dist.ProcessGroup):
+    def __init__(
+        self, store: dist.Store, rank: int, ranks: tuple[int, ...], timeout: timedelta, name: str
+    ) -> None:
+        super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type]
+        self._ranks, self._name, self._description, self._store = ranks, name, "", store
+        self._endpoint = meet(store, rank, ranks)
+        # Torch's default is no choice of the user's, and a rank may well compute for longer.
+        self._watchdog = Watchdog(
+            self._endpoint, None if timeout == dist.default_pg_timeout else timeout.total_seconds()
+        )
+        self._completer = Completer()
+        self._finished = TorchWork(None, (), self._completer)
+        self._cpu = self._endpoint.group(ranks, CPU, checked=True)
+        self._pairs = Pairs(self._endpoint, ranks)
+        self._in_flight: list[Work] = []
+        atexit.register(self.shutdown)
+        self._cpu.barrier()  # from here on, no rank needs the store or another's segment server
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
+        tensor = _one(tensors)
+        if tensor.is_sparse:
+            return self._allreduce_sparse(tensor, _op(opts))
+        return self._work(self._comm(tensor).all_reduce(tensor, _op(opts), _async(opts)), (tensor,))
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
+        return self._work(
+            joined([self._comm(t).all_reduce(t, _op(opts), _async(opts)) for t in tensors]), tensors
+        )
+
+    def broadcast(self, tensors: Any, opts: Any = None) -> Any:
+        tensor = _one(tensors)
+        return self._work(self._comm(tensor).broadcast(tensor, _root(opts), _async(opts)), (tensor,))
+
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Any:
+        tensor, op = _one(tensors), _op(opts if hasattr(opts, "reduceOp") else op)
+        return self._work(self._comm(tensor).reduce(tensor, _root(opts), op, _async(opts)), (tensor,))
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        return self._work(self._allgather(_parts(outputs), _one(inputs), _async(opts)), _parts(outputs))
+
+    def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Any:
+        works = [
+            self._allgather([of_rank[i] for of_rank in outputs], t, _async(opts))
+            for i, t in enumerate(inputs)
+        ]
+        return self._work(joined(works), [tensor for of_rank in outputs for tensor in of_rank])
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        return self.all_gather_single_coalesced([output], [input], opts)
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
+        works = [
+            self._comm(i).all_gather(o, i, None, _async(opts)) for o, i in zip(outputs, inputs, strict=True)
+        ]
+        return self._work(joined(works), outputs)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        output = _one(outputs)
+        whole, counts = _concatenated(_parts(inputs), output, fill=True)
+        return self._work(
+            self._comm(output).reduce_scatter(output, whole, _op(opts), counts, _async(opts)), (output,)
+        )
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
+        pairs = zip(outputs, inputs, strict=True)
+        works = [self._comm(i).reduce_scatter(o, i, _op(opts), None, _async(opts)) for o, i in pairs]
+        return self._work(joined(works), outputs)
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        input, parts = _one(inputs), _parts(outputs)
+        whole = _concatenated(parts, input, fill=False)[0] if parts else None
+        work = self._comm(input).gather(whole, input, _root(opts), None, _async(opts))
+        return self._work(joined([work], None if whole is None else _spread(whole, parts)), parts)
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        output, parts = _one(outputs), _parts(inputs)
+        whole, counts = _concatenated(parts, output, fill=True) if parts else (None, None)
+        return self._work(
+            self._comm(output).scatter(output, whole, _root(opts), counts, _async(opts)), (output,)
+        )
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
+        return self._work(self._comm(inputs[0]).all_to_all(outputs, inputs, _async(opts)), outputs)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int], opts: Any = None
+    ) -> Any:
+        outputs, inputs = self._split(output, output_rows), self._split(input, input_rows)
+        return self._work(self._comm(input).all_to_all(outputs, inputs, _async(opts)), (output,))
+
+    def barrier(self, opts: Any = None) -> Any:
+        """Also ends the calls before it, as Gloo's does."""
+        release_held()
+        earlier, self._in_flight = self._in_flight, []
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+        return self._work(joined([*earlier, self._cpu.barrier(async_op=True)]), ())
+
+    def send(self, tensors: Any, peer: int, tag: int = 0) -> Any:
+        work = self._pairs.transfer(_one(tensors), peer, tag, sending=True)
+        return TorchWork(work, [_one(tensors)], self._completer)
+
+    def recv(self, tensors: Any, peer: int, tag: int = 0) -> Any:
+        work = self._pairs.transfer(_one(tensors), peer, tag, sending=False)
+        return TorchWork(work, [_one(tensors)], self._completer, peer)
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
+        raise NotImplementedError("The onemesh backend cannot receive from an unknown rank: give `src`.")
+
+    # Torch 2.11 and 2.12 call these by other names.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def abort(self) -> None:
+        for transport in self._endpoint.transports():
+            transport.abort()
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        atexit.unregister(self.shutdown)
+        self._completer.close(_EXIT_SECONDS)
+        self._watchdog.stop()
+        self._endpoint.close(_EXIT_SECONDS)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._watchdog.timeout = timeout.total_seconds()
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    # A group with no C++ backend inside must keep these itself. C++ asks by these names.
+    def getBackendName(self) -> str:
+        return "onemesh"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def _comm(self, tensor: Tensor) -> Communicator:
+        if held:
+            release_held()
+        return self._cpu if tensor.is_cpu else self._endpoint.group(self._ranks, tensor.device, checked=True)
+
+    def _work(self, work: Work | None, result: Tensors, /) -> TorchWork:
+        if work is None:
+            return self._finished
+        self._in_flight = [*(earlier for earlier in self._in_flight if not earlier.done()), work]
+        return TorchWork(work, result, self._completer)
+
+    def _allgather(self, parts: Tensors, input: Tensor, async_op: bool) -> Work | None:
+        whole, counts = _concatenated(parts, input, fill=False)
+        return joined([self._comm(input).all_gather(whole, input, counts, async_op)], _spread(whole, parts))
+
+    def _allreduce_sparse(self, tensor: Tensor, op: str) -> TorchWork:
+        """As DDP asks for the gradient of a sparse embedding. It has finished on return."""
+        if op != "sum":
+            raise ValueError(f"Sparse tensors can only be summed, but the op is {op}.")
+        comm, own = self._comm(tensor), tensor.detach().coalesce()
+        entries = torch.empty(comm.size, dtype=torch.int64, device=tensor.device)
+        comm.all_gather(entries, entries.new_tensor(len(own.values())))
+        gathered = []
+        for rows in (own.indices().t(), own.values()):
+            gathered.append(rows.new_empty(int(entries.sum()), *rows.shape[1:]))
+            comm.all_gather(gathered[-1], rows, (entries * rows.shape[1:].numel()).tolist())
+        with torch.no_grad():
+            total = torch.sparse_coo_tensor(gathered[0].t(), gathered[1], tensor.shape, check_invariants=True)
+            tensor.copy_(total.coalesce())
+        return TorchWork(None, (tensor,), self._completer)
+
+    def _split(self, tensor: Tensor, rows: list[int]) -> Tensors:
+        size = len(self._ranks)
+        if not rows and len(tensor) % size:
+            raise ValueError(f"all_to_all_single cannot split {len(tensor)} rows evenly over {size} ranks.")
+        return tensor.detach().split(rows or [len(tensor) // size] * size)

@@ -1,0 +1,120 @@
+"""Our calls in flight, as torch.distributed wants to see them."""
+
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from queue import SimpleQueue
+from time import monotonic, sleep
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from onemesh.comm.work import Work
+
+
+class Completer:
+    """Completes futures in the order that they were asked for, from a thread made on first use."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def add(self, job: Callable[[], None]) -> None:
+        self._queue.put(job)
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="onemesh-futures", daemon=True)
+            self._thread.start()
+
+    def close(self, patience: float) -> None:
+        self._queue.put(None)
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(patience)
+
+    def _run(self) -> None:
+        while (job := self._queue.get()) is not None:
+            job()
+            del job  # it holds tensors
+
+
+class TorchWork(dist.Work):
+    def __init__(
+        self, work: Work | None, result: Sequence[Tensor], completer: Completer, source: int = -1
+    ) -> None:
+        super().__init__()
+        self._work, self._result, self._completer, self._source = work, list(result), completer, source
+        self._future: Any = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._work is not None:
+            deadline = monotonic() + timeout.total_seconds() if timeout else None
+            while deadline is not None and not self._work.done():
+                if monotonic() > deadline:
+                    raise dist.DistBackendError(
+                        f"The call did not finish within {timeout}; it is still in flight."
+                    )
+                sleep(0.0005)
+            self._work.wait()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._work is None or self._work.done()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        try:
+            if self.is_completed():
+                self.wait()
+        except RuntimeError as error:
+            return error
+        return None
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._result
+
+    def source_rank(self) -> int:
+        return self._source
+
+    def get_future(self) -> Any:
+        if self._future is not None:
+            return self._future
+        gpus = list({tensor.device for tensor in self._result if tensor.is_cuda})
+        started: Any = torch.futures.Future(devices=gpus)
+        work, result = self._work, self._result
+
+        def outcome(_: object) -> list[Tensor]:
+            if work is not None:
+                work.wait()
+            return result
+
+        # An error raised in a callback reaches C++ callers such as DDP as an error; set_exception's does not.
+        self._future = started.then(outcome)
+        if work is None or gpus:
+            started.set_result(
+                result
+            )  # on GPUs the callback runs on a stream of its own, and only that waits
+        else:
+            self._completer.add(lambda: started.set_result(None))
+        return self._future
+
+
+def joined(works: Sequence[Work | None], finish: Callable[[], None] | None = None) -> Work | None:
+    """One call that ends when all of `works` have, and then runs `finish`. None stands for a finished one."""
+    pending = [work for work in works if work is not None]
+    if len(pending) == 1 and finish is None:
+        return pending[0]
+
+    def wait() -> None:
+        for work in pending:
+            work.wait()
+        if finish is not None:
+            finish()
+
+    if pending:
+        return Work(lambda: all(work.done() for work in pending), wait)
+    wait()
+    return None

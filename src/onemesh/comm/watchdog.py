@@ -1,0 +1,44 @@
+"""Notices dead members where no controller does: under torch.distributed."""
+
+import threading
+import time
+
+from onemesh.comm.endpoint import Endpoint
+from onemesh.comm.failure import TIMED_OUT, Failure
+from onemesh.comm.transport import Transport
+
+_TICK_SECONDS = 0.25
+
+
+class Watchdog:
+    """Looks only at groups whose oldest call has stood still. `timeout` is how long one may, or None."""
+
+    def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
+        self.timeout = timeout
+        self._endpoint = endpoint
+        self._stalled: dict[Transport, tuple[int, float]] = {}
+        self._stopped = threading.Event()
+        threading.Thread(target=self._run, name="onemesh-watchdog", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_TICK_SECONDS):
+            for transport in self._endpoint.transports():
+                self._inspect(transport)
+
+    def _inspect(self, transport: Transport) -> None:
+        state, before = transport.waiting(), self._stalled.pop(transport, None)
+        if state is None:
+            return
+        calls_ended, awaited = state
+        if before is None or before[0] != calls_ended:
+            self._stalled[transport] = (calls_ended, time.monotonic())
+            return
+        self._stalled[transport] = before
+        for rank in transport.suspects():
+            if not self._endpoint.is_alive(transport.members.workers[rank]):
+                transport.depart(rank)
+        if self.timeout is not None and time.monotonic() - before[1] > self.timeout:
+            transport.fail(Failure(TIMED_OUT, transport.rank if awaited is None else awaited, transport.rank))

@@ -1,0 +1,218 @@
+"""Ordinary torch.distributed programs, run once on Gloo and once with only the backend's name changed."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.ranks import Ranks
+
+SIZE = 4
+
+
+@pytest.fixture
+def ranks(_pools):
+    if not _pools or _pools[-1].closed:
+        _pools.append(Ranks(SIZE, [{"GLOO_SOCKET_IFNAME": "lo"}] * SIZE))
+    return _pools[-1]
+
+
+def launched(endpoint, backend, directory, size, program, hosts=None, options=None):
+    """What a program returns, with the process group around it."""
+    rank = endpoint.worker_id
+    os.environ["ONEMESH_HOST"] = hosts[rank] if hosts else "here"
+    store = f"file://{directory}/{backend}"
+    dist.init_process_group(backend, init_method=store, rank=rank, world_size=size, **options or {})
+    try:
+        torch.manual_seed(0)
+        return program(rank, size)
+    finally:
+        dist.destroy_process_group()
+
+
+def data(rank, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(rank))
+
+
+def model():
+    return nn.Sequential(nn.Linear(6, 10), nn.Tanh(), nn.Linear(10, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+def train(module, rank, batch=lambda rank, step: data(10 * step + rank, 5, 6)):
+    optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        module(batch(rank, step)).square().mean().backward()
+        optimizer.step()
+
+
+def collectives(rank, size):
+    out, after, before = {}, (rank + 1) % size, (rank - 1) % size
+    for op in ("SUM", "MIN", "MAX", "PRODUCT"):
+        dist.all_reduce(out.setdefault(op, data(rank, 7)), getattr(dist.ReduceOp, op))
+    dist.all_reduce(out.setdefault("xor", torch.tensor([rank + 5])), dist.ReduceOp.BXOR)
+    out["future"] = dist.all_reduce(data(rank, 9), async_op=True).get_future().wait()[0]
+    dist.broadcast(out.setdefault("broadcast", data(rank, 2, 3)), 1)
+    dist.reduce(total := data(rank, 5), size - 1)
+    out["reduce"] = total if rank == size - 1 else None
+    dist.all_gather(
+        out.setdefault("list", [torch.empty(2, 3) for _ in range(size)]), data(rank, 2, 3), async_op=True
+    )
+    dist.barrier()
+    dist.all_gather_into_tensor(out.setdefault("flat", torch.empty(2 * size, 3)), data(rank, 2, 3))
+    dist.reduce_scatter_tensor(out.setdefault("scattered", torch.empty(3)), data(rank, 3 * size))
+    dist.reduce_scatter(out.setdefault("from list", torch.empty(3)), list(data(rank, size, 3)))
+    out["gather"] = [torch.empty(2) for _ in range(size)] if rank == 1 else None
+    dist.gather(data(rank, 2), out["gather"], dst=1)
+    dist.scatter(
+        out.setdefault("scatter", torch.empty(2)), list(data(9, size, 2)) if rank == 0 else None, src=0
+    )
+    sent = list(range(size))
+    out["a2a"] = torch.empty(rank * size, 2)
+    dist.all_to_all_single(out["a2a"], data(rank, sum(sent), 2), [rank] * size, sent)
+    dist.all_gather_object(objects := [None] * size, {"rank": rank})
+    assert objects == [{"rank": r} for r in range(size)]
+
+    sends = [dist.isend(data(tag + rank, 4), after, tag=tag) for tag in (1, 2)]
+    for tag in (2, 1):
+        dist.recv(out.setdefault(f"tag {tag}", torch.empty(4)), before, tag=tag)
+    ring = [
+        dist.P2POp(dist.isend, data(rank, 200_000), after),
+        dist.P2POp(dist.irecv, out.setdefault("ring", torch.empty(200_000)), before),
+    ]
+    for work in sends + dist.batch_isend_irecv(ring):
+        work.wait()
+
+    odd = dist.new_group(list(range(1, size, 2)))
+    if rank % 2:
+        dist.all_reduce(out.setdefault("subgroup", data(rank, 3)), group=odd)
+        dist.broadcast(out.setdefault("global root", data(rank, 3)), 1, group=odd)
+    dist.barrier()
+    return out
+
+
+def ddp(rank, size):
+    torch.manual_seed(rank)  # DDP must send rank 0's weights
+    dense = nn.parallel.DistributedDataParallel(model(), bucket_cap_mb=1e-4, find_unused_parameters=True)
+    train(dense, rank)
+    sparse = nn.parallel.DistributedDataParallel(nn.Embedding(9, 2, sparse=True))
+    train(sparse, rank, lambda rank, step: torch.tensor([rank, step, 8][: 1 + rank]))
+    return dense.state_dict(), sparse.state_dict()
+
+
+def fsdp(rank, size):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh, module = init_device_mesh("cpu", (size,)), model()
+    for part in (module[0], module[2], module):
+        fully_shard(part, mesh=mesh)
+    train(module, rank)
+    return [parameter.full_tensor().detach() for parameter in module.parameters()]
+
+
+def dtensor(rank, size):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (2, size // 2), mesh_dim_names=("dp", "tp"))
+    x = distribute_tensor(data(0, 7, 6), mesh, [Shard(0), Shard(1)]).requires_grad_()
+    w = distribute_tensor(data(1, 6, 5), mesh, [Replicate(), Shard(0)]).requires_grad_()
+    y = (x @ w).redistribute(mesh, [Shard(1), Shard(0)])
+    y.square().sum().backward()
+    return [tensor.full_tensor().detach().clone() for tensor in (y, x.grad, w.grad)]
+
+
+@pytest.mark.parametrize(
+    ("program", "size", "hosts"),
+    [
+        (collectives, 4, None),
+        (collectives, 4, "abab"),
+        (ddp, 3, None),
+        (ddp, 3, "aab"),
+        (fsdp, 3, None),
+        (dtensor, 4, None),
+    ],
+)
+def test_programs_give_gloos_results(ranks, tmp_path, program, size, hosts):
+    theirs, ours = (
+        ranks.run(launched, backend, tmp_path, size, program, hosts, on=range(size))
+        for backend in ("gloo", "onemesh")
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_ranks_that_disagree_are_named_by_their_global_rank(ranks, tmp_path):
+    def program(rank, size):
+        group = dist.new_group([1, 2, 3])
+        if rank == 0:
+            return
+        with pytest.raises(RuntimeError, match=r"rank 1, rank 2 called .*float32.*; rank 3 called .*int32"):
+            dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank == 3 else torch.float32), group=group)
+        if rank == 1:
+            dist.send(torch.ones(2), 2)
+        elif rank == 2:
+            with pytest.raises(RuntimeError, match="rank 1 sent rank 2 has another dtype"):
+                dist.recv(torch.ones(2).int(), 1)
+
+    ranks.run(launched, "onemesh", tmp_path, SIZE, program)
+
+
+def test_a_timeout_that_the_user_gives_names_the_late_rank(ranks, tmp_path):
+    def program(rank, size):
+        dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
+        while rank == 1 and not (tmp_path / "raised").exists():
+            time.sleep(0.05)
+        with pytest.raises(RuntimeError, match="timed out while rank 0 waited for rank 1"):
+            dist.all_reduce(torch.ones(1))
+        (tmp_path / "raised").touch()
+
+    ranks.run(launched, "onemesh", tmp_path, 2, program, on=(0, 1))
+
+
+def test_a_bad_setting_on_one_rank_stops_all_at_once(ranks, tmp_path):
+    def body(endpoint):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(Exception, match="spiral"):
+            if endpoint.worker_id == 1:
+                patch.setenv("ONEMESH_ALGORITHM", "spiral")
+            launched(endpoint, "onemesh", tmp_path, 2, None)
+
+    ranks.run(body, on=(0, 1))
+
+
+@pytest.mark.parametrize("hosts", [None, "abb"])
+def test_a_dead_rank_is_named_even_inside_ddp(ranks, tmp_path, hosts):
+    def program(rank, size):
+        module = nn.parallel.DistributedDataParallel(model())
+        loss = module(data(rank, 5, 6)).sum()
+        dist.barrier()
+        if rank == 1:
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(RuntimeError, match="lost rank 1"):
+            loss.backward()
+
+    ranks.start(launched, "onemesh", tmp_path, 3, program, hosts, on=range(3))
+    ranks.results(on=(0, 2))
+    ranks.close()
+
+
+def test_a_torchrun_program_needs_no_import_and_ends_cleanly(tmp_path):
+    script = tmp_path / "program.py"
+    script.write_text(
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group('onemesh')\n"
+        "x = torch.tensor([dist.get_rank() + 1.0])\n"
+        "dist.all_reduce(x, async_op=True).get_future().wait()\n"
+        "dist.send(x, 1) if dist.get_rank() == 0 else dist.recv(x, 0)\n"
+        "print(f'{dist.get_backend()}={x.item()}')\n"
+    )
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    done = subprocess.run([sys.executable, *launcher, script], capture_output=True, text=True, timeout=240)
+    assert (done.returncode, done.stdout.count("onemesh=3.0")) == (0, 2), done.stderr

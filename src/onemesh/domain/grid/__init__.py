@@ -1,0 +1,1 @@
+"""Grids: stencils, their decomposition, and reductions that are read late."""

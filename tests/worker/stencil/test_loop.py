@@ -1,0 +1,99 @@
+import os
+import random
+
+import pytest
+import torch
+
+from onemesh.protocol.expression import BINARY, UNARY
+from onemesh.worker.stencil import cpu_engine, loop
+from tests.stencils import on_threads, random_boundary, random_stencil, reference, traced
+
+SEEDS = range(int(os.environ.get("ONEMESH_TEST_SEEDS", "12")))
+
+
+@pytest.fixture(autouse=True)
+def fresh_loops():
+    loop._reusable_loop.cache_clear()
+    yield
+    loop._reusable_loop.cache_clear()
+    loop.compiler_failures.clear()
+
+
+def check_random_stencil(seed, shapes, layouts):
+    rng, ndim = random.Random(seed), 1 + seed % 3
+    function, dtype = random_stencil(rng, ndim), rng.choice([torch.float32, torch.float64])
+    for _ in range(shapes):
+        shape = [rng.randint(3, 15) for _ in range(ndim)]
+        shape[rng.randrange(ndim)] = rng.randint(3, 16) if ndim == 3 else rng.choice([40, 2500])
+        generator = torch.Generator().manual_seed(seed)
+        fields = [torch.randn(shape, dtype=dtype, generator=generator) for _ in range(3)]
+        boundary, steps = random_boundary(rng, ndim), rng.randint(1, 7)
+        expected, call = (
+            reference(function, boundary, *fields, steps=steps),
+            traced(function, boundary, *fields),
+        )
+        for _ in range(layouts):
+            counts = [1] * ndim
+            for _ in range(rng.randint(0, 2)):
+                counts[rng.randrange(ndim)] = rng.randint(2, 4 if ndim < 3 else 3)
+            depths = rng.choice([None, 1, 2, 4]), rng.choice([None, 1, 2, 3])
+            outputs, _ = on_threads(call, counts, steps, *depths)
+            assert all(map(torch.equal, outputs, expected)), (shape, boundary, steps, counts, depths)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_stencils_give_torchs_bits_on_any_layout_and_depth(seed):
+    check_random_stencil(seed, shapes=4, layouts=3)
+    assert not loop.compiler_failures
+
+
+@pytest.mark.parametrize("seed", SEEDS[:6])
+def test_so_do_they_without_a_compiler(seed, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    cpu_engine._sweep.cache_clear()
+    check_random_stencil(seed, shapes=3, layouts=2)
+    assert "no-such-compiler" in loop.compiler_failures["cpu"]
+
+
+@pytest.mark.parametrize("shape", [(40000,), (50, 2300), (21, 150, 1100)])
+@pytest.mark.parametrize("boundary", ["periodic", "reflect"])
+def test_threads_and_tiles_work_in_place(shape, boundary):
+    ndim = len(shape)
+
+    def wave(u, previous):
+        ends = sum(u[tuple(by * (a == axis) for a in range(ndim))] for axis in range(ndim) for by in (-2, 1))
+        return 0.1 * ends + 0.1 * u[(1,) * ndim] - 0.5 * previous[(0,) * ndim], u[(0,) * ndim]
+
+    fields = [torch.randn(shape) for _ in range(2)]
+    expected, threads = reference(wave, boundary, *fields, steps=5), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        outputs, _ = on_threads(traced(wave, boundary, *fields), [1] * ndim, 5, None, 2)
+    finally:
+        torch.set_num_threads(threads)
+    assert all(map(torch.equal, outputs, expected))
+
+
+def test_a_deep_halo_divides_the_messages():
+    call = traced(lambda u: u[-1] + u[1], 0, torch.arange(64.0))
+    assert [on_threads(call, [2], 12, depth)[1] for depth in (1, 4)] == [24, 6]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_functions_agree_with_torch_and_do_not_depend_on_the_lane(dtype):
+    def everything(u):
+        # torch's fmod gives NaN where the quotient overflows, so nothing is divided by a tiny number.
+        x, y = u[0], torch.where(abs(u[1]) < 1e-30, 0, u[1])
+        unary = [getattr(torch, name)(x) for name in (*UNARY, "sigmoid", "round", "sign", "abs", "relu")]
+        binary = [getattr(torch, name)(x, y) for name in (*BINARY, "minimum", "maximum", "remainder")]
+        return (*unary, *binary, x.clamp(-1, 2), x.clamp(max=y))
+
+    u = torch.randn(200, dtype=dtype, generator=torch.Generator().manual_seed(0)) * 2
+    u[::13] = torch.tensor(
+        [0, -0.0, 1, -1, 0.5, 2.5, 1e-40, 80, -90, 1e6, 3e9, 1e30, -1e30, torch.inf, -torch.inf, torch.nan]
+    )
+    call = traced(everything, 1, u)
+    outputs, _ = on_threads(call, [1], 1)
+    torch.testing.assert_close(outputs, reference(everything, 1, u), equal_nan=True)
+    for counts in ([3], [7]):
+        torch.testing.assert_close(on_threads(call, counts, 1)[0], outputs, equal_nan=True, rtol=0, atol=0)

@@ -1,12 +1,75 @@
 """Picks the cheapest schedule for a collective."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
-from onemesh.collectives.algorithms import build
-from onemesh.collectives.group import locate
+from onemesh.collectives.algorithms import COLLECTIVES, PIPELINED, check_algorithm, variants
+from onemesh.collectives.calibration import Calibration
+from onemesh.collectives.cost import Price, price_of
+from onemesh.collectives.group import Group, locate
+from onemesh.collectives.network import Costs, network_of
 from onemesh.collectives.schedule import Schedule
+from onemesh.collectives.traffic import Traffic, traffic_of
 from onemesh.topology.model import Topology
+
+_SEGMENTS = (1, 2, 4, 8, 16, 32, 64)
+
+
+@dataclass(frozen=True)
+class Quote:
+    schedule: Schedule
+    seconds: float
+    latency: float  # the part of `seconds` that an empty buffer would take too
+    traffic: Traffic
+
+
+class Planner:
+    """Prices one collective on one group, at any size."""
+
+    def __init__(self, collective: str, group: Group, costs: Costs | None = None, root: int = 0) -> None:
+        self.collective, self.group, self.root = collective, group, root
+        self.network = network_of(group, costs)
+        self._forms: dict[str, list[tuple[Schedule, Traffic, Price]]] = {}
+
+    def forms(self, algorithm: str) -> list[tuple[Schedule, Traffic, Price]]:
+        if algorithm not in self._forms:
+            schedules = variants(self.collective, algorithm, self.group, self.root)
+            loaded = [(schedule, traffic_of(schedule, self.group)) for schedule in schedules]
+            self._forms[algorithm] = [(*pair, price_of(*pair, self.network)) for pair in loaded]
+        return self._forms[algorithm]
+
+    def quote(self, algorithm: str, nbytes: float) -> Quote:
+        """An algorithm in its best form, with its best number of segments."""
+        options = [
+            (*form, n)
+            for form in self.forms(algorithm)
+            for n in _SEGMENTS[: None if algorithm in PIPELINED else 1]
+        ]
+        schedule, traffic, price, segments = min(options, key=lambda o: _rounded(o[2].seconds(nbytes, o[3])))
+        seconds = _rounded(price.seconds(nbytes, segments))
+        return Quote(replace(schedule, segments=segments), seconds, price.seconds(0, segments), traffic)
+
+    def quotes(self, nbytes: float) -> dict[str, Quote]:
+        """Every algorithm, the cheapest first."""
+        flat = (
+            len(self.group.cuts()) <= 2
+        )  # with one level, hierarchical is only another name for ring or direct
+        names = [name for name in COLLECTIVES[self.collective] if not (flat and name == "hierarchical")]
+        quotes = {name: self.quote(name, nbytes) for name in names}
+        return dict(sorted(quotes.items(), key=lambda item: item[1].seconds))
+
+
+def _rounded(seconds: float) -> float:
+    """Equal prices must tie, and break the tie alike on every rank's processor."""
+    return float(f"{seconds:.5g}")
+
+
+@lru_cache(maxsize=64)
+def _planner(
+    collective: str, hosts: tuple[str, ...], topology: Topology | None, costs: Costs | None, root: int
+) -> Planner:
+    return Planner(collective, locate(hosts, topology), costs, root)
 
 
 def choose(
@@ -15,10 +78,15 @@ def choose(
     nbytes: int,
     *,
     topology: Topology | None = None,
-    calibration: Any = None,
+    calibration: Calibration | None = None,
     algorithm: str | None = None,
     root: int = 0,
 ) -> Schedule:
-    """The schedule for ranks on `hosts`, whose full buffer has `nbytes`."""
-    group = locate(hosts, topology)
-    return build(collective, algorithm or ("direct" if group.hosts == 1 else "ring"), group, root)
+    """The cheapest schedule for ranks on `hosts`, whose full buffer has `nbytes`.
+
+    `algorithm` forces one, for the collectives that have it.
+    """
+    planner = _planner(collective, tuple(hosts), topology, calibration and calibration.costs, root)
+    if algorithm and check_algorithm(algorithm) in COLLECTIVES[collective]:
+        return planner.quote(check_algorithm(algorithm), nbytes).schedule
+    return next(iter(planner.quotes(nbytes).values())).schedule

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from onemesh.collectives.patterns import Ints
+from onemesh.topology.machine import Machine
 from onemesh.topology.model import Topology
 from onemesh.topology.placement import order_hosts
 
@@ -38,6 +40,16 @@ class Group:
     def hosts(self) -> int:
         return len(self.levels[0].names)
 
+    @property
+    def machine(self) -> Machine | None:
+        return self.topology.machine_of(self.levels[0].names[0] or "")
+
+    @cached_property
+    def units(self) -> list[Ints]:
+        """For each level, the unit that each rank is in."""
+        place = np.argsort(self.order)
+        return [np.searchsorted(level.starts, place, side="right") - 1 for level in self.levels]
+
     def cuts(self) -> list[Ints]:
         """The distinct ways to cut the ring, from single ranks up to the whole group."""
         cuts = [np.arange(self.size + 1), *(level.starts for level in self.levels), np.array([0, self.size])]
@@ -54,8 +66,8 @@ def locate(hosts: Sequence[str], topology: Topology | None = None) -> Group:
     levels = [Level(starts, names)]
     paths = [topology.path(name) for name in names]
     for depth in range(max(map(len, paths)), 0, -1):
-        # A host with a short path stays with its rack, or alone if it has none.
-        keys = [path[:depth] if len(path) >= depth else path or name for path, name in zip(paths, names)]
+        # A host that is nearer the top stays with the others of its switch.
+        keys = [path[:depth] for path in paths]
         firsts = [i for i, key in enumerate(keys) if i == 0 or key != keys[i - 1]]
         if len(firsts) == 1:
             break

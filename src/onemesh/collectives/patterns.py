@@ -27,18 +27,18 @@ class Edges:
 
 
 def edges(source: Ints | int, target: Ints | int, first: Ints | int, last: Ints | int) -> Edges:
-    """Edges from arrays or numbers, without those that carry nothing or stay on one rank."""
+    """Edges from arrays or numbers, without those that stay on one rank."""
     columns = np.broadcast_arrays(*map(np.atleast_1d, (source, target, first, last)))
-    real = (columns[0] != columns[1]) & (columns[2] < columns[3])
-    return Edges(*(column[real] for column in columns))
+    return Edges(*(column[columns[0] != columns[1]] for column in columns))
 
 
 @dataclass(frozen=True, eq=False)
 class Rings:
-    """Each row of `members` passes cells to the right until member i has `bounds[i]` to `bounds[i + 1]`."""
+    """Each row of `members` passes cells to the right, until each member has its own `first` to `last`."""
 
     members: Ints
-    bounds: Ints
+    first: Ints
+    last: Ints
 
     @property
     def rounds(self) -> int:
@@ -46,29 +46,30 @@ class Rings:
 
     def messages(self, rank: int) -> Iterator[Message]:
         for row, place in np.argwhere(self.members == rank).tolist():
-            ring, bounds = self.members[row].tolist(), self.bounds[row].tolist()
+            ring, first, last = self.members[row].tolist(), self.first[row].tolist(), self.last[row].tolist()
             for when in range(self.rounds):
-                sent, received = (place - 1 - when) % len(ring), (place - 2 - when) % len(ring)
-                yield when, True, ring[(place + 1) % len(ring)], bounds[sent], bounds[sent + 1]
-                yield when, False, ring[place - 1], bounds[received], bounds[received + 1]
+                sent, received = place - 1 - when, place - 2 - when
+                yield when, True, ring[(place + 1) % len(ring)], first[sent], last[sent]
+                yield when, False, ring[place - 1], first[received], last[received]
 
 
 @dataclass(frozen=True, eq=False)
 class AllPairs:
-    """One round in which each row of `members` sends `bounds[i]` to `bounds[i + 1]` straight to member i."""
+    """One round in which each row of `members` sends each member its own `first` to `last`."""
 
     members: Ints
-    bounds: Ints
+    first: Ints
+    last: Ints
     rounds = 1
 
     def messages(self, rank: int) -> Iterator[Message]:
         for row, place in np.argwhere(self.members == rank).tolist():
-            group, bounds = self.members[row].tolist(), self.bounds[row].tolist()
+            group, first, last = self.members[row].tolist(), self.first[row].tolist(), self.last[row].tolist()
             # Each member starts with another peer, so that they do not all queue at the first.
             for shift in range(1, len(group)):
                 other = (place + shift) % len(group)
-                yield 0, True, group[other], bounds[other], bounds[other + 1]
-                yield 0, False, group[place - shift], bounds[place], bounds[place + 1]
+                yield 0, True, group[other], first[other], last[other]
+                yield 0, False, group[place - shift], first[place], last[place]
 
 
 Pattern = Edges | Rings | AllPairs

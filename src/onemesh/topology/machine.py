@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise
 
 MAX_DEVICES = 256
 
@@ -62,7 +63,7 @@ class Machine:
         """The sets of GPUs that reach each other without PCIe."""
         island = {gpu: {gpu} for gpu in range(len(self.gpus or ()))}
         switched = sorted(self.switch_links)
-        for one, other in [*self.links, *zip(switched, switched[1:])]:
+        for one, other in [*self.links, *pairwise(switched)]:
             joined = island[one] | island[other]
             island.update(dict.fromkeys(joined, joined))
         return [sorted(members) for gpu, members in island.items() if gpu == min(members)]

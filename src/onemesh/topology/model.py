@@ -1,6 +1,7 @@
 """A cluster: hosts under a tree of switches. A rack is a switch that has hosts."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -57,6 +58,15 @@ class Topology:
     def machine_of(self, name: str) -> Machine | None:
         found = self.find(name)
         return (self.hosts[found].machine if found else None) or self.machine
+
+    @cached_property
+    def census(self) -> dict[str, tuple[int, int]]:
+        """The number of hosts, and of racks, under each switch."""
+        census = dict.fromkeys(self.switches, (0, 0))
+        for rack, hosts in Counter(host.parent for host in self.hosts.values()).items():
+            for switch in self._paths[rack]:
+                census[switch] = census[switch][0] + hosts, census[switch][1] + 1
+        return census
 
     @cached_property
     def _aliases(self) -> dict[str, str | None]:

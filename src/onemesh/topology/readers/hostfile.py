@@ -1,4 +1,4 @@
-"""Host files of Open MPI and DeepSpeed (host slots=N), MPICH (host:N), PBS (a line a slot) and Grid Engine."""
+"""Host files of Open MPI (host slots=N), MPICH (host:N), PBS (a line a slot) and Grid Engine."""
 
 import re
 

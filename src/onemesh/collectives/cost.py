@@ -1,6 +1,7 @@
 """The cost model: a round takes its latency, plus the time of its busiest link, plus its additions."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from onemesh.collectives.network import Costs, Network
 from onemesh.collectives.schedule import Schedule
@@ -40,7 +41,7 @@ def _round(load: Load, network: Network, costs: Costs) -> tuple[float, float]:
     return fixed, float(slowest + load.reduced / costs.reduce_bandwidth)
 
 
-def bus_factor(collective: str, ranks: int) -> float:
+def bus_factor(collective: str, ranks: Any) -> Any:
     """Bus bandwidth over algorithm bandwidth, as nccl-tests defines them."""
     if collective in ("broadcast", "reduce", "send_recv"):
         return 1.0

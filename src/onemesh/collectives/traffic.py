@@ -74,6 +74,16 @@ def traffic_of(schedule: Schedule, group: Group) -> Traffic:
     return Traffic(spans, total.load(cells))
 
 
+def uplink_bytes(traffic: Traffic, group: Group, nbytes: int) -> dict[str, tuple[int, int]]:
+    """The bytes up and down the link above each switch."""
+    return {
+        name: (round(up * nbytes), round(down * nbytes))
+        for level, links in zip(group.levels[1:], traffic.total.links[1:])
+        for name, up, down in zip(level.names, *links.tolist())
+        if name
+    }
+
+
 def _peak(pattern: Pattern) -> float:
     """The part of a link's total that its fullest round carries."""
     if not isinstance(pattern, Rings):

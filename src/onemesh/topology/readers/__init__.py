@@ -31,3 +31,8 @@ def read_topology(paths: Path | Iterable[Path]) -> Topology:
             reader = next((reader for reader in _READERS if reader.SIGNATURE.search(text)), hostfile)
             parts.append((os.fspath(path), reader.read(lines)))
     return merge(parts)
+
+
+def topology_files() -> list[str]:
+    """The files that ONEMESH_TOPOLOGY names."""
+    return [path for path in os.environ.get("ONEMESH_TOPOLOGY", "").split(os.pathsep) if path]

@@ -44,3 +44,19 @@ def _numbers(part: str, item: str) -> tuple[range, int]:
     if not found or int(found[2] or found[1]) < int(found[1]):
         raise InputError(f"{part[:40]!r} in {item[:60]!r} is not a number or a rising range")
     return range(int(found[1]), int(found[2] or found[1]) + 1), len(found[1])
+
+
+def compress(names: list[str]) -> str:
+    """A host list that expands to `names`, in their order."""
+    runs: list[tuple[str, list[list[str]]]] = []  # a prefix, and its ranges as first and last number
+    for name in names:
+        prefix = name.rstrip("0123456789")
+        number = name[len(prefix) :]
+        if not (number and runs and runs[-1][0] == prefix and runs[-1][1][-1][0]):
+            runs.append((prefix, [[number, number]]))
+        elif number == str(int((last := runs[-1][1][-1])[1]) + 1).zfill(len(last[0])):
+            last[1] = number
+        else:
+            runs[-1][1].append([number, number])
+    lists = [(prefix, ",".join(a if a == b else f"{a}-{b}" for a, b in ranges)) for prefix, ranges in runs]
+    return ",".join(f"{prefix}[{text}]" if {*text} & {*",-"} else prefix + text for prefix, text in lists)

@@ -26,8 +26,8 @@ def at(place: object) -> Iterator[None]:
         raise InputError(f"{f'line {place}' if isinstance(place, int) else place}: {error}") from None
 
 
-def read_lines(path: str | os.PathLike[str]) -> list[str]:
-    """The lines of a file. A shell prompt at either end becomes an empty line, so line numbers hold."""
+def read_lines(path: str | os.PathLike[str], prompts: bool = True) -> list[str]:
+    """The lines of a file. With `prompts`, a shell prompt at either end becomes an empty line."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -40,7 +40,7 @@ def read_lines(path: str | os.PathLike[str]) -> list[str]:
     if "\0" in text:
         raise InputError("this is not a text file")
     lines = _ANSI.sub("", text).replace("\xa0", " ").splitlines()
-    for numbers in (range(len(lines)), reversed(range(len(lines)))):
+    for numbers in (range(len(lines)), reversed(range(len(lines)))) if prompts else ():
         for number in numbers:
             if lines[number].strip() and not _PROMPT.fullmatch(lines[number].strip()[:200]):
                 break

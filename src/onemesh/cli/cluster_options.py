@@ -1,0 +1,67 @@
+"""The options with which `predict` and `report` describe a cluster."""
+
+import argparse
+import os
+from dataclasses import dataclass
+
+from onemesh.collectives.calibration import Calibration, load_calibration
+from onemesh.collectives.group import Group, locate
+from onemesh.errors import InputError
+from onemesh.topology.model import Topology
+from onemesh.topology.placement import order_hosts
+from onemesh.topology.readers import read_topology, topology_files
+
+MAX_RANKS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Cluster:
+    group: Group
+    calibration: Calibration
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or len(text) > 9 or not int(text):
+        raise argparse.ArgumentTypeError(f"{text[:20]!r} is not a whole number from 1 to 999,999,999")
+    return int(text)
+
+
+def add_cluster_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--topology", action="append", metavar="FILE", help="may be repeated (default: ONEMESH_TOPOLOGY)")
+    add("--calibration", metavar="FILE", help="from `onemesh calibrate` (default: ONEMESH_CALIBRATION)")
+    add("--hosts", type=count, metavar="N", help="the first N in ring order (default: all, or as calibrated)")
+    add(
+        "--devices-per-host",
+        type=count,
+        metavar="N",
+        help="default: the host's GPUs or slots, or as calibrated",
+    )
+
+
+def read_cluster(arguments: argparse.Namespace, otherwise: tuple[int, int]) -> Cluster:
+    """`otherwise` is the number of hosts, and of devices in each, where nothing at all gives one."""
+    topology = read_topology(arguments.topology or topology_files())
+    path = arguments.calibration or os.environ.get("ONEMESH_CALIBRATION")
+    calibration = load_calibration(path) if path else Calibration()
+    measured = calibration.largest_run()
+    hosts, devices = (measured[0], measured[1] // measured[0]) if measured else (1, 1)
+    if not (measured or topology.hosts or topology.machine or arguments.hosts or arguments.devices_per_host):
+        hosts, devices = otherwise
+    hosts = arguments.hosts or len(topology.hosts) or hosts
+    if topology.hosts and hosts > len(topology.hosts):
+        raise InputError(f"--hosts is {hosts}, but the topology has only {len(topology.hosts)}")
+    names = order_hosts(topology.hosts, topology)[:hosts] or [
+        f"host{i + 1}" for i in range(min(hosts, MAX_RANKS + 1))
+    ]
+    counts = [arguments.devices_per_host or _devices(topology, name) or devices for name in names]
+    if sum(counts) > MAX_RANKS:
+        raise InputError(f"{hosts:,} hosts with their devices are past the limit of {MAX_RANKS:,} ranks")
+    return Cluster(locate([name for name, n in zip(names, counts) for _ in range(n)], topology), calibration)
+
+
+def _devices(topology: Topology, name: str) -> int | None:
+    machine = topology.machine_of(name)
+    if machine and machine.gpus:
+        return len(machine.gpus)
+    return topology.hosts[name].slots if name in topology.hosts else None

@@ -1,0 +1,111 @@
+"""`onemesh predict`: the time of a collective under each algorithm, and why the cheapest wins."""
+
+import argparse
+import json
+import os
+from typing import Any
+
+from onemesh.cli.cluster_options import Cluster, add_cluster_options, read_cluster
+from onemesh.collectives.algorithms import COLLECTIVES
+from onemesh.collectives.choice import Planner
+from onemesh.collectives.cost import bus_factor
+from onemesh.collectives.nccl_model import NCCL_COLLECTIVES
+from onemesh.collectives.traffic import uplink_bytes
+from onemesh.errors import InputError
+from onemesh.topology.units import format_duration, format_size, parse_size
+
+_NAMES = {name.replace("_", ""): name for name in (*NCCL_COLLECTIVES, "barrier")}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("collective", help=", ".join(_NAMES.values()))
+    parser.add_argument("--size", default="64MiB", help="of the full buffer (default: 64MiB)")
+    add_cluster_options(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    collective = _NAMES.get(arguments.collective.lower().replace("_", "").replace("-", ""))
+    if collective is None:
+        raise InputError(
+            f"{arguments.collective!r} is not a collective: choose from {', '.join(_NAMES.values())}"
+        )
+    nbytes = 1 if collective == "barrier" else parse_size(arguments.size)
+    cluster = read_cluster(arguments, otherwise=(1, max(os.cpu_count() or 2, 2)))
+    price = _price_nccl if cluster.calibration.nccl else _price_schedules
+    result = price("all_reduce" if collective == "barrier" else collective, nbytes, cluster)
+    algorithm, seconds = next(iter(result["candidates"].items()))
+    shape = {
+        "collective": collective,
+        "bytes": nbytes,
+        "hosts": cluster.group.hosts,
+        "ranks": cluster.group.size,
+    }
+    result = {"algorithm": algorithm, "seconds": seconds, **shape, **result}
+    print(json.dumps(result) if arguments.json else _describe(result))
+
+
+def _price_nccl(collective: str, nbytes: int, cluster: Cluster) -> dict[str, Any]:
+    fit, shape = cluster.calibration.nccl_fit(collective), (cluster.group.hosts, cluster.group.size)
+    times = fit.predict(collective, *shape, nbytes)
+    basis = "NCCL's algorithms, as fitted to nccl-tests logs"
+    if not any((point[0] > 1) == (shape[0] > 1) for point in fit.points):
+        basis += f"; none timed {collective} on {'several hosts' if shape[0] > 1 else 'one host'}, so this is rough"
+    return {
+        "candidates": dict(sorted(times.items(), key=lambda item: item[1])),
+        "latencies": {
+            name: min(time, times[name]) for name, time in fit.model(collective, *shape, 0).items()
+        },
+        "basis": basis,
+    }
+
+
+def _price_schedules(collective: str, nbytes: int, cluster: Cluster) -> dict[str, Any]:
+    if collective not in COLLECTIVES:
+        raise InputError(f"{collective} has no schedule to choose: it is priced only from nccl-tests logs")
+    costs = cluster.calibration.costs
+    quotes = Planner(collective, cluster.group, costs).quotes(nbytes)
+    uplinks = {name: uplink_bytes(quote.traffic, cluster.group, nbytes) for name, quote in quotes.items()}
+    return {
+        "candidates": {name: quote.seconds for name, quote in quotes.items()},
+        "latencies": {name: quote.latency for name, quote in quotes.items()},
+        "segments": {name: quote.schedule.segments for name, quote in quotes.items()},
+        "busiest_uplink": {name: max(map(max, links.values()), default=0) for name, links in uplinks.items()},
+        "uplinks": next(iter(uplinks.values())),
+        "basis": "calibrated costs" if costs else "default costs; `onemesh calibrate` measures the real ones",
+    }
+
+
+def _describe(result: dict[str, Any]) -> str:
+    racked = bool(result.get("uplinks"))
+    lines = [
+        f"{result['collective']} of {format_size(result['bytes'])} on {result['ranks']:,} ranks, "
+        f"{result['hosts']:,} host{'s' * (result['hosts'] > 1)}",
+        f"{'algorithm':<17}{'time':>11}{'latency':>11}{'transfer':>11}{'busbw GB/s':>12}"
+        + "  busiest uplink" * racked,
+    ]
+    for name, seconds in result["candidates"].items():
+        latency = result["latencies"][name]
+        times = "".join(
+            f"{format_duration(part):>11}" for part in (seconds, latency, max(seconds - latency, 0))
+        )
+        bus = result["bytes"] * bus_factor(result["collective"], result["ranks"]) / seconds / 1e9
+        uplink = f"{format_size(result['busiest_uplink'][name]):>16}" if racked else ""
+        lines.append(f"{name:<17}{times}{bus:>12.3f}{uplink}")
+    return "\n".join([*lines, _reason(result), f"Simulated with {result['basis']}."])
+
+
+def _reason(result: dict[str, Any]) -> str:
+    (best, seconds), *others = result["candidates"].items()
+    if not others:
+        return f"{best} is the only algorithm for this collective."
+    second, slower = others[0]
+    if slower == seconds:
+        return f"{best} is chosen; {second} costs the same here."
+    saved = result["latencies"][second] - result["latencies"][best]
+    cause = (
+        "waits for fewer messages in a row"
+        if saved > (slower - seconds) / 2
+        else "keeps its busiest link busy for less time"
+    )
+    return f"{best} is chosen: it {cause} than {second}, which takes {slower / seconds:.3g} times as long."

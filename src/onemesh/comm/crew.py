@@ -66,6 +66,9 @@ def _work(job: Job[Any], rank: int, size: int, device_type: str, pipe: Connectio
         os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) >= size:  # or the kernel may leave two ranks on one core for much of a short run
+        os.sched_setaffinity(0, cores[rank * len(cores) // size : (rank + 1) * len(cores) // size])
     try:
         endpoint = Endpoint(rank)
         pipe.send((None, endpoint.address))

@@ -48,6 +48,7 @@ class Planner:
         self.rank = rank
         self.algorithm = settings.algorithm
         self.hosts = tuple(address.host for address in addresses)
+        self._pair_on_one_host = len(addresses) == 2 and len({(a.host, a.machine) for a in addresses}) == 1
         racks = {address.host: address.rack for address in addresses if address.rack}
         self._topology = with_racks(settings.topology, racks) if racks else settings.topology
         self._calibration = settings.calibration
@@ -60,6 +61,7 @@ class Planner:
     def schedule(self, collective: str, nbytes: int, root: int = 0, algorithm: str | None = None) -> Schedule:
         # Choosing takes milliseconds, so sizes within a factor of two share a choice.
         nbytes = 1 << (nbytes * 181 >> 8).bit_length()
+        algorithm = algorithm or ("direct" if self._swaps(collective) else None)
         key = (collective, nbytes, root, algorithm)
         if key not in self._chosen:
             self._chosen[key] = choose(
@@ -79,6 +81,13 @@ class Planner:
         schedule = self.schedule(
             request.collective, request.count * itemsize, request.root or 0, request.algorithm
         )
+        if self._swaps(request.collective) and schedule.algorithm == "direct":
+            # Both halves of "direct" at once: the same bytes in one latency, and one pass over memory.
+            both = [
+                Transfer(1 - self.rank, 0, request.count * itemsize, sending, True)
+                for sending in (True, False)
+            ]
+            return lower(request, self.rank, itemsize, [both])
         at = [offset * itemsize for offset in schedule.offsets(request.counts or request.count)]
         rounds = [
             [
@@ -89,3 +98,6 @@ class Planner:
             for step in schedule.steps(self.rank)
         ]
         return lower(request, self.rank, itemsize, rounds)
+
+    def _swaps(self, collective: str) -> bool:
+        return collective == "all_reduce" and self._pair_on_one_host

@@ -1,0 +1,103 @@
+"""The GPU transport: on GPUs where there are any, and everywhere on CPU tensors with Gloo in NCCL's place."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from onemesh.comm.communicator import CommError, Communicator
+from onemesh.comm.gloo_link import gloo_device
+from onemesh.comm.nccl import NcclTransport
+from onemesh.torch_private import gloo_group, wrap_backend
+from tests.comm.cases import CHECKS, reduced, same, values
+
+no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["stand-in", pytest.param("cuda", marks=[pytest.mark.gpu, no_gpu])]
+
+
+def stand_in(store, rank, size, device, timeout):
+    backend = gloo_group(store, rank, size, gloo_device("127.0.0.1"), timeout)
+    return wrap_backend(backend, store, device, dist.ProcessGroup.BackendType.GLOO)
+
+
+def connect(endpoint, device, size, tag, checked=False):
+    workers = tuple(range(size))
+    if device == "cuda":
+        torch.cuda.set_device(endpoint.worker_id % torch.cuda.device_count())
+        return endpoint.group(workers, torch.device("cuda"), tag, checked)
+    endpoint.group(workers, tag=tag)
+    side = endpoint.transports()[-1]
+    return Communicator(
+        NcclTransport(side, torch.device("cpu"), [endpoint.address] * size, checked, stand_in)
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("size", [4, 2, 1])
+def test_the_librarys_collectives_and_our_schedules_match_torch(ranks, device, size):
+    def body(endpoint):
+        comm, results = connect(endpoint, device, size, "all"), []
+        for comm.algorithm in (None, "ring", "tree", "halving_doubling"):
+            results += [check(comm, count) for check in CHECKS.values() for count in (0, 3, 4000)]
+        return results
+
+    first, *others = ranks.run(body, on=range(size))
+    assert all(bits == first for bits in others)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_what_the_library_lacks_runs_on_our_schedules(ranks, device):
+    cases = [(torch.int16, "sum"), (torch.bool, "sum"), (torch.int32, "xor"), (torch.complex64, "product")]
+    cases += [(torch.complex64, "sum"), (torch.float16, "mean"), (torch.int64, "min"), (torch.uint16, "max")]
+
+    def body(endpoint):
+        comm = connect(endpoint, device, 3, "types")
+        for dtype, op in cases:
+            x = values(comm, comm.rank, 50, dtype)
+            comm.all_reduce(x, op)
+            torch.testing.assert_close(x, reduced(comm, 50, dtype, op))
+        x = torch.arange(3.0, device=comm.device)
+        x[comm.rank] = torch.nan
+        comm.all_reduce(x, "max")
+        assert x.isnan().all()
+
+    ranks.run(body, on=range(3))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_pair_needs_no_third_rank_and_failures_are_named(ranks, device):
+    def body(endpoint):
+        comm = connect(endpoint, device, 3, "pair", checked=True)
+        if comm.rank:
+            x, other = torch.empty(9, device=comm.device), 3 - comm.rank
+            comm.exchange([(other, values(comm, comm.rank, 9))], [(other, x)])
+            same(x, values(comm, other, 9))
+        with pytest.raises(CommError, match=r"worker 2 called all_reduce\(size 2"):
+            comm.all_reduce(torch.ones(1 + comm.rank // 2, device=comm.device))
+        endpoint.group((0, 1, 2)).barrier()
+        if comm.rank == 0:
+            comm.abort()
+        with pytest.raises(CommError, match="aborted by worker 0"):
+            comm.all_reduce(torch.ones(1, device=comm.device))
+
+    ranks.run(body, on=range(3))
+
+
+@pytest.mark.gpu
+@no_gpu
+def test_the_backend_runs_ddp_and_a_batched_ring_on_gpus(ranks, tmp_path):
+    def body(endpoint):
+        rank = endpoint.worker_id
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        dist.init_process_group("onemesh", init_method=f"file://{tmp_path}/store", rank=rank, world_size=2)
+        module = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())
+        module(torch.tensor([1.0 + rank]).cuda()).backward()
+        out, into = torch.full((1 << 22,), rank).cuda(), torch.full((1 << 22,), 9).cuda()
+        for work in dist.batch_isend_irecv(
+            [dist.P2POp(dist.isend, out, 1 - rank), dist.P2POp(dist.irecv, into, 1 - rank)]
+        ):
+            work.wait()
+        result = module.module.weight.grad.item(), into.unique().item()
+        dist.destroy_process_group()
+        return result
+
+    assert ranks.run(body, on=(0, 1)) == [(1.5, 1), (1.5, 0)]

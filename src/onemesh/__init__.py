@@ -7,14 +7,52 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Monitor": "domain.grid.monitor",
+    "decompose": "domain.grid.meshes",
+    "stencil": "domain.grid.stencil",
+    "FallbackError": "errors",
+    "FallbackWarning": "errors",
     "WorkerError": "errors",
     "WorkerLost": "errors",
+    "DeviceMesh": "layout.mesh",
+    "Partial": "layout.placements",
+    "Replicate": "layout.placements",
+    "Shard": "layout.placements",
+    "communicator": "worker.collaboration",
+    "init": "controller.runtime",
+    "init_device_mesh": "controller.runtime",
+    "shutdown": "controller.runtime",
+    "synchronize": "controller.runtime",
+    "workers": "controller.runtime",
+    "profile": "controller.profiling",
+    "Tensor": "tensors.tensor",
+    "register_rule": "tensors.entry",
+    "strict": "tensors.fallback",
+    "local_map": "tensors.local_map",
+    "arange": "tensors.factories",
+    "autocast": "tensors.factories",
+    "distribute_tensor": "tensors.factories",
+    "empty": "tensors.factories",
+    "eye": "tensors.factories",
+    "full": "tensors.factories",
+    "linspace": "tensors.factories",
+    "manual_seed": "tensors.factories",
+    "ones": "tensors.factories",
+    "rand": "tensors.factories",
+    "randint": "tensors.factories",
+    "randn": "tensors.factories",
+    "tensor": "tensors.factories",
+    "zeros": "tensors.factories",
 }
 
-__all__ = sorted(_HOMES)
+_MODULES = {"partition": "domain.partition", "sparse": "domain.sparse"}
+
+__all__ = sorted([*_HOMES, *_MODULES])
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"onemesh.{_MODULES[name]}")
     if name not in _HOMES:
         raise AttributeError(f"module 'onemesh' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"onemesh.{_HOMES[name]}"), name)

@@ -1,8 +1,130 @@
-"""Every use of torch's private API, so that a new torch is checked in one place."""
+"""Every use of torch's private API, so that a new torch has one file to break."""
 
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+no_torch_function = torch._C._disabled_torch_function_impl
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+
+# Our tensors carry a dispatch key that lies above autograd and autocast and has no kernels in torch. It lets
+# us catch a few ops whole, without the cost that `__torch_function__` adds to every op and attribute.
+_CATCHING = "DeferredInit"
+_catching_key = torch._C._dispatch_key_parse(_CATCHING)
+CATCHING_KEYS = torch._C.DispatchKeySet(_catching_key)
+_libraries: list[torch.library.Library] = []
+
+
+def catch_whole(name: str, kernel: Callable[..., Any]) -> None:
+    """Run `kernel(usual, *args)` for an aten op on our tensors. `usual(*args)` is torch's own way on."""
+    if not _libraries:
+        _libraries.extend(torch.library.Library(space, "IMPL") for space in ("_", "aten"))
+        _libraries[0].fallback(torch.library.fallthrough_kernel, _CATCHING)
+    op = getattr(torch.ops.aten, name).default
+
+    def caught(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        below = keys.remove(_catching_key)
+        return kernel(lambda *a, **k: op.redispatch(below, *a, **k), *args, **kwargs)
+
+    _libraries[1].impl(name, caught, _CATCHING, with_keyset=True)
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def is_composite(op: Any) -> bool:
+    """Whether torch defines the op only in terms of others."""
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return torch._C._dispatch_has_kernel(op.name()) and has(op.name(), "CompositeImplicitAutograd")
+
+
+def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a composite op's own definition, not the Python one that tracing may have put in its place."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+def custom_op_function(op: Any) -> Callable[..., Any] | None:
+    """The Python function behind an op made by `torch.library.custom_op`."""
+    definition = torch._library.custom_ops._maybe_get_opdef(op)
+    return definition and definition._init_fn
+
+
+def custom_op_overload(op: Any) -> Any:
+    return getattr(op, "_opoverload", op)
+
+
+def lazy_bits(tensor: torch.Tensor) -> int:
+    """1 for a pending conjugation, plus 2 for a pending negation."""
+    return tensor.is_conj() + 2 * tensor.is_neg()
+
+
+def set_lazy_bits(tensor: torch.Tensor, bits: int) -> None:
+    torch._C._set_conj(tensor, bool(bits & 1))
+    torch._C._set_neg(tensor, bool(bits & 2))
+
+
+def gradient_hooks(tensor: torch.Tensor) -> Sequence[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: run `callback` when it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_id() -> int:
+    """The running backward pass, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+@contextlib.contextmanager
+def usual_dispatch() -> Iterator[None]:
+    """Inside `__torch_dispatch__`, let plain tensors have their lazy conjugation and negation again."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.Conjugate, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.Negative, False),
+    ):
+        yield
+
+
+def print_options() -> Any:
+    return torch._tensor_str.PRINT_OPTS
+
+
+def summarised() -> contextlib.AbstractContextManager[Any]:
+    """Print every tensor as torch prints a large one."""
+    return torch._tensor_str.printoptions(threshold=0)
+
+
+def catching() -> contextlib.AbstractContextManager[Any]:
+    """Inside `__torch_dispatch__`, catch ops whole again."""
+    return torch._C._SetExcludeDispatchKeyGuard(_catching_key, False)
+
+
+def below_autograd(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Hand a composite op to `__torch_dispatch__` whole. For calls that need no gradient."""
+    with torch._C._AutoDispatchBelowAutograd(), torch._C._SetExcludeDispatchKeyGuard(_catching_key, True):
+        return op(*args, **kwargs)
+
+
+def forward_ad_active() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def gloo_group(store: Any, rank: int, size: int, device: Any, timeout: Any) -> Any:
@@ -43,3 +165,9 @@ def flat_collective(group: Any, name: str) -> Any:
     """A group's all_gather or reduce_scatter on single tensors. They have public names from torch 2.13."""
     older = {"all_gather": "_allgather_base", "reduce_scatter": "_reduce_scatter_base"}[name]
     return getattr(group, f"{name}_single", None) or getattr(group, older)
+
+
+def op_names() -> list[str]:
+    """The name of every aten op, without overloads."""
+    names = torch._C._dispatch_get_all_op_names()
+    return sorted({name[6:].partition(".")[0] for name in names if name.startswith("aten::")})

@@ -1,0 +1,101 @@
+"""The bounded queue of commands, and the thread that sends them in batches.
+
+The user's thread only appends to a deque. So neither Ctrl-C nor a finaliser can cut a message in half.
+"""
+
+import contextlib
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+
+from onemesh.protocol.channel import Channel, encode
+from onemesh.protocol.commands import Command
+
+_MOST_COMMANDS = 4096
+_MOST_BYTES = 32 << 20
+# The first batch after a pause leaves early, since workers are idle; later ones gather for longer.
+_FIRST_LINGER, _LINGER = 2e-4, 2e-3
+
+
+class Stream:
+    def __init__(self, channels: Mapping[int, Channel]) -> None:
+        self._channels = channels
+        self._commands: deque[Command] = deque()
+        self._bell: queue.SimpleQueue[threading.Event | bool] = queue.SimpleQueue()
+        self._asleep = True
+        self._bytes = 0
+        self._closed = False
+        # Never blocks and never wakes the sender, so it is safe in a finaliser.
+        self.append: Callable[[Command], None] = self._commands.append
+        threading.Thread(target=self._serve, name="onemesh-stream", daemon=True).start()
+
+    def emit(self, command: Command) -> None:
+        self._commands.append(command)
+        if self._asleep or len(self._commands) > _MOST_COMMANDS:
+            self._queued()
+
+    def _queued(self) -> None:
+        if self._asleep:
+            self._bell.put(False)
+        elif len(self._commands) > _MOST_COMMANDS:
+            self.drain()
+
+    def extend(self, commands: Sequence[Command]) -> None:
+        """Queue commands that must not be parted, as when each worker gets its own share of one task."""
+        self._commands.extend(commands)
+        self._queued()
+
+    def carried(self, size: int) -> None:
+        """Count tensor bytes that have just been queued, and wait if there are many."""
+        self._bytes += size
+        if self._bytes > _MOST_BYTES:
+            self.drain()
+
+    def flush(self) -> None:
+        self._bell.put(True)
+
+    def drain(self) -> None:
+        """Wait until all that is queued has been sent."""
+        sent = threading.Event()
+        self._bell.put(sent)
+        while not sent.wait(0.5) and not self._closed:
+            pass
+        self._bytes = 0
+
+    def close(self) -> None:
+        self._closed = True
+        self.append = lambda command: None
+        self.flush()
+
+    def _serve(self) -> None:
+        linger: float | None = None
+        while not self._closed:
+            try:
+                ring = self._bell.get(timeout=linger)
+            except queue.Empty:
+                ring = True
+            if ring is False:
+                self._asleep, linger = False, _FIRST_LINGER
+                continue
+            linger = _LINGER if self._send() else None
+            if isinstance(ring, threading.Event):
+                ring.set()
+            self._asleep = linger is None
+            if self._asleep and self._commands:
+                linger = _FIRST_LINGER
+        self._commands.clear()
+
+    def _send(self) -> bool:
+        batch = [self._commands.popleft() for _ in range(len(self._commands))]
+        masks = {command[0] for command in batch}
+        encoded = {}
+        for worker, channel in list(self._channels.items()):
+            mine = frozenset(mask for mask in masks if mask >> worker & 1)
+            if mine and mine not in encoded:
+                encoded[mine] = encode(batch if mine == masks else [c for c in batch if c[0] in mine])
+            if mine:
+                # The worker's own reader notices and reports a closed channel.
+                with contextlib.suppress(ConnectionError):
+                    channel.send_encoded(encoded[mine])
+        return bool(batch)

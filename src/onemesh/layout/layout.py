@@ -1,0 +1,211 @@
+"""Which indices of a tensor each worker holds."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from onemesh.layout import spans
+from onemesh.layout.mesh import DeviceMesh, index_along
+from onemesh.layout.placements import Partial, Placement, Replicate, Shard
+from onemesh.layout.spans import Box, Span
+
+
+@dataclass(frozen=True)
+class Split:
+    """One tensor dimension dealt out along mesh axes: a sorted span for each coordinate, row-major.
+
+    With no axes there is one part, the whole dimension.
+    """
+
+    axes: tuple[int, ...]
+    parts: tuple[Span, ...]
+    # How far off centre slicing has left this split. Where moves cost the same, the centred split wins,
+    # so that the terms of a stencil all meet in one layout.
+    skew: int = 0
+
+    @staticmethod
+    def whole(size: int) -> "Split":
+        return Split((), (spans.between(0, size),))
+
+    @property
+    def size(self) -> int:
+        return sum(map(spans.length, self.parts))
+
+    @property
+    def in_order(self) -> bool:
+        """Whether each part is one range, and the parts follow one another."""
+        return spans.joined(pair for part in self.parts for pair in part) == spans.between(0, self.size)
+
+    def over(self, mesh: DeviceMesh, axes: tuple[int, ...], unit: int = 1) -> "Split":
+        """The nearest split along other axes: merged along the axes that go, balanced along the new."""
+        if axes == self.axes:
+            return self
+        kept = tuple(axis for axis in self.axes if axis in axes)
+        merged: dict[tuple[int, ...], list[Span]] = {}
+        for place, part in zip(places(mesh, self.axes), self.parts):
+            merged.setdefault(tuple(place[self.axes.index(axis)] for axis in kept), []).append(part)
+        parts = {place: spans.union(group) for place, group in merged.items()}
+        order = list(kept)
+        for axis in axes:
+            if axis not in kept:
+                order.append(axis)
+                parts = {
+                    (*place, index): piece
+                    for place, part in parts.items()
+                    for index, piece in enumerate(spans.balanced(part, mesh.shape[axis], unit))
+                }
+        columns = [axes.index(axis) for axis in order]
+        return Split(axes, tuple(parts[tuple(place[c] for c in columns)] for place in places(mesh, axes)))
+
+    def ordered(self, mesh: DeviceMesh) -> "Split":
+        """This split if it is in order, or else a balanced one along the same axes."""
+        return self if self.in_order else Split.whole(self.size).over(mesh, self.axes)
+
+    def span(self, mesh: DeviceMesh, rank: int) -> Span:
+        return self.parts[index_along(mesh, rank, self.axes)]
+
+
+def places(mesh: DeviceMesh, axes: Sequence[int]) -> list[tuple[int, ...]]:
+    """Every coordinate along some axes of a mesh, row-major."""
+    return list(itertools.product(*(range(mesh.shape[axis]) for axis in axes)))
+
+
+@dataclass(frozen=True)
+class Region:
+    """What each worker of a mesh needs of a tensor. Boxes may overlap, and spans repeat or be unsorted."""
+
+    mesh: DeviceMesh
+    boxes: tuple[Box, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A split for each dimension. Along the `partial` axes pieces await reduction; along others they repeat."""
+
+    mesh: DeviceMesh
+    splits: tuple[Split, ...]
+    partial: tuple[int, ...] = ()
+    op: str = "sum"
+
+    @staticmethod
+    def replicated(mesh: DeviceMesh, shape: Sequence[int]) -> "Layout":
+        return Layout(mesh, tuple(map(Split.whole, shape)))
+
+    @staticmethod
+    def of(mesh: DeviceMesh, shape: Sequence[int], placements: Sequence[Placement] | None) -> "Layout":
+        """The balanced layout that a user's placements ask for."""
+        return Layout.replicated(mesh, shape).placed(placements)
+
+    def placed(self, placements: Sequence[Placement] | None) -> "Layout":
+        """A balanced layout of this mesh and shape."""
+        mesh, ndim = self.mesh, len(self.splits)
+        placements = _checked(placements, mesh, self.shape)
+        splits = []
+        for dim, size in enumerate(self.shape):
+            axes = (i for i, p in enumerate(placements) if isinstance(p, Shard) and p.dim % ndim == dim)
+            splits.append(Split.whole(size).over(mesh, tuple(axes)))
+        ops = {axis: p.op for axis, p in enumerate(placements) if isinstance(p, Partial)}
+        if len(set(ops.values())) > 1:
+            raise ValueError(f"placements {list(placements)} mixes reductions: use one op for every Partial.")
+        return Layout(mesh, tuple(splits), tuple(ops), next(iter(ops.values()), "sum"))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.mesh, self.splits, self.partial, self.op))
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(split.size for split in self.splits)
+
+    @cached_property
+    def boxes(self) -> tuple[Box, ...]:
+        ranks = range(self.mesh.size)
+        return tuple(tuple(split.span(self.mesh, rank) for split in self.splits) for rank in ranks)
+
+    @cached_property
+    def local_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(map(spans.box_shape, self.boxes))
+
+    @property
+    def split_axes(self) -> tuple[int, ...]:
+        return tuple(sorted(axis for split in self.splits for axis in split.axes))
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        placements: list[Placement] = [Replicate()] * self.mesh.ndim
+        for axis in self.partial:
+            placements[axis] = Partial(self.op)
+        for dim, split in enumerate(self.splits):
+            for axis in split.axes:
+                placements[axis] = Shard(dim)
+        return tuple(placements)
+
+    def box(self, rank: int) -> Box:
+        return self.boxes[rank]
+
+    def owners(self) -> list[int]:
+        """One rank for each distinct piece."""
+        axes = self.split_axes
+        others = [axis for axis in range(self.mesh.ndim) if axis not in axes]
+        return [rank for rank in range(self.mesh.size) if index_along(self.mesh, rank, others) == 0]
+
+    def with_splits(self, splits: Sequence[Split]) -> "Layout":
+        return Layout(self.mesh, tuple(splits), self.partial, self.op)
+
+    def with_split(self, dim: int, split: Split) -> "Layout":
+        splits = list(self.splits)
+        splits[dim] = split
+        return self.with_splits(splits)
+
+    def gathered(self, *dims: int) -> "Layout":
+        """This layout with some dimensions whole on every worker."""
+        layout = self
+        for dim in dims:
+            layout = layout.with_split(dim, Split.whole(self.shape[dim]))
+        return layout
+
+    def reduced(self) -> "Layout":
+        return Layout(self.mesh, self.splits) if self.partial else self
+
+    def ordered(self) -> "Layout":
+        """The nearest layout in which each worker holds one range of each dimension, in rank order."""
+        return self.with_splits([split.ordered(self.mesh) for split in self.splits])
+
+    def on(self, mesh: DeviceMesh) -> "Layout":
+        """The same splits on a mesh of the same shape; replicated on any other."""
+        if mesh.shape == self.mesh.shape:
+            return replace(self.reduced(), mesh=mesh)
+        return Layout.replicated(mesh, self.shape)
+
+    def holds(self, target: "Layout | Region") -> bool:
+        """Whether the pieces are already what `target` asks for."""
+        if self is target:
+            return True
+        pending = (target.partial, target.op) if isinstance(target, Layout) and target.partial else None
+        return (
+            self.mesh is target.mesh
+            and ((self.partial, self.op) if self.partial else None) == pending
+            and self.boxes == target.boxes
+        )
+
+
+def _checked(
+    placements: Sequence[Placement] | None, mesh: DeviceMesh, shape: tuple[int, ...]
+) -> Sequence[Placement]:
+    if placements is None:
+        return [Replicate()] * mesh.ndim
+    if not isinstance(placements, list | tuple) or not all(isinstance(p, Placement) for p in placements):
+        raise TypeError(f"placements must be a list of Shard, Replicate or Partial, not {placements!r}.")
+    if len(placements) != mesh.ndim:
+        raise ValueError(
+            f"placements has {len(placements)} {'entry' if len(placements) == 1 else 'entries'}, but "
+            f"{mesh.label()} has {mesh.ndim} dimension{'s' * (mesh.ndim != 1)}: give one placement for each."
+        )
+    for placement in placements:
+        if isinstance(placement, Shard) and not -len(shape) <= placement.dim < len(shape):
+            raise ValueError(f"{placement} names a dimension that a tensor of shape {shape} does not have.")
+    return placements

@@ -1,0 +1,126 @@
+"""A grid of workers."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+DEVICE_TYPES = ("cpu", "cuda")
+
+
+class DeviceMesh:
+    """Workers arranged in a grid, given as a nested list of their ids.
+
+    A mesh is immutable, and equal meshes are one object. A worker's rank is its row-major place.
+    """
+
+    _interned: ClassVar[dict[tuple[Any, ...], "DeviceMesh"]] = {}
+
+    device_type: str
+    shape: tuple[int, ...]
+    workers: tuple[int, ...]
+    mesh_dim_names: tuple[str, ...] | None
+    coordinates: tuple[tuple[int, ...], ...]
+
+    def __new__(
+        cls, device_type: str, worker_ids: Any, mesh_dim_names: Sequence[str] | None = None
+    ) -> "DeviceMesh":
+        if device_type not in DEVICE_TYPES:
+            raise ValueError(f'device_type is {device_type!r}, but must be "cpu" or "cuda".')
+        try:
+            ids = np.asarray(worker_ids)
+        except ValueError:
+            raise ValueError(f"worker_ids {worker_ids!r} is ragged: its rows must be equally long.") from None
+        if ids.size == 0 or ids.dtype.kind not in "iu" or ids.min() < 0:
+            raise ValueError(f"worker_ids must hold one or more integers from 0 up, not {worker_ids!r}.")
+        workers = tuple(ids.ravel().tolist())
+        if len(set(workers)) != len(workers):
+            raise ValueError(f"worker_ids {worker_ids!r} names a worker twice.")
+        names = checked_names(mesh_dim_names, ids.ndim)
+        key = (device_type, ids.shape, workers, names)
+        if key not in cls._interned:
+            coordinates = tuple(itertools.product(*map(range, ids.shape)))
+            mesh = cls._interned[key] = super().__new__(cls)
+            mesh.__dict__.update(
+                device_type=device_type,
+                shape=ids.shape,
+                workers=workers,
+                mesh_dim_names=names,
+                coordinates=coordinates,
+            )
+        return cls._interned[key]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("A DeviceMesh cannot be changed: make a new one.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceMesh, (self.device_type, self.worker_ids, self.mesh_dim_names)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return len(self.workers)
+
+    @property
+    def worker_ids(self) -> Any:
+        """The nested list that the mesh was made from."""
+        return np.reshape(self.workers, self.shape).tolist()
+
+    def unbind(self, name: str | int) -> list["DeviceMesh"]:
+        """One sub-mesh for each index along a dimension, without that dimension."""
+        names = self.mesh_dim_names
+        if isinstance(name, int) and -self.ndim <= name < self.ndim:
+            axis = name % self.ndim
+        elif isinstance(name, str) and names and name in names:
+            axis = names.index(name)
+        else:
+            raise ValueError(f"{self.label()} has no dimension {name!r}.")
+        slabs = np.moveaxis(np.reshape(self.workers, self.shape), axis, 0)
+        if self.ndim == 1:
+            return [DeviceMesh(self.device_type, [worker]) for worker in slabs]
+        rest = names and names[:axis] + names[axis + 1 :]
+        return [DeviceMesh(self.device_type, slab, rest) for slab in slabs]
+
+    def label(self) -> str:
+        """The mesh as messages name it: `mesh (dp=2, tp=2)`."""
+        names = self.mesh_dim_names
+        sizes = (f"{name}={n}" for name, n in zip(names, self.shape)) if names else map(str, self.shape)
+        return f"mesh ({', '.join(sizes)})"
+
+    def __repr__(self) -> str:
+        names = f", {list(self.mesh_dim_names)}" if self.mesh_dim_names else ""
+        return f"DeviceMesh({self.device_type!r}, {self.worker_ids}{names})"
+
+
+def checked_names(names: Sequence[str] | None, ndim: int) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"mesh_dim_names must be a list of strings, not {names!r}.")
+    if len(names) != ndim or len(set(names)) != ndim:
+        raise ValueError(f"mesh_dim_names is {list(names)}, but the mesh needs {ndim} different names.")
+    return tuple(names)
+
+
+def count_along(mesh: DeviceMesh, axes: Iterable[int]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def index_along(mesh: DeviceMesh, rank: int, axes: Iterable[int]) -> int:
+    """A rank's row-major place among the ranks that differ from it along `axes` only."""
+    index = 0
+    for axis in axes:
+        index = index * mesh.shape[axis] + mesh.coordinates[rank][axis]
+    return index
+
+
+def ranks_along(mesh: DeviceMesh, rank: int, axes: Sequence[int]) -> list[int]:
+    """The ranks that differ from `rank` along `axes` only, itself included."""
+    others = [axis for axis in range(mesh.ndim) if axis not in axes]
+    place = index_along(mesh, rank, others)
+    return [peer for peer in range(mesh.size) if index_along(mesh, peer, others) == place]

@@ -1,0 +1,78 @@
+"""Local tensors: their bytes on the wire, and the boxes inside them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from onemesh.layout.spans import Box, Span
+
+
+class Packed(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    data: Any
+
+
+def pack(tensor: torch.Tensor, copy: bool = False) -> Packed:
+    """A tensor's bytes in row-major order. Without `copy` they may be the tensor's own memory."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+    if copy or flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    data = flat.view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)
+    return Packed(tensor.dtype, tuple(tensor.shape), data)
+
+
+def unpack(packed: Packed) -> torch.Tensor:
+    if not packed.data.size:
+        return torch.empty(packed.shape, dtype=packed.dtype, device="cpu")
+    return torch.from_numpy(packed.data).view(packed.dtype).view(packed.shape)
+
+
+def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Strides with no gaps, with the dimensions in the order of the strides `like`, or else row-major."""
+    dims = list(range(len(shape)))
+    if like is not None and 0 not in like:
+        dims.sort(key=lambda dim: -like[dim])
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(dims):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return tuple(strides)
+
+
+def indices(span: Span, device: torch.device) -> torch.Tensor:
+    ranges = [np.arange(start, stop) for start, stop in span]
+    return torch.from_numpy(np.concatenate(ranges) if ranges else np.empty(0, np.int64)).to(device)
+
+
+def _narrowed(tensor: torch.Tensor, box: Box) -> torch.Tensor:
+    for dim, span in enumerate(box):
+        if len(span) <= 1:
+            start, stop = span[0] if span else (0, 0)
+            if stop - start != tensor.shape[dim]:
+                tensor = tensor.narrow(dim, start, stop - start)
+    return tensor
+
+
+def is_block(box: Box) -> bool:
+    return all(len(span) <= 1 for span in box)
+
+
+def take(tensor: torch.Tensor, box: Box) -> torch.Tensor:
+    """A box of a tensor: a view if it is one block, or else a copy."""
+    tensor = _narrowed(tensor, box)
+    for dim, span in enumerate(box):
+        if len(span) > 1:
+            tensor = torch.cat([tensor.narrow(dim, start, stop - start) for start, stop in span], dim)
+    return tensor
+
+
+def put(tensor: torch.Tensor, box: Box, values: torch.Tensor) -> None:
+    """Write `values` into a box of a tensor."""
+    dim = next((dim for dim, span in enumerate(box) if len(span) > 1), None)
+    if dim is None:
+        _narrowed(tensor, box).copy_(values)
+        return
+    for (start, stop), part in zip(box[dim], values.split([stop - start for start, stop in box[dim]], dim)):
+        put(tensor, (*box[:dim], ((start, stop),), *box[dim + 1 :]), part)

@@ -1,1 +1,0 @@
-"""The Tensor subclass: dispatch, rules, views and random numbers."""

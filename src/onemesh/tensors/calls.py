@@ -1,0 +1,177 @@
+"""A call as a rule sees it, and the answers that a rule can give."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from onemesh import torch_private
+from onemesh.layout.layout import Layout, Region
+from onemesh.layout.mesh import DeviceMesh
+from onemesh.protocol.commands import Device, Input, Scalar
+from onemesh.tensors.ops import Op
+from onemesh.tensors.values import Spec
+from onemesh.worker.steps import flattened, leaves
+
+__all__ = ["Call", "Composite", "Kernel", "Local", "Operand", "leaves", "mapped"]
+
+
+@dataclass(eq=False)
+class Operand:
+    """A tensor argument. One that is plain, or on another mesh, has the layout that it would come in."""
+
+    index: int
+    layout: Layout
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    spec: Spec | None  # None for a plain tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def is_split(self, *dims: int) -> bool:
+        """Whether any of `dims`, or of all dimensions, is dealt out to several workers."""
+        splits = self.layout.splits
+        return any(len(splits[dim].parts) > 1 for dim in (dims if dims and splits else range(self.ndim)))
+
+    def meta(self) -> torch.Tensor:
+        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+        if self.spec is not None and self.spec.bits:
+            torch_private.set_lazy_bits(tensor, self.spec.bits)
+        return tensor
+
+
+def mapped(argument: Any, convert: Callable[[Any], Any]) -> Any:
+    """Arguments with `convert` applied to each leaf."""
+    if type(argument) in (list, tuple):
+        return type(argument)(mapped(item, convert) for item in argument)
+    if type(argument) is dict:
+        return {key: mapped(item, convert) for key, item in argument.items()}
+    return convert(argument)
+
+
+class Kernel:
+    """What one worker runs: an aten op or a function that it can import, with a call's own placeholders."""
+
+    def __init__(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
+        self.function = wire_form(function)
+        self.args, self.kwargs = args, kwargs
+
+    def wire_arguments(self) -> tuple[Any, Any]:
+        def convert(leaf: Any) -> Any:
+            return Input(leaf.index) if isinstance(leaf, Operand) else wire_form(leaf)
+
+        return mapped((self.args, self.kwargs), convert)
+
+
+def wire_form(thing: Any) -> Any:
+    """Ops cannot be pickled, so they travel by name."""
+    is_op = isinstance(thing, torch_private.OpOverload | torch_private.OpOverloadPacket)
+    return str(thing) if is_op else thing
+
+
+@dataclass
+class Call:
+    """An op and its arguments. Tensors are `Operand`s; numbers that may change between calls are `Scalar`s."""
+
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    operands: list[Operand]
+    scalars: list[Any]
+    mesh: DeviceMesh
+
+    @property
+    def key(self) -> Scalar:
+        """A random op's Philox key."""
+        return Scalar(len(self.scalars) - 1)
+
+    def argument(self, name: str) -> Any:
+        place = self.op.names.index(name)
+        return (
+            self.args[place] if place < len(self.args) else self.kwargs.get(name, self.op.defaults.get(name))
+        )
+
+    def all_positional(self) -> list[Any]:
+        """The arguments before the schema's `*`, with defaults filled in."""
+        return [self.argument(name) for name in self.op.names[: self.op.positional]] or list(self.args)
+
+    @cached_property
+    def written(self) -> list[Operand]:
+        leaves = flattened([self.argument(name) for name in self.op.writes])
+        return [leaf for leaf in leaves if isinstance(leaf, Operand)]
+
+    def kernel(self, **changes: Any) -> Kernel:
+        """This call as a worker makes it, with some arguments changed by name."""
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for name, value in changes.items():
+            if (place := self.op.names.index(name)) < len(args):
+                args[place] = value
+            else:
+                kwargs[name] = value
+        return Kernel(self.op.function, *args, **kwargs)
+
+    def run_on(self, tensors: Sequence[torch.Tensor], device: str) -> Any:
+        """Run the op here, on stand-ins for its operands."""
+
+        def convert(leaf: Any) -> Any:
+            if isinstance(leaf, Operand):
+                return tensors[leaf.index]
+            if isinstance(leaf, Scalar):
+                return self.scalars[leaf.index]
+            return torch.device(device) if isinstance(leaf, Device) else leaf
+
+        args, kwargs = mapped((self.args, self.kwargs), convert)
+        return mapped_results(self.op.func(*args, **kwargs), tensors, self)
+
+    @cached_property
+    def result(self) -> Any:
+        """The op's result on meta tensors; a written operand stands for itself. Bad arguments raise here."""
+        return self.run_on([operand.meta() for operand in self.operands], "meta")
+
+    @property
+    def outputs(self) -> list[Any]:
+        """`result`, flattened."""
+        return list(flattened(self.result))
+
+
+def mapped_results(result: Any, tensors: Sequence[torch.Tensor], call: Call) -> Any:
+    written = {id(tensors[operand.index]): operand for operand in call.written}
+    if isinstance(result, tuple):
+        result = tuple(result)
+    return mapped(result, lambda leaf: written.get(id(leaf), leaf))
+
+
+@dataclass
+class Local:
+    """A rule's most general answer: the boxes that each operand must come in, and what each worker runs.
+
+    `inputs` has an entry for each operand; None leaves one as it is, for ops that read only its dtype.
+    `outputs` has an entry for each of `call.outputs`. `kernel(rank)` defaults to the call itself.
+    """
+
+    inputs: Sequence[Layout | Region | None]
+    outputs: Sequence[Layout | None]
+    kernel: Callable[[int], Kernel] | None = None
+    may_copy: bool = False  # for a view: see `View`
+
+
+@dataclass
+class Composite:
+    """Run `function(*args, **kwargs)`, written in other ops, on the real tensors, with defaults filled in.
+
+    Results are cast and laid out as the op's own would be, unless the op has no meta kernel.
+    """
+
+    function: Callable[..., Any]

@@ -1,0 +1,28 @@
+"""`copy.deepcopy`, which keeps tensors that share a storage sharing its copy."""
+
+import copy
+from typing import Any
+
+from onemesh.tensors.storage import Node, Storage, View
+from onemesh.tensors.tensor import Tensor, wrap
+from onemesh.tensors.transfers import move
+
+
+def deep_copy(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
+    if not tensor.is_leaf:
+        raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy.")
+    result = wrap(_copied(tensor._node, memo.setdefault(Storage, {}))).requires_grad_(tensor.requires_grad)
+    memo[id(tensor)] = result
+    if tensor.grad is not None:
+        result.grad = copy.deepcopy(tensor.grad, memo)
+    result.__dict__.update(copy.deepcopy({k: v for k, v in tensor.__dict__.items() if k != "_node"}, memo))
+    return result
+
+
+def _copied(node: Node, copies: dict[Node, Node]) -> Node:
+    if node not in copies:
+        if isinstance(node, View):
+            copies[node] = View(_copied(node.parent, copies), node.recipe)
+        else:
+            copies[node] = Storage(move(node.value, node.value.spec.layout))
+    return copies[node]

@@ -1,0 +1,259 @@
+"""Runs an op on our tensors: look up its plan, bring the operands into place, and queue one command."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from onemesh import torch_private
+from onemesh.controller.sites import user_site
+from onemesh.layout.layout import Layout
+from onemesh.protocol.commands import RUN
+from onemesh.tensors import fallback, loans, pieces, writes
+from onemesh.tensors.calls import leaves, mapped
+from onemesh.tensors.ops import Op
+from onemesh.tensors.planning import Plan, assembled, fresh_strides, make_plan
+from onemesh.tensors.signatures import NeedsController, call_of, scan
+from onemesh.tensors.storage import Node, Storage, View, settle
+from onemesh.tensors.tensor import Tensor, keep_gradient_plain, wrap
+from onemesh.tensors.transfers import move, move_all, upload
+from onemesh.tensors.values import Handle, Value, remember, spec_of
+from onemesh.worker.kernels import basic
+
+_KEYS = 2**63 - 1
+
+
+def draw_key(generator: torch.Generator | None = None) -> int:
+    """A Philox key from torch's own generator, so that seeding it, saving it and restoring it all just work."""
+    return int(torch.randint(_KEYS, (), generator=generator, device="cpu"))
+
+
+def find_plan(
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Any], scalars: list[Any]
+) -> Plan:
+    """The plan for a call, with every reduction that it needs carried out. Fills `tensors` and `scalars`."""
+    while True:
+        key: list[Any] = [op, torch.get_default_dtype()]
+        scan(enumerate(args), op.scalars, key, tensors, scalars)
+        if kwargs:
+            key += kwargs
+            scan(kwargs.items(), op.scalars, key, tensors, scalars)
+        if op.is_random:
+            scalars.append(0)
+        for tensor in tensors:
+            if type(tensor) is Tensor:
+                pool = tensor._node.value.pool  # type: ignore[union-attr]
+                break
+        plan = pool.plans.get(frozen := tuple(key))
+        if plan is None:
+            call = call_of(op, args, kwargs, tensors, scalars)
+            plan = remember(pool, frozen, loans.fork(call) or make_plan(call, pool))
+        if type(plan) is loans.Fork:
+            if plan.borrows(tensors):
+                args, kwargs = mapped((args, kwargs), _borrowed)
+                tensors.clear()
+                scalars.clear()
+                continue
+            plan.stay = plan = plan.stay or make_plan(plan.call, pool)
+        if plan.settles:
+            settle(
+                [tensors[index]._node for index, _ in plan.settles], [target for _, target in plan.settles]
+            )
+        elif not (
+            plan.writes and writes.prepare([getattr(tensors[index], "_node", None) for index in plan.writes])
+        ):  # type: ignore[misc]
+            return plan
+        tensors.clear()
+        scalars.clear()
+
+
+def _borrowed(leaf: Any) -> Any:
+    lent = type(leaf) is Tensor and leaf._node.value.spec.lent  # type: ignore[union-attr]
+    return wrap(loans.borrow(leaf._node)) if lent else leaf
+
+
+def run(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if loans.overdue:
+        loans.call_in()
+    tensors: list[Any] = []
+    scalars: list[Any] = []
+    try:
+        plan = find_plan(op, args, kwargs, tensors, scalars)
+    except NeedsController:
+        return run_here(op, args, kwargs)
+    if plan.composite is not None:
+        return _compose(plan, args, kwargs, tensors)
+    if op.is_random:
+        scalars[-1] = draw_key(
+            next((a for a in leaves(args, kwargs) if isinstance(a, torch.Generator)), None)
+        )
+    program = plan.program
+    if plan.plain and program is not None:
+        value = Value(plan.outputs[0])
+        inputs = [tensor._node.value.handle for tensor in tensors]
+        plan.pool.stream.emit(
+            (program.mask, RUN, program.handle, inputs, (value.handle,), scalars, user_site())
+        )
+        return wrap(Storage(value))
+    if any(type(tensors[index]) is not Tensor for index in plan.writes):
+        return run_here(op, args, kwargs)
+    held = _in_place(plan, tensors)
+    if program is None:
+        result = _learn(plan, held, scalars)
+    else:
+        values = [Value(spec) for spec in plan.outputs]
+        inputs, outputs = [h.handle for h in held], [value.handle for value in values]
+        plan.pool.stream.emit((program.mask, RUN, program.handle, inputs, outputs, scalars, user_site()))
+        result = assembled(plan, [wrap(Storage(value)) for value in values], tensors)
+    if plan.writes:
+        nodes = [tensors[index]._node for index in plan.writes]
+        for index, node in zip(plan.writes, nodes):
+            if held[index] is not node.value:
+                writes.overwrite(node.value, held[index])  # type: ignore[arg-type]
+        writes.finish(nodes)
+    return result
+
+
+def _in_place(plan: Plan, tensors: list[Any]) -> list[Handle]:
+    """Each operand's pieces as the plan wants them."""
+    if plan.gathered_bytes:
+        fallback.report(plan.call.op.name, plan.gathered_bytes)
+    held = [tensor._node.value if type(tensor) is Tensor else None for tensor in tensors]
+    if plan.moves:
+        moved = move_all([held[index] for index, _ in plan.moves], [target for _, target in plan.moves])  # type: ignore[misc]
+        for (index, _), value in zip(plan.moves, moved):
+            held[index] = value
+    for index, spec, target in plan.uploads:
+        if tensors[index].requires_grad:
+            keep_gradient_plain(tensors[index])
+        held[index] = upload(tensors[index], spec, target)  # type: ignore[call-overload]
+    return held  # type: ignore[return-value]
+
+
+def _learn(plan: Plan, held: list[Handle], scalars: list[Any]) -> Any:
+    mesh = plan.call.mesh
+    kept, replies = pieces.learn(basic.learn, mesh, plan.learned, scalars, *held, name=plan.call.op.name)
+    outline, descriptions = replies[0]
+    dense = [description for description in descriptions if len(description) == 3]
+    specs = [
+        spec_of(plan.pool, Layout.replicated(mesh, s), dtype, fresh_strides(s, strides))
+        for s, strides, dtype in dense
+    ]
+    tensors = iter(pieces.adopt(kept, specs))
+    results = (next(tensors) if len(description) == 3 else description[0] for description in descriptions)
+    return mapped(outline, lambda _: next(results))
+
+
+def _compose(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Any]) -> Any:
+    assert plan.composite is not None
+    op = plan.call.op
+    for tensor in tensors:
+        if type(tensor) is not Tensor and tensor.requires_grad:
+            keep_gradient_plain(tensor)
+    defaults = [op.defaults[name] for name in op.names[len(args) : op.positional]]
+    result = plan.composite(*args, *defaults, **kwargs)
+    if plan.result is None:
+        return result
+    taken = {tensor._node.storage for tensor in tensors if type(tensor) is Tensor}
+    pairs = zip(leaves(result), leaves(plan.result))
+    fresh = [_like(tensor, meta, taken, op) for tensor, meta in pairs if isinstance(meta, torch.Tensor)]
+    return assembled(plan, fresh, tensors)
+
+
+def _like(tensor: Any, meta: torch.Tensor, taken: set[Storage], op: Op) -> Any:
+    """A composite's result as the op's own would be: a storage of its own, of this dtype and these strides."""
+    if tensor is None:
+        return None
+    if tensor.shape != meta.shape:
+        raise RuntimeError(
+            f"The rule of {op.name} gives shape {tuple(tensor.shape)}, not {tuple(meta.shape)}."
+        )
+    if type(tensor) is not Tensor:
+        return tensor
+    strides = fresh_strides(meta.shape, meta.stride())
+    same = all(n == 1 or a == b for n, a, b in zip(meta.shape, strides, tensor.stride()))
+    if not same or tensor.dtype != meta.dtype or tensor._node.offset or tensor._node.storage in taken:
+        tensor = tensor.new_empty_strided(meta.shape, strides, dtype=meta.dtype).copy_(tensor)
+    taken.add(tensor._node.storage)
+    return tensor
+
+
+def run_here(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Fetch our tensors and run the op in this process: to write into a plain tensor, or as a last resort."""
+    ours = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, Tensor)]
+    named = {**dict(zip(op.names, args)), **kwargs}
+    written = [
+        leaf for leaf in leaves(*(named.get(name) for name in op.writes)) if isinstance(leaf, torch.Tensor)
+    ]
+    leaving = any(isinstance(leaf, torch.device) and leaf.type != "cpu" for leaf in leaves(args, kwargs))
+    if not leaving and all(isinstance(tensor, Tensor) for tensor in written):
+        fallback.report(op.name, sum(tensor.numel() * tensor.element_size() for tensor in ours))
+    futures = {id(tensor): tensor.to_torch_async() for tensor in ours}
+    fetched = {key: future.result() for key, future in futures.items()}
+    plain_args, plain_kwargs = mapped((args, kwargs), lambda leaf: fetched.get(id(leaf), leaf))
+    with torch_private.usual_dispatch():
+        result = op.func(*plain_args, **plain_kwargs)
+    originals = {id(fetched[id(tensor)]): tensor for tensor in written if isinstance(tensor, Tensor)}
+    for tensor in originals.values():
+        tensor.resize_(fetched[id(tensor)].shape).copy_(fetched[id(tensor)])
+    return mapped(result, lambda leaf: originals.get(id(leaf), leaf))
+
+
+def _make_view(
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], view: View, parent: Tensor | None = None
+) -> None:
+    parent = wrap(view.parent) if parent is None else parent
+    plan = find_plan(op, (parent, *args), kwargs, [], [])
+    source = view.parent.current()
+    if plan.gathered_bytes:
+        fallback.report(op.name, plan.gathered_bytes)
+    if plan.moves:
+        source = view.moved = move(source, plan.moves[0][1])
+    value, program = Value(plan.outputs[0]), plan.program
+    assert program is not None
+    plan.pool.stream.emit(
+        (program.mask, RUN, program.handle, (source.handle,), (value.handle,), (), user_site())
+    )
+    view.offset = (
+        view.parent.offset * source.spec.dtype.itemsize // value.spec.dtype.itemsize
+        + plan.result.storage_offset()
+    )
+    view.may_copy, view.value = plan.may_copy, value
+
+
+def run_view(op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    parent, node = tensor, tensor._node
+    if (node.value or node.current()).spec.lent and loans.computing([tensor]):
+        parent = _borrowed(tensor)
+    view = View(parent._node, partial(_make_view, op, args, kwargs))
+    _make_view(op, args, kwargs, view, parent)
+    view.storage.track(view)
+    return alias(tensor, view)
+
+
+def alias(base: Tensor, node: Node) -> Tensor:
+    """A tensor that autograd will take for a view of `base`."""
+    if torch.is_inference_mode_enabled() and not base.is_inference():
+        with torch.inference_mode(False):
+            return wrap(node)
+    return wrap(node)
+
+
+def define(
+    function: Callable[..., Any],
+    rule: Callable[..., Any],
+    meta: Callable[..., Any] | None = None,
+    scalars: Sequence[int] = (),
+    **traits: Any,
+) -> Callable[..., Any]:
+    """An op of our own, outside autograd. `function` is one that workers import; `meta` runs on meta tensors.
+
+    `scalars` are the places of numbers that change no plan. `traits` are further fields of `Op`.
+    """
+    op = Op(
+        f"onemesh.{function.__name__}", meta or function, function, rule, scalars=frozenset(scalars), **traits
+    )
+    if op.is_view:
+        return partial(run_view, op)
+    return lambda *args, **kwargs: run(op, args, kwargs)

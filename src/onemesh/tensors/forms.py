@@ -1,0 +1,65 @@
+"""An op's other forms (`out=`, in place, `_copy`), in terms of its plain one."""
+
+from typing import Any
+
+import torch
+
+from onemesh import torch_private
+from onemesh.tensors.calls import leaves, mapped
+from onemesh.tensors.dispatch import run_here
+from onemesh.tensors.ops import Op
+from onemesh.tensors.tensor import Tensor, layout_of
+
+
+def become(tensor: Tensor, other: torch.Tensor) -> Tensor:
+    """Give a tensor another's storage, shape and strides. Autograd has been told already."""
+    with torch_private.catching():
+        tensor.data = other  # type: ignore[assignment]
+    return tensor
+
+
+def in_place_view(view: Any, op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return become(tensor, view(tensor, *args, **kwargs))
+
+
+def in_place_form(functional: Any, op: Op, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if "dtype" in op.names and kwargs.get("dtype") is None:
+        kwargs["dtype"] = tensor.dtype
+    result = functional(tensor, *args, **kwargs)
+    if result.shape != tensor.shape:
+        raise RuntimeError(
+            f"output with shape {list(tensor.shape)} doesn't match the result's shape {list(result.shape)}"
+        )
+    return _store(tensor, result)
+
+
+def copy_form(view: Any, op: Op, *args: Any, **kwargs: Any) -> Any:
+    return mapped(view(*args, **kwargs), lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+
+
+def out_form(functional: Any, op: Op, *args: Any, **kwargs: Any) -> Any:
+    outs = [kwargs[name] for name in op.outs]
+    if not all(isinstance(out, Tensor) for out in leaves(outs)):
+        return run_here(op, args, kwargs)
+    kwargs = {name: value for name, value in kwargs.items() if name not in op.outs}
+    takes_dtype = any(a.name == "dtype" and a.kwarg_only for a in torch_private.schema(functional).arguments)
+    if takes_dtype and kwargs.get("dtype") is None and len(outs) == 1:
+        # A reduction or a factory computes in its `out`'s dtype.
+        first = next(leaves(args), None)
+        if not (isinstance(first, torch.Tensor) and first.is_complex()):
+            kwargs["dtype"] = outs[0].dtype
+    for out, result in zip(leaves(outs), leaves(functional(*args, **kwargs))):
+        if out.shape != result.shape:
+            if out.numel() == 0 and isinstance(result, Tensor) and result.device_mesh is layout_of(out).mesh:
+                become(out, torch.empty_like(result, dtype=out.dtype))
+            else:
+                out.resize_(result.shape)
+        _store(out, result)
+    returns = len(torch_private.schema(op.func).returns)
+    return None if not returns else outs[0] if returns == 1 else tuple(outs)
+
+
+def _store(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    if not torch.can_cast(result.dtype, out.dtype):
+        raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {out.dtype}")
+    return out.copy_(result)

@@ -1,0 +1,163 @@
+"""From a call to a plan: ask the op's rule, and send each worker its step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from onemesh import torch_private
+from onemesh.controller.pool import Pool
+from onemesh.layout.layout import Layout, Region
+from onemesh.layout.moves import missing_elements
+from onemesh.protocol.commands import Piece, Step
+from onemesh.protocol.pieces import dense_strides
+from onemesh.tensors.calls import Call, Composite, Kernel, Local, Operand, mapped
+from onemesh.tensors.factors import Factors, solve
+from onemesh.tensors.ops import UNTRUSTED_META
+from onemesh.tensors.values import Program, Spec, spec_of
+from onemesh.worker.kernels import basic
+
+_DATA_DEPENDENT = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+
+
+@dataclass
+class Plan:
+    """How to run one op on one set of layouts. Operands are named by their place among the call's tensors."""
+
+    call: Call
+    pool: Pool
+    # Reductions to carry out first, after which the call is looked up again.
+    settles: list[tuple[int, Any]] = field(default_factory=list)
+    moves: list[tuple[int, Layout | Region]] = field(default_factory=list)
+    uploads: list[tuple[int, Spec, Layout | Region]] = field(default_factory=list)
+    writes: list[int] = field(default_factory=list)
+    gathered_bytes: int = 0  # by a fallback
+    composite: Callable[..., Any] | None = None
+    program: Program | None = None
+    learned: Step | None = None  # for an op whose results' shapes the workers must report
+    outputs: list[Spec] = field(default_factory=list)
+    result: Any = None  # meta tensors for new results, operands for written ones
+    plain: bool = False  # one new result, and nothing else to do
+    may_copy: bool = False
+
+
+def _shapes_known(call: Call) -> bool:
+    """Whether a meta run tells the results. Raises torch's own error for bad arguments."""
+    if call.op.func in UNTRUSTED_META:
+        return False
+    try:
+        results = call.outputs
+    except NotImplementedError:
+        return False
+    except Exception as error:
+        unknowable = any(tag in call.op.tags for tag in _DATA_DEPENDENT) and not isinstance(error, IndexError)
+        if unknowable or "meta" in str(error).lower() or "fake" in str(error).lower():
+            return False
+        raise
+    return all(
+        r is None or isinstance(r, Operand) or (isinstance(r, torch.Tensor) and r.layout == torch.strided)
+        for r in results
+    ) and (any(r is not None for r in results) or bool(call.written))
+
+
+def make_plan(call: Call, pool: Pool) -> Plan:
+    pool.attach(call.mesh)
+    op = call.op
+    answer = op.rule(call, *call.all_positional(), **call.kwargs) if op.rule else None
+    if isinstance(answer, Composite):
+        known = op.func is not None and not op.is_view and _shapes_known(call)
+        return Plan(call, pool, composite=answer.function, result=call.result if known else None)
+    if isinstance(answer, Factors):
+        answer = solve(call, answer)
+    plan = Plan(call, pool, writes=[operand.index for operand in call.written])
+    local = answer or _gathering(call, plan)
+    _route(plan, local.inputs)
+    if plan.settles:
+        return plan
+    if answer is None and not _shapes_known(call):
+        plan.learned = _step(plan, local, 0, ())
+        return plan
+    plan.result, plan.may_copy = call.result, local.may_copy
+    layouts = (
+        local.outputs
+        if answer
+        else [Layout.replicated(call.mesh, r.shape) if torch.is_tensor(r) else None for r in call.outputs]
+    )
+    specs = [_spec(plan, result, layout) for result, layout in zip(call.outputs, layouts)]
+    plan.outputs = [spec for spec in specs if spec is not None]
+    steps = {worker: _step(plan, local, rank, specs) for rank, worker in enumerate(call.mesh.workers)}
+    plan.program = Program(pool, steps)
+    extras = plan.moves or plan.uploads or plan.writes or plan.gathered_bytes
+    plan.plain = isinstance(plan.result, torch.Tensor) and not extras
+    return plan
+
+
+def _gathering(call: Call, plan: Plan) -> Local:
+    """Every worker runs the op on whole inputs."""
+    inputs = [Layout.replicated(call.mesh, operand.shape) for operand in call.operands]
+    for operand, whole in zip(call.operands, inputs):
+        plan.gathered_bytes += missing_elements(operand.layout, whole) * operand.dtype.itemsize
+    kernel = call.kernel()
+    if call.op.is_random:
+        kernel = Kernel(basic.seeded, kernel.function, call.key, *kernel.args, **kernel.kwargs)
+    return Local(inputs, [], lambda rank: kernel)
+
+
+def _route(plan: Plan, targets: Sequence[Layout | Region | None]) -> None:
+    for operand, target in zip(plan.call.operands, targets, strict=True):
+        spec = operand.spec
+        if spec is None:
+            target = target or operand.layout
+            layout = target if isinstance(target, Layout) else operand.layout
+            strides = dense_strides(operand.shape, operand.strides)
+            spec = spec_of(plan.pool, layout, operand.dtype, strides)
+            plan.uploads.append((operand.index, spec, spec.layout if target is layout else target))
+        elif target is None and spec.layout.mesh is plan.call.mesh:
+            continue
+        elif not spec.layout.holds(target := target or operand.layout):
+            if not set(spec.layout.partial) <= set(getattr(target, "partial", ())):
+                plan.settles.append((operand.index, target))
+            plan.moves.append((operand.index, target))
+
+
+def _spec(plan: Plan, result: Any, layout: Layout | None) -> Spec | None:
+    if not isinstance(result, torch.Tensor):
+        return None
+    if layout is None or layout.shape != result.shape:
+        raise RuntimeError(
+            f"The rule of {plan.call.op.name} does not give a result of shape {tuple(result.shape)}."
+        )
+    if plan.call.op.is_view:
+        return spec_of(plan.pool, layout, result.dtype, result.stride(), torch_private.lazy_bits(result))
+    return spec_of(plan.pool, layout, result.dtype, fresh_strides(result.shape, result.stride()))
+
+
+def fresh_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a new result: those given, unless they leave gaps or overlap."""
+    dense = dense_strides(shape, strides)
+    return tuple(strides) if all(n == 1 or a == b for n, a, b in zip(shape, dense, strides)) else dense
+
+
+def _step(plan: Plan, local: Local, rank: int, specs: Sequence[Spec | None]) -> Step:
+    call = plan.call
+    kernel = local.kernel(rank) if local.kernel else call.kernel()
+    pieces: list[Piece | None] = [spec and spec.piece(spec.layout.local_shapes[rank]) for spec in specs]
+    if call.op.is_view:
+        pieces = [piece and piece._replace(strides=None) for piece in pieces]
+    if (default := torch.get_default_dtype()) != torch.float32:
+        kernel = Kernel(basic.with_default_dtype, kernel.function, default, *kernel.args, **kernel.kwargs)
+    args, kwargs = kernel.wire_arguments()
+    return Step(call.op.name, kernel.function, args, kwargs, pieces, plan.writes, call.mesh.device_type)
+
+
+def assembled(plan: Plan, fresh: Sequence[Any], tensors: Sequence[Any]) -> Any:
+    """The op's result, from its new tensors and its operands."""
+    supply = iter(fresh)
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Operand):
+            return tensors[leaf.index]
+        return next(supply) if isinstance(leaf, torch.Tensor) else leaf
+
+    return mapped(plan.result, convert)

@@ -1,0 +1,17 @@
+"""Rules: how each op runs on pieces. Importing a module here registers its ops."""
+
+from onemesh.tensors.rules import (  # noqa: F401
+    attention,
+    creation,
+    foreach,
+    indexing,
+    joining,
+    losses,
+    normalization,
+    pointwise,
+    products,
+    random,
+    reductions,
+    resizing,
+    views,
+)

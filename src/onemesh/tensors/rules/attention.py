@@ -1,0 +1,134 @@
+"""Attention, caught whole: decomposed, it would build the full score matrix.
+
+Batches, heads and queries may be split. Each worker needs all keys and values of its own batches and heads.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from onemesh import torch_private
+from onemesh.tensors.calls import Call, Kernel, Operand
+from onemesh.tensors.dispatch import define
+from onemesh.tensors.factors import Factors, Place, aligned
+from onemesh.tensors.tensor import Tensor, layout_of
+from onemesh.worker.kernels import attention
+
+
+def _factors(
+    call: Call, q: Operand, k: Operand, v: Operand, mask: Any, causal: bool, scale: Any, *gradient: Operand
+) -> Factors:
+    batch: list[Any] = list(range(q.ndim - 2))
+    if k.shape[:-2] != q.shape[:-2]:
+        batch[-1] = None  # grouped heads
+    queries, keys = [*batch, "q", None], [*batch, None, None]
+    inputs = {q: queries, k: keys, v: keys, **dict.fromkeys(gradient, queries)}
+    if mask is not None:
+        inputs[mask] = aligned(mask.ndim, queries)
+
+    def kernel(place: Place) -> Kernel:
+        rows = place.spans["q"]
+        return Kernel(call.op.function, q, k, v, mask, causal and rows, scale, *gradient)
+
+    return Factors(inputs, [queries, keys, keys] if gradient else [queries], kernel=kernel)
+
+
+def _result(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> torch.Tensor:
+    """In memory, heads lie inside queries, as with torch's fused kernels."""
+    if q.ndim != 4 or q.is_contiguous():
+        return q.new_empty((*q.shape[:-1], v.shape[-1]))
+    return q.new_empty((q.shape[0], q.shape[2], q.shape[1], v.shape[-1])).transpose(1, 2)
+
+
+def _gradients(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
+    return tuple(_result(x, x, x) for x in (q, k, v))
+
+
+attend = define(attention.attend, _factors, _result)
+attend_backward = define(attention.attend_backward, _factors, _gradients)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any) -> torch.Tensor:
+        ctx.save_for_backward(q, k, v, mask)
+        ctx.options = causal, scale
+        return attend(q, k, v, mask, causal, scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        *inputs, mask = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return *attend_backward(*inputs, mask, *ctx.options, gradient), None, None, None
+        inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+        result = _in_steps(*inputs, mask, 0.0, *ctx.options)
+        return *torch.autograd.grad(result, inputs, gradient, create_graph=True), None, None, None
+
+
+def _in_steps(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, scale: Any) -> torch.Tensor:
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -torch.inf)
+    grouped = q.ndim > 2 and k.ndim > 2 and k.shape[-3] not in (1, q.shape[-3]) and q.shape[-3] != 1
+    math = torch.ops.aten._scaled_dot_product_attention_math
+    return math(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped)[0]
+
+
+def _caught(
+    usual: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    if torch.is_autocast_enabled("cpu"):
+        dtype = torch.get_autocast_dtype("cpu")
+        low = (torch.float32, torch.float16, torch.bfloat16)
+        q, k, v, mask = (x.to(dtype) if x is not None and x.dtype in low else x for x in (q, k, v, mask))
+    if not _fits(q, k, v, mask, causal, enable_gqa):
+        return usual(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
+    with (
+        torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext()
+    ):
+        learned_mask = mask is not None and mask.requires_grad and torch.is_grad_enabled()
+        if dropout or learned_mask or torch_private.forward_ad_active():
+            return _in_steps(q, k, v, mask, dropout, causal, scale)
+        if k.shape[:-2] != q.shape[:-2] and any(
+            isinstance(x, Tensor) and layout_of(x).splits[-3].axes for x in (q, k, v)
+        ):
+            k, v = (
+                x.unsqueeze(-3).expand(*x.shape[:-2], q.shape[-3] // x.shape[-3], -1, -1).flatten(-4, -3)
+                for x in (k, v)
+            )
+        if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+            return _Attention.apply(q, k, v, mask, causal, scale)
+        return attend(q, k, v, mask, causal, scale)
+
+
+def _fits(q: Any, k: Any, v: Any, mask: Any, causal: bool, grouped: bool) -> bool:
+    """Whether this is the regular case. torch's own way takes the others, and words their errors."""
+    if not (q.ndim == k.ndim == v.ndim >= 2 and q.dtype == k.dtype == v.dtype and q.is_floating_point()):
+        return False
+    if (
+        k.shape[:-1] != v.shape[:-1]
+        or q.shape[-1] != k.shape[-1]
+        or not (q.numel() and k.numel() and v.numel())
+    ):
+        return False
+    if q.shape[:-2] != k.shape[:-2] and not (
+        grouped and q.shape[:-3] == k.shape[:-3] and q.shape[-3] % k.shape[-3] == 0
+    ):
+        return False
+    if mask is None:
+        return True
+    scores = (*q.shape[:-1], k.shape[-2])
+    broadcasts = 2 <= mask.ndim <= q.ndim and all(n in (1, m) for n, m in zip(mask.shape[::-1], scores[::-1]))
+    return broadcasts and not causal and mask.dtype in (torch.bool, torch.float32, q.dtype)
+
+
+torch_private.catch_whole("scaled_dot_product_attention", _caught)

@@ -1,0 +1,44 @@
+"""`cat` and `stack`. Joined along a split dimension, each worker keeps what it has of every input."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onemesh.layout import spans
+from onemesh.layout.layout import Split
+from onemesh.tensors.calls import Call, Kernel, Local, Operand
+from onemesh.tensors.factors import Factors
+from onemesh.tensors.ops import aten
+from onemesh.tensors.rules.registry import composite, rule
+
+
+@rule(aten.cat.default)
+def _cat(call: Call, tensors: Sequence[Operand], dim: int) -> Factors | Local:
+    ndim = call.result.ndim
+    dim %= ndim
+    parts = [x for x in tensors if x.ndim == ndim]  # torch lets an empty vector join anything
+    lead = max(parts, key=lambda x: (x.is_split(), x.numel()))
+    axes = lead.layout.splits[dim].axes
+    if not axes:
+        labels = [None if d == dim else d for d in range(ndim)]
+        return Factors(dict.fromkeys(parts, labels), [labels], linear=len({x.dtype for x in tensors}) == 1)
+    pending = all(
+        (x.layout.partial, x.layout.op, x.dtype) == (lead.layout.partial, "sum", lead.dtype) for x in tensors
+    )
+    base = lead.layout if pending else lead.layout.reduced()
+    splits = {x: x.layout.splits[dim].over(call.mesh, axes) for x in parts}
+    joined: list[list[tuple[int, int]]] = [[] for _ in splits[lead].parts]
+    start = 0
+    for x in parts:
+        for ranges, part in zip(joined, splits[x].parts):
+            ranges += spans.shifted(part, start)
+        start += x.shape[dim]
+    inputs = [base.with_split(dim, splits[x]) if x in splits else None for x in tensors]
+    result = base.with_split(dim, Split(axes, tuple(map(spans.joined, joined))))
+    return Local(inputs, [result], lambda rank: Kernel(torch.cat, parts, dim))
+
+
+@composite(aten.stack.default)
+def _stack(tensors: Sequence[torch.Tensor], dim: int, *rest: Any) -> torch.Tensor:
+    return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)

@@ -1,0 +1,87 @@
+"""Takes a call's arguments apart: what a plan depends on goes into its key, and the rest is passed to it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from onemesh.layout.layout import Layout
+from onemesh.protocol.commands import Device, Scalar
+from onemesh.tensors.calls import Call, Operand
+from onemesh.tensors.ops import Op
+from onemesh.tensors.tensor import Tensor
+
+NUMBERS = (int, float, bool, complex)
+_SIMPLE = (int, str, type(None), torch.dtype, torch.memory_format, torch.layout)
+
+
+class NeedsController(Exception):
+    """An argument that workers cannot take: a sparse tensor, a storage, another device."""
+
+
+def scan(
+    items: Iterable[tuple[Any, Any]], free: Any, key: list[Any], tensors: list[Any], scalars: list[Any]
+) -> None:
+    """Walk (place or name, argument) pairs. `free` holds the places whose numbers stay out of the key."""
+    for place, argument in items:
+        kind = type(argument)
+        if kind is Tensor:
+            node = argument._node
+            key.append((node.value or node.current()).spec)
+            tensors.append(argument)
+        elif kind in NUMBERS and place in free:
+            # The type stays in: 1, 1.0 and True are equal as keys, but promote differently.
+            key.append(kind)
+            scalars.append(argument)
+        elif kind in _SIMPLE:
+            key.append(argument)
+        elif kind is list or kind is tuple or kind is torch.Size:
+            key.append((len(argument),))
+            scan([(place, item) for item in argument], free, key, tensors, scalars)
+        elif kind in NUMBERS:
+            key.append((kind, repr(argument)))
+        elif isinstance(argument, torch.Tensor):
+            if argument.layout != torch.strided or argument.is_quantized or argument.is_meta:
+                raise NeedsController
+            key.append((argument.shape, argument.stride(), argument.dtype))
+            tensors.append(argument)
+        elif kind is torch.Generator:
+            key.append(None)
+        elif kind is torch.device and argument.type == "cpu":
+            key.append(Device)
+        elif callable(argument):
+            key.append(argument)
+        else:
+            raise NeedsController
+
+
+def call_of(
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Any], scalars: list[Any]
+) -> Call:
+    """The same walk as `scan`, which puts a placeholder where it took a tensor or a number."""
+    specs = [tensor._node.current().spec if isinstance(tensor, Tensor) else None for tensor in tensors]
+    for spec in filter(None, specs):
+        spec.pool.require_open()
+    mesh = next(filter(None, specs)).layout.mesh
+    operands: list[Operand] = []
+    numbers = iter(range(len(scalars)))
+
+    def convert(place: Any, argument: Any) -> Any:
+        if isinstance(argument, torch.Tensor):
+            spec = specs[len(operands)]
+            layout = spec.layout if spec else Layout.replicated(mesh, argument.shape)
+            layout = layout if layout.mesh is mesh else layout.on(mesh)
+            strides = spec.strides if spec else argument.stride()
+            operands.append(Operand(len(operands), layout, strides, argument.dtype, spec))
+            return operands[-1]
+        if type(argument) in NUMBERS and place in op.scalars:
+            return Scalar(next(numbers))
+        if isinstance(argument, list | tuple):
+            return [convert(place, item) for item in argument]
+        if isinstance(argument, torch.Generator) or place == "pin_memory":
+            return None
+        return Device() if isinstance(argument, torch.device) else argument
+
+    new_args = tuple(convert(place, argument) for place, argument in enumerate(args))
+    new_kwargs = {name: convert(name, argument) for name, argument in kwargs.items()}
+    return Call(op, new_args, new_kwargs, operands, scalars, mesh)

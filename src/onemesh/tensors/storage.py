@@ -1,0 +1,103 @@
+"""Storage owns the data; a view is a recipe.
+
+A view's pieces are made from its parent's when first needed, and dropped when the storage changes. Mostly they
+share the parent's memory. Where the parent had to move first they do not, and writes are copied back.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from onemesh.layout.layout import Layout, Region
+from onemesh.layout.moves import scattered
+from onemesh.tensors.transfers import move_all
+from onemesh.tensors.values import Value
+
+
+class Storage:
+    __slots__ = ("__weakref__", "_limit", "_views", "loan", "value", "whole")
+    offset = 0
+    # Set only where the value's spec is `lent`: see `loans`.
+    loan: Any
+    whole: Value | None
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+        self._views: list[weakref.ref[View]] | None = None
+
+    @property
+    def storage(self) -> "Storage":
+        return self
+
+    def current(self) -> Value:
+        return self.value
+
+    def track(self, view: "View") -> None:
+        if self._views is None:
+            self._views, self._limit = [], 32
+        elif len(self._views) > self._limit:
+            self._views = [ref for ref in self._views if ref() is not None]
+            self._limit = 32 + 2 * len(self._views)
+        self._views.append(weakref.ref(view))
+
+    def drop_views(self) -> None:
+        """Free every view's pieces. Each is made again at its next use."""
+        for ref in self._views or ():
+            if (view := ref()) is not None:
+                view.value = view.moved = None
+        self._views = self.whole = None
+
+
+class View:
+    """`recipe(view)` sets `value`, and `moved` if the parent had to be copied into another layout first."""
+
+    __slots__ = ("__weakref__", "may_copy", "moved", "offset", "parent", "recipe", "storage", "value")
+
+    def __init__(self, parent: "Node", recipe: Callable[["View"], None]) -> None:
+        self.parent = parent
+        self.storage: Storage = parent.storage
+        self.recipe = recipe
+        self.value: Value | None = None
+        self.moved: Value | None = None
+        self.may_copy = False  # a local reshape copies where a piece's strides demand it
+        self.offset: int = parent.offset
+
+    def current(self) -> Value:
+        if self.value is None:
+            # Stale parents first, in a loop: `x = x[1:]` makes chains longer than the recursion limit.
+            stale: list[View] = [self]
+            while isinstance(parent := stale[-1].parent, View) and parent.value is None:
+                stale.append(parent)
+            for view in reversed(stale):
+                view.recipe(view)
+                self.storage.track(view)
+        return self.value  # type: ignore[return-value]
+
+
+Node = Storage | View
+
+
+def settle(nodes: Sequence[Node], targets: Sequence[Layout | Region | None]) -> None:
+    """Carry out pending reductions, once: the results replace the storages' pieces.
+
+    Where a storage is wanted split along the reduced axes, it is scattered rather than replicated.
+    """
+    wanted: dict[Storage, Layout] = {}
+    for node, target in zip(nodes, targets):
+        layout = node.storage.value.spec.layout
+        if layout.partial:
+            direct = target is not None and node is node.storage
+            wanted[node.storage] = (
+                scattered(layout, target, layout.partial) if direct and target else layout.reduced()
+            )
+    for storage in wanted:
+        storage.drop_views()
+    results = move_all([storage.value for storage in wanted], list(wanted.values()), share=True)
+    for storage, result in zip(wanted, results):
+        storage.value = result
+
+
+def settled(node: Node) -> Value:
+    if node.current().spec.layout.partial:
+        settle([node], [None])
+    return node.current()

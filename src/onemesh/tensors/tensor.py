@@ -1,0 +1,268 @@
+"""The tensor that users hold: a real `torch.Tensor` with a global shape and no data."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.hooks import unserializable_hook
+
+from onemesh import torch_private
+from onemesh.controller.answers import Future
+from onemesh.controller.pool import Pool
+from onemesh.layout.layout import Layout
+from onemesh.layout.mesh import DeviceMesh
+from onemesh.layout.placements import Placement
+from onemesh.protocol.pieces import dense_strides
+from onemesh.tensors import transfers
+from onemesh.tensors.storage import Node, Storage, settled
+from onemesh.tensors.values import Spec, Value, spec_of
+from onemesh.torch_private import CATCHING_KEYS, make_wrapper
+
+_data: Any = torch.Tensor.data
+
+
+class Tensor(torch.Tensor):
+    """A tensor whose pieces live on the workers of a mesh. Make one with a factory or `distribute_tensor`."""
+
+    _node: Node
+    __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
+    # `dispatch`, which needs this class, supplies `__torch_dispatch__`.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Tensor":
+        raise TypeError(
+            "Make an onemesh tensor with om.tensor, om.zeros and the like, or om.distribute_tensor."
+        )
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return layout_of(self).mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return shown_layout(self).placements
+
+    @property
+    def local_shapes(self) -> list[torch.Size]:
+        return [torch.Size(shape) for shape in shown_layout(self).local_shapes]
+
+    def redistribute(
+        self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
+    ) -> "Tensor":
+        """A copy in another layout, on this mesh or another. Gradients flow back through it."""
+        mesh = self.device_mesh if device_mesh is None else checked_mesh(device_mesh)
+        return relaid(self, Layout.of(mesh, self.shape, placements))
+
+    def to_torch(self) -> torch.Tensor:
+        """The whole value as a plain CPU tensor, outside autograd."""
+        return self.to_torch_async().result()
+
+    def to_torch_async(self) -> Future[torch.Tensor]:
+        """The value as it is now, as a future that has `.result()` and can be awaited."""
+        return transfers.fetch(settled(self._node), lambda whole: whole)
+
+    def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
+        return _Fetch.apply(self).to(memory_format=memory_format)
+
+    def item(self) -> Any:
+        if self.numel() != 1:
+            raise RuntimeError(f"a Tensor with {self.numel()} elements cannot be converted to Scalar")
+        return transfers.fetch(settled(self._node), torch.Tensor.item).result()
+
+    def tolist(self) -> Any:
+        return self.to_torch().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A copy of the value. It is read-only, because a write to it could not reach the workers."""
+        array = self.to_torch().requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if copy is False:
+            raise ValueError("An onemesh tensor cannot become an array without a copy.")
+        return self.to_torch().requires_grad_(self.requires_grad).__array__(dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        raise BufferError("An onemesh tensor has no memory in this process to share: use .to_torch().")
+
+    # torch calls these with dispatch switched off, as in `torch.tensor([a, b])`.
+    def __float__(self) -> float:
+        return float(self._one())
+
+    def __int__(self) -> int:
+        return int(self._one())
+
+    def __complex__(self) -> complex:
+        return complex(self._one())
+
+    def __index__(self) -> int:
+        if self.numel() != 1 or self.is_floating_point() or self.is_complex():
+            raise TypeError("only integer tensors of a single element can be converted to an index")
+        return int(self.item())
+
+    def _one(self) -> Any:
+        if self.numel() != 1:
+            raise ValueError("only one element tensors can be converted to Python scalars")
+        return self.item()
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.ndim == 0 else object.__format__(self, format_spec)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        from onemesh.tensors.printing import text
+
+        return text(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickled, a tensor is its value: the file opens anywhere, with or without workers."""
+        value = self.to_torch().requires_grad_(self.requires_grad)
+        if isinstance(self, torch.nn.Parameter):
+            value = torch.nn.Parameter(value, self.requires_grad)
+        return value.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> "Tensor":
+        from onemesh.tensors.copying import deep_copy
+
+        return deep_copy(self, memo)
+
+    @property  # type: ignore[override]
+    def data(self) -> "Tensor":
+        return _data.__get__(self)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, Tensor):
+            spec = self._node.current().spec
+            same = value.shape == self.shape
+            value = uploaded(
+                value,
+                spec.pool,
+                spec.layout.reduced() if same else Layout.replicated(spec.layout.mesh, value.shape),
+            )
+        _data.__set__(self, value)
+        if self._node.current().spec.lent:
+            self._node.storage.loan.pass_to(value._node)
+        self._node = value._node
+
+    def requires_grad_(self, mode: bool = True) -> "Tensor":  # type: ignore[override]
+        super().requires_grad_(mode)
+        if mode and self.is_leaf and not torch_private.gradient_hooks(self):
+            self.register_hook(_keeping(layout_of(self).reduced(), self._node.storage.value.pool))
+        return self
+
+    def new_tensor(self, data: Any, **options: Any) -> torch.Tensor:  # type: ignore[override]
+        data = data.to_torch() if isinstance(data, Tensor) else data
+        return torch.empty(0, dtype=self.dtype).new_tensor(data, **options)
+
+    def new(self, *args: Any, **options: Any) -> torch.Tensor:
+        return torch.empty(0, dtype=self.dtype).new(*args, **options)
+
+    def share_memory_(self) -> "Tensor":
+        raise RuntimeError("An onemesh tensor has no memory in this process to share: use .to_torch().")
+
+
+def wrap(node: Node) -> Tensor:
+    spec = (node.value or node.current()).spec
+    tensor = make_wrapper(
+        Tensor, spec.shape, spec.strides, node.offset, None, spec.dtype, _extra_dispatch_keys=CATCHING_KEYS
+    )
+    if spec.bits:
+        torch_private.set_lazy_bits(tensor, spec.bits)
+    tensor._node = node
+    return tensor
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return tensor._node.current().spec.layout
+
+
+def shown_layout(tensor: Tensor) -> Layout:
+    """The layout that users see: a parameter that stays gathered counts as gathered."""
+    spec = tensor._node.current().spec
+    loan = tensor._node.storage.loan if spec.lent else None
+    return loan.layout if loan and loan.unit.kept else spec.layout
+
+
+def spec_for(tensor: torch.Tensor, pool: Pool, layout: Layout) -> Spec:
+    return spec_of(pool, layout, tensor.dtype, dense_strides(tensor.shape, tensor.stride()))
+
+
+def checked_mesh(mesh: object) -> DeviceMesh:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"device_mesh must come from om.init_device_mesh or om.DeviceMesh, not be {mesh!r}.")
+    return mesh
+
+
+def uploaded(tensor: torch.Tensor, pool: Pool, layout: Layout) -> Tensor:
+    """A plain tensor's value in a layout, outside autograd."""
+    if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
+        raise ValueError(
+            "Only a dense tensor that holds values can be distributed, not a meta, sparse or quantized one."
+        )
+    pool.attach(layout.mesh)
+    spec = spec_for(tensor, pool, layout.reduced())
+    value: Value = transfers.upload(tensor.detach(), spec, spec.layout)  # type: ignore[assignment]
+    return wrap(Storage(transfers.move(value, layout) if layout.partial else value))
+
+
+def relaid(tensor: torch.Tensor, layout: Layout, pool: Pool | None = None) -> Tensor:
+    """A differentiable copy in exactly this layout. A plain tensor needs the `pool` to go to."""
+    return _Relay.apply(tensor, layout, pool)
+
+
+def conformed(gradient: torch.Tensor, layout: Layout, pool: Pool) -> torch.Tensor:
+    """A gradient in its tensor's layout. A reduction that changes no box stays pending: more may be added."""
+    if isinstance(gradient, Tensor) and layout_of(gradient).reduced().holds(layout):
+        return gradient
+    return relaid(gradient, layout, pool)
+
+
+def _keeping(layout: Layout, pool: Pool) -> Callable[[torch.Tensor | None], torch.Tensor | None]:
+    @unserializable_hook
+    def hook(gradient: torch.Tensor | None) -> torch.Tensor | None:
+        fits = gradient is not None and gradient.shape == layout.shape
+        return conformed(gradient, layout, pool) if fits else gradient  # type: ignore[arg-type]
+
+    return hook
+
+
+@unserializable_hook
+def _fetched_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return gradient.cpu() if isinstance(gradient, Tensor) else gradient
+
+
+def keep_gradient_plain(tensor: torch.Tensor) -> None:
+    if _fetched_gradient not in torch_private.gradient_hooks(tensor):
+        tensor.register_hook(_fetched_gradient)
+
+
+class _Relay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, layout: Layout, pool: Pool | None) -> Tensor:
+        if not isinstance(tensor, Tensor):
+            assert pool is not None
+            ctx.source = None
+            return uploaded(tensor, pool, layout)
+        value = tensor._node.current()
+        ctx.source = value.spec
+        return wrap(Storage(transfers.move(value, layout)))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        source = ctx.source
+        return (
+            gradient.cpu() if source is None else conformed(gradient, source.layout.reduced(), source.pool),
+            None,
+            None,
+        )
+
+
+class _Fetch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> torch.Tensor:
+        ctx.source = tensor._node.current().spec
+        return tensor.to_torch()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return conformed(gradient, ctx.source.layout.reduced(), ctx.source.pool)

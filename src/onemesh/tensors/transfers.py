@@ -1,0 +1,128 @@
+"""Moves between workers, uploads to them and fetches from them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from onemesh.controller import profiling
+from onemesh.controller.answers import Future
+from onemesh.controller.sites import user_site
+from onemesh.layout.layout import Layout, Region
+from onemesh.layout.moves import AllGather, AllReduce, Exchange, ReduceScatter, plan_move
+from onemesh.layout.spans import box_shape
+from onemesh.protocol.commands import FETCH, MOVE, UPLOAD, Route, mask_of
+from onemesh.protocol.pieces import Packed, dense_strides, pack, put, take, unpack
+from onemesh.tensors.values import Handle, Program, Spec, Value, remember, spec_of
+
+T = TypeVar("T")
+
+# Smaller tensors share a buffer: copying them costs less than a collective's latency.
+_PACKED_BELOW = 1 << 18
+_KINDS = {
+    AllReduce: "all_reduce",
+    ReduceScatter: "reduce_scatter",
+    AllGather: "all_gather",
+    Exchange: "exchange",
+}
+
+
+@dataclass
+class Move:
+    program: Program
+    result: Spec | None  # None for a region, which is no tensor
+    mask: int  # the workers that get a piece
+    kinds: tuple[str, ...]
+    bundle: Hashable  # moves with an equal bundle, other than None, can travel in one buffer
+
+
+def _relaid(spec: Spec, layout: Layout) -> Spec:
+    return spec_of(spec.pool, layout, spec.dtype, dense_strides(spec.shape, spec.strides))
+
+
+def _plan(source: Spec, target: Layout | Region) -> Move:
+    pool, here, there = source.pool, source.layout.mesh, target.mesh
+    pool.attach(here)
+    mask = pool.attach(there)
+    stages = plan_move(source.layout, target)
+    sources = dict(zip(here.workers, map(source.piece, source.layout.local_shapes)))
+    targets = {worker: source.piece(box_shape(box)) for worker, box in zip(there.workers, target.boxes)}
+    leaving = tuple(worker for worker in here.workers if worker not in targets)
+    devices = (here.device_type, there.device_type)
+    routes = {
+        worker: Route(steps, sources.get(worker), targets.get(worker), devices, leaving, there.workers[0])
+        for worker, steps in stages.items()
+    }
+    first = stages[here.workers[0]]
+    talking = [stage for stage in first if len(getattr(stage, "group", ())) > 1]
+    bundle = None
+    collective = all(
+        isinstance(stage, AllReduce | ReduceScatter | AllGather) for s in stages.values() for stage in s
+    )
+    if collective and source.nbytes < _PACKED_BELOW:
+        bundle = (here, source.dtype, *((type(s), s.group, getattr(s, "op", "")) for s in first))  # type: ignore[union-attr]
+    result = _relaid(source, target) if isinstance(target, Layout) else None
+    return Move(Program(pool, routes), result, mask, tuple(_KINDS[type(stage)] for stage in talking), bundle)
+
+
+def move_all(values: Sequence[Value], targets: Sequence[Layout | Region], share: bool = False) -> list[Any]:
+    """Start copying values into other layouts; workers wait for each at its first use.
+
+    With `share`, a piece that needs no change is not copied.
+    """
+    results: list[Handle] = []
+    bundles: dict[Hashable, list[tuple[Move, Value, Handle]]] = {}
+    for index, (value, target) in enumerate(zip(values, targets)):
+        pool, key = value.pool, (value.spec, target)
+        plan: Move = pool.plans.get(key) or remember(pool, key, _plan(*key))
+        results.append(Value(plan.result) if plan.result else Handle(pool, plan.mask))
+        bundles.setdefault(plan.bundle or index, []).append((plan, value, results[-1]))
+        for open_profile in profiling.active:
+            open_profile.collectives.update(plan.kinds)
+    site = user_site()
+    for bundle in bundles.values():
+        program = bundle[0][0].program
+        plans = [plan.program.handle for plan, _, _ in bundle]
+        inputs, outputs = [value.handle for _, value, _ in bundle], [result.handle for _, _, result in bundle]
+        program.pool.stream.emit((program.mask, MOVE, plans, inputs, outputs, share, site))
+    return results
+
+
+def move(value: Value, target: Layout | Region) -> Any:
+    return move_all([value], [target])[0]
+
+
+def upload(tensor: torch.Tensor, spec: Spec, target: Layout | Region) -> Handle:
+    """Send each worker its box of a plain tensor, as the tensor is now."""
+    pool, mesh = spec.pool, target.mesh
+    result = Value(spec) if target is spec.layout else Handle(pool, spec.mask)
+    holders: dict[Any, list[int]] = {}
+    for worker, box in zip(mesh.workers, target.boxes):
+        holders.setdefault(box, []).append(worker)
+    for box, workers in holders.items():
+        packed = pack(take(tensor, box), copy=True)
+        pool.stream.emit(
+            (mask_of(workers), UPLOAD, result.handle, packed, spec.piece(packed.shape), mesh.device_type)
+        )
+        pool.stream.carried(packed.data.size)
+    return result
+
+
+def fetch(value: Value, convert: Callable[[torch.Tensor], T]) -> Future[T]:
+    """`convert` of the whole of a value that has no pending reduction, as a plain tensor."""
+    spec = value.spec
+    layout, owners = spec.layout, spec.layout.owners()
+
+    def assemble(pieces: list[Packed]) -> T:
+        whole = torch.empty_strided(
+            spec.shape, dense_strides(spec.shape, spec.strides), dtype=spec.dtype, device="cpu"
+        )
+        for rank in owners:
+            put(whole, layout.box(rank), unpack(pieces[rank]))
+        return convert(whole)
+
+    senders = mask_of([layout.mesh.workers[rank] for rank in owners])
+    return value.pool.request(
+        layout.mesh.workers, lambda request: [(value.mask, FETCH, request, value.handle, senders)], assemble
+    )

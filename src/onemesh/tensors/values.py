@@ -1,0 +1,110 @@
+"""Pieces on the workers, and what the controller knows of them."""
+
+import math
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from onemesh.controller.pool import Pool
+from onemesh.layout.layout import Layout
+from onemesh.protocol.commands import DEFINE, FORGET, FREE, Piece, Route, Step, mask_of
+from onemesh.protocol.pieces import dense_strides
+
+# Past this many plans, as when every step has new shapes, the older half is dropped.
+_MOST_PLANS = 8192
+
+
+class Spec:
+    """All of a tensor that a plan depends on. Equal specs are one object, so keys hash by identity."""
+
+    __slots__ = ("__weakref__", "bits", "dtype", "layout", "lent", "mask", "pool", "shape", "strides")
+
+    def __init__(
+        self, pool: Pool, layout: Layout, strides: tuple[int, ...], dtype: torch.dtype, bits: int, lent: bool
+    ):
+        self.pool = pool
+        self.layout = layout
+        self.shape = layout.shape
+        self.strides = strides
+        self.dtype = dtype
+        self.bits = bits  # lazy conjugation and negation
+        self.lent = lent  # see `loans`
+        self.mask = mask_of(layout.mesh.workers)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def piece(self, shape: tuple[int, ...]) -> Piece:
+        """A piece with its dimensions in the whole tensor's order in memory, which kernels may rely on."""
+        return Piece(shape, dense_strides(shape, self.strides), self.dtype)
+
+
+_specs: weakref.WeakValueDictionary[tuple[Any, ...], Spec] = weakref.WeakValueDictionary()
+
+
+def spec_of(
+    pool: Pool,
+    layout: Layout,
+    dtype: torch.dtype,
+    strides: Sequence[int] | None = None,
+    bits: int = 0,
+    lent: bool = False,
+) -> Spec:
+    key = (
+        pool,
+        layout,
+        dense_strides(layout.shape) if strides is None else tuple(strides),
+        dtype,
+        bits,
+        lent,
+    )
+    return _specs.get(key) or _specs.setdefault(key, Spec(*key))
+
+
+class Handle:
+    """Names something that workers hold for as long as this object lives."""
+
+    __slots__ = ("handle", "mask", "pool")
+
+    def __init__(self, pool: Pool, mask: int) -> None:
+        self.pool, self.mask, self.handle = pool, mask, next(pool.handles)
+
+    def __del__(self) -> None:
+        self.pool.stream.append((self.mask, FREE, self.handle))
+
+
+class Value(Handle):
+    """One piece on each worker of a mesh."""
+
+    __slots__ = ("spec",)
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.pool = pool = spec.pool
+        self.mask = spec.mask
+        self.handle = next(pool.handles)
+
+
+class Program(Handle):
+    """Each worker's part of a plan, sent once."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, pool: Pool, parts: Mapping[int, Step | Route]) -> None:
+        super().__init__(pool, mask_of(list(parts)))
+        self.parts = parts
+        pool.stream.extend([(1 << worker, DEFINE, self.handle, part) for worker, part in parts.items()])
+
+    def __del__(self) -> None:
+        self.pool.stream.append((self.mask, FORGET, self.handle))
+
+
+def remember(pool: Pool, key: Any, plan: Any) -> Any:
+    if len(pool.plans) >= _MOST_PLANS:
+        for old in list(pool.plans)[: _MOST_PLANS // 2]:
+            pool.plans.pop(old, None)
+    pool.plans[key] = plan
+    return plan

@@ -1,0 +1,106 @@
+"""Runs a function on all workers of a mesh, so that one that raises leaves none of the others waiting."""
+
+import pickle
+import sys
+from collections import Counter
+from typing import Any
+
+import torch
+
+from onemesh.comm.communicator import Communicator
+from onemesh.comm.failure import CommError
+from onemesh.protocol.commands import Failure, Input, Task
+from onemesh.worker.peers import Peers
+from onemesh.worker.values import Values, conformed, memory_of
+
+_running: list[Communicator] = []
+
+
+def communicator() -> Communicator:
+    """Inside a function given to `local_map`: this worker's `rank`, the mesh's `size`, and the collectives."""
+    if not _running:
+        raise RuntimeError("om.communicator() works only inside a function that om.local_map runs.")
+    return _running[-1]
+
+
+def filled(argument: Any, inputs: list[Any]) -> Any:
+    if isinstance(argument, Input):
+        return inputs[argument.index]
+    if type(argument) in (list, tuple):
+        return type(argument)(filled(item, inputs) for item in argument)
+    if type(argument) is dict:
+        return {key: filled(item, inputs) for key, item in argument.items()}
+    return argument
+
+
+def unshared(tensors: list[Any], inputs: list[Any]) -> list[Any]:
+    """Each result with memory of its own, since the controller knows of no aliases between them."""
+    seen = {memory_of(tensor) for tensor in inputs if isinstance(tensor, torch.Tensor)}
+    results = []
+    for tensor in tensors:
+        if isinstance(tensor, torch.Tensor):
+            tensor = tensor.detach().resolve_conj().resolve_neg()
+            tensor = tensor.clone() if memory_of(tensor) in seen else tensor
+            seen.add(memory_of(tensor))
+        results.append(tensor)
+    return results
+
+
+class Collaboration:
+    def __init__(self, values: Values, peers: Peers) -> None:
+        self._values, self._peers = values, peers
+        # An aborted group is of no more use, so each failure gives a mesh's tasks a new one.
+        self._failures: Counter[tuple[int, ...]] = Counter()
+
+    def run(self, task: Task) -> Any:
+        """The task's reply, or its failure."""
+        values, peers = self._values, self._peers
+        written = [task.inputs[index] for index in task.writes]
+        failure, reply, comm = None, None, None
+        try:
+            tag = ("task", task.checked, self._failures[task.workers])
+            comm = peers.endpoint.group(task.workers, peers.device(task.device_type), tag, task.checked)
+            reply = self._call(task, comm, written)
+        except BaseException as error:
+            # SystemExit too: a user's function must not end the worker.
+            failure = values.failure(error, task.name, task.site)
+            if comm is not None:
+                comm.abort()
+        try:
+            failure = peers.agree(task.workers, failure)
+        except CommError as error:
+            failure = values.failure(error, task.name, task.site)
+        if failure is None:
+            return reply
+        self._failures[task.workers] += 1
+        if comm is not None:
+            peers.endpoint.drop(comm)
+        values.fail([*task.outputs, *written], failure)
+        return failure
+
+    def _call(self, task: Task, comm: Communicator, written: list[int]) -> Any:
+        values = self._values
+        inputs = [values[handle] for handle in task.inputs]
+        values.before_write(task.inputs if task.checked else written)
+        sys.path.extend(folder for folder in task.path if folder not in sys.path)
+        function, args = pickle.loads(task.call)
+        _running.append(comm)
+        try:
+            result = function(comm, *filled(args, inputs))
+        finally:
+            _running.pop()
+        if task.checked:
+            # A worker that is still inside a collective hears that the others have left.
+            with self._peers.uncounted():
+                comm.barrier()
+        if task.returns == "pieces":
+            results = [] if result is None else [result] if isinstance(result, torch.Tensor) else list(result)
+            for handle, tensor, piece in zip(
+                task.outputs, unshared(results, inputs), task.pieces, strict=True
+            ):
+                values[handle] = conformed(tensor, piece)
+            return None
+        kept, reply = result if task.returns == "both" else (result, result)
+        if task.outputs:
+            values[task.outputs[0]] = kept
+        return None if task.returns == "kept" else pickle.dumps(reply)

@@ -1,0 +1,1 @@
+"""The local halves of ops that are more than the op itself."""

@@ -1,0 +1,58 @@
+"""Each worker builds its own box of a new tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onemesh.layout.spans import Box, box_shape
+from onemesh.protocol.pieces import dense_strides, indices
+from onemesh.worker.philox import draw
+
+
+def filled(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any, fill: Any
+) -> torch.Tensor:
+    piece = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return piece if fill is None else piece.fill_(fill)
+
+
+def full(box: Box, dtype: torch.dtype, device: Any, fill: Any) -> torch.Tensor:
+    return filled(box_shape(box), dense_strides(box_shape(box)), dtype, device, fill)
+
+
+def arange(box: Box, dtype: torch.dtype, device: Any, start: Any, step: Any) -> torch.Tensor:
+    places = indices(box[0], device)
+    if dtype == torch.int64 or (not dtype.is_floating_point and isinstance(start + step, int)):
+        return places.mul_(int(step)).add_(int(start)).to(dtype)
+    return places.double().mul_(step).add_(start).to(dtype)
+
+
+def linspace(box: Box, dtype: torch.dtype, device: Any, start: Any, end: Any, steps: int) -> torch.Tensor:
+    """From both ends towards the middle, so that both are exact."""
+    if not (dtype.is_floating_point or dtype.is_complex):
+        start, end = int(start), int(end)
+    places, step = indices(box[0], device).double(), (end - start) / max(steps - 1, 1)
+    low = places < max(steps // 2, 1)
+    return torch.where(low, start + step * places, end - step * (steps - 1 - places)).to(dtype)
+
+
+def eye(box: Box, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    return (indices(box[0], device)[:, None] == indices(box[1], device)).to(dtype)
+
+
+def drawn(
+    box: Box, dtype: torch.dtype, device: Any, kind: str, shape: Any, a: Any, b: Any, key: int
+) -> torch.Tensor:
+    return draw(kind, key, shape, box, dtype, device, a, b)
+
+
+def dropout(x: torch.Tensor, box: Box, shape: Any, p: float, key: int) -> tuple[torch.Tensor, torch.Tensor]:
+    mask = draw("bernoulli", key, shape, box, torch.bool, x.device, 1 - p)
+    return torch.ops.aten.native_dropout_backward(x, mask, 1 / (1 - p) if p < 1 else 0.0), mask
+
+
+def below(noise: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
+    if not bool(((p >= 0) & (p <= 1)).all()):
+        raise RuntimeError("bernoulli expects every probability to be between 0 and 1")
+    return noise < p

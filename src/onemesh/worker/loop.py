@@ -1,0 +1,145 @@
+"""The loop that runs the controller's commands, in order."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from onemesh.comm.endpoint import Endpoint
+from onemesh.protocol import commands
+from onemesh.protocol.channel import Channel
+from onemesh.protocol.commands import Command, Failure, Piece, Reply, Route, Site, Step, Task
+from onemesh.protocol.pieces import Packed, pack, unpack
+from onemesh.worker import heap
+from onemesh.worker.collaboration import Collaboration
+from onemesh.worker.peers import Peers
+from onemesh.worker.recorder import Recorder
+from onemesh.worker.routes import Mover
+from onemesh.worker.steps import Runner
+from onemesh.worker.values import Poisoned, Values, allocate
+
+_IDLE_SECONDS = 1.0
+
+
+class Worker:
+    def __init__(self, worker_id: int, channel: Channel, endpoint: Endpoint) -> None:
+        self.id = worker_id
+        self.channel = channel
+        self.values = Values(worker_id)
+        self.plans: dict[int, Any] = {}
+        self.peers = Peers(worker_id, endpoint)
+        self.recorder = Recorder(self.values)
+        self._mover = Mover(self.values, self.peers, self.recorder)
+        self._collaboration = Collaboration(self.values, self.peers)
+        self.handlers: dict[int, Callable[..., Any]] = {
+            commands.RUN: self._run,
+            commands.FREE: self.values.free,
+            commands.MOVE: self._move,
+            commands.UPLOAD: self._upload,
+            commands.DEFINE: self._define,
+            commands.FORGET: lambda plan: self.plans.pop(plan, None),
+            commands.FETCH: self._fetch,
+            commands.TAINT: self._taint,
+            commands.CALL: self._call,
+            commands.ASK: self._ask,
+            commands.MEET: self._meet,
+            commands.BIND: self.peers.bind,
+        }
+
+    def serve(self) -> None:
+        """Run until the controller's end of the channel closes, which raises ConnectionError."""
+        handlers, recorder = self.handlers, self.recorder
+        while True:
+            start = time.time()
+            if not self.channel.ready(_IDLE_SECONDS):
+                heap.give_back()
+            batch = self.channel.receive()
+            if recorder.active:
+                recorder.ran("wait for commands", "wait", start)
+            for command in batch:
+                if recorder.active:
+                    self.run_recorded(command)
+                else:
+                    handlers[command[1]](*command[2:])
+            batch = command = None
+
+    def run_recorded(self, command: Command) -> None:
+        code, start = command[1], time.time()
+        self.handlers[code](*command[2:])
+        if code == commands.RUN or code == commands.CALL:
+            self.peers.wait_for_device()
+            name = self.plans[command[2]].step.name if code == commands.RUN else command[3].name
+            self.recorder.ran(name, "compute", start)
+        elif code != commands.FREE and self.recorder.active:
+            self.recorder.ran(
+                "move" if code == commands.MOVE else "controller", _KINDS.get(code, "wait"), start
+            )
+
+    def _run(
+        self, plan: int, inputs: Sequence[int], outputs: Sequence[int], scalars: Any, site: Site
+    ) -> None:
+        runner = self.plans[plan]
+        try:
+            runner(self.values, inputs, outputs, scalars)
+        except Exception as error:
+            written = [inputs[index] for index in runner.step.writes]
+            self.values.fail([*outputs, *written], self.values.failure(error, runner.step.name, site))
+
+    def _move(self, plans: Sequence[int], *rest: Any) -> None:
+        self._mover.start([self.plans[plan] for plan in plans], *rest)
+
+    def _upload(self, handle: int, packed: Packed, piece: Piece, device_type: str) -> None:
+        self.values[handle] = allocate(piece, self.peers.device(device_type)).copy_(unpack(packed))
+
+    def _define(self, plan: int, part: Step | Route) -> None:
+        self.plans[plan] = Runner(part, self.peers.device) if isinstance(part, Step) else part
+
+    def _fetch(self, request: int, handle: int, senders: int) -> None:
+        answer: Packed | Failure | None
+        try:
+            piece = self.values[handle]
+            answer = pack(piece) if senders >> self.id & 1 else None
+        except Exception as error:
+            answer = self.values.failure(error, "a fetch", ("<worker>", self.id))
+        self.channel.send(Reply(request, answer))
+
+    def _taint(self, source: int, target: int) -> None:
+        try:
+            self.values[source]
+        except Poisoned as poisoned:
+            self.values.fail([target], poisoned.failure)
+
+    def _call(self, request: int | None, task: Task) -> None:
+        reply = self._collaboration.run(task)
+        if request is not None:
+            self.channel.send(Reply(request, reply))
+
+    def _ask(self, request: int, question: str, args: Sequence[Any]) -> None:
+        self.channel.send(Reply(request, QUESTIONS[question](self, *args)))
+
+    def _meet(self, addresses: Mapping[int, Any], threads: int) -> None:
+        self.peers.endpoint.add_peers(addresses)
+        torch.set_num_threads(threads)
+
+    def finish(self) -> list[Failure]:
+        """Wait for all work, and give the failures since the last call."""
+        self.values.land_all()
+        self.peers.wait_for_device()
+        news, self.values.news = self.values.news, {}
+        return list(news.values())
+
+    def profile(self, recording: bool) -> tuple[int, Any]:
+        """The bytes sent so far, and the record since the last call."""
+        self.values.land_all()
+        return self.peers.bytes_sent, self.recorder.collect(stop=not recording)
+
+
+_KINDS = {commands.MOVE: "communication"}
+
+QUESTIONS: dict[str, Callable[..., Any]] = {
+    "finish": Worker.finish,
+    "profile": Worker.profile,
+    "memory": lambda worker: worker.values.memory_bytes(),
+    "gpus": lambda worker: torch.cuda.device_count(),
+}

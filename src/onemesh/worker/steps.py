@@ -1,0 +1,88 @@
+"""Turns a step into a function that runs it with little overhead."""
+
+import functools
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from onemesh.protocol.commands import Device, Input, Scalar, Step
+from onemesh.protocol.pieces import dense_strides
+from onemesh.worker.values import Values, conformed
+
+
+def resolve(function: str | bytes | Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(function, str):
+        return functools.reduce(getattr, function.split("."), torch.ops)  # type: ignore[return-value]
+    return pickle.loads(function) if isinstance(function, bytes) else function
+
+
+def flattened(result: Any) -> Iterator[Any]:
+    if isinstance(result, list | tuple):
+        for item in result:
+            yield from flattened(item)
+    else:
+        yield result
+
+
+def leaves(*arguments: Any) -> Iterator[Any]:
+    for argument in arguments:
+        if isinstance(argument, dict | list | tuple):
+            yield from leaves(*(argument.values() if isinstance(argument, dict) else argument))
+        else:
+            yield argument
+
+
+def caller(step: Step, device: torch.device) -> Callable[[Any, Sequence[int], Sequence[Any]], Any]:
+    """`lambda values, handles, scalars: function(...)`, generated, so that no run walks the arguments."""
+    names: dict[str, Any] = {"function": resolve(step.function)}
+
+    def source(argument: Any) -> str:
+        if isinstance(argument, Input):
+            return f"values[handles[{argument.index}]]"
+        if isinstance(argument, Scalar):
+            return f"scalars[{argument.index}]"
+        if type(argument) in (list, tuple) and any(
+            isinstance(item, Input | Scalar | Device) for item in flattened(argument)
+        ):
+            return f"[{', '.join(map(source, argument))}]"
+        name = f"constant{len(names)}"
+        names[name] = device if isinstance(argument, Device) else argument
+        return name
+
+    arguments = [*map(source, step.args), *(f"**{{{k!r}: {source(v)}}}" for k, v in step.kwargs.items())]
+    return eval(f"lambda values, handles, scalars: function({', '.join(arguments)})", names)
+
+
+class Runner:
+    """Runs one step, and stores its results."""
+
+    def __init__(self, step: Step, device: Callable[[str], torch.device]) -> None:
+        self.step = step
+        self._device = device
+        self._call: Callable[..., Any] | None = None
+        self._proven = False
+        only = step.outputs[0] if len(step.outputs) == 1 else None
+        self._view = only is not None and only.strides is None
+        self._contiguous = only is not None and only.strides == dense_strides(only.shape)
+
+    def __call__(
+        self, values: Values, inputs: Sequence[int], outputs: Sequence[int], scalars: Sequence[Any]
+    ) -> None:
+        if self._call is None:
+            # Built here, so that a function that cannot be loaded fails like any op.
+            self._call = caller(self.step, self._device(self.step.device_type))
+        if values.failed:
+            for handle in inputs:
+                values[handle]  # A step may ignore an input, but must not hide its failure.
+        if values.arriving and self.step.writes:
+            values.before_write(inputs[index] for index in self.step.writes)
+        result = self._call(values, inputs, scalars)
+        if self._proven and (self._view or (self._contiguous and result.is_contiguous())):
+            values[outputs[0]] = result
+        elif outputs:
+            pairs = [pair for pair in zip(flattened(result), self.step.outputs) if pair[1] is not None]
+            for handle, (tensor, piece) in zip(outputs, pairs, strict=True):
+                values[handle] = conformed(tensor, piece)  # type: ignore[arg-type]
+            self._proven = values[outputs[0]] is result

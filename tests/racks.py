@@ -120,7 +120,7 @@ class Racks:
         self.close()
 
     def _hold(self, host):
-        """Namespaces last as long as a process in them: here one that waits for our end of a pipe to close."""
+        """Namespaces last as long as a process in them: here one that waits for our pipe to close."""
         script = f"echo {host} >/proc/sys/kernel/hostname || hostname {host}; "
         script += f"mount --bind {self.directory}/hosts /etc/hosts; echo ready; exec cat"
         command = ["unshare", "--net", "--uts", "--mount", "sh", "-ec", script]

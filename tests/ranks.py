@@ -1,9 +1,11 @@
 """Runs a function on several real processes, each with an Endpoint."""
 
+import faulthandler
 import multiprocessing
 import os
 import signal
 import sys
+import time
 import traceback
 from multiprocessing.connection import wait
 
@@ -19,6 +21,7 @@ def _serve(pipe, worker, environment, options):
     from onemesh.comm.endpoint import Endpoint
 
     os.environ.update(environment)
+    faulthandler.register(signal.SIGUSR1, sys.__stderr__)
     torch.set_num_threads(1)
     endpoint = Endpoint(worker, **options)
     pipe.send(endpoint.address)
@@ -64,6 +67,9 @@ class Ranks:
         while waiting:
             ready = wait(list(waiting), timeout)
             if not ready:
+                for worker in waiting.values():
+                    self.signal(worker, signal.SIGUSR1)  # prints where each thread stands
+                    time.sleep(0.2)
                 self.close()
                 raise TimeoutError(f"workers {sorted(waiting.values())} hang")
             for pipe in ready:

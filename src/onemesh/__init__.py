@@ -4,12 +4,16 @@
 from importlib import import_module
 from typing import Any
 
+from onemesh.comm.autoload import register_with_torch
+
 __version__ = "0.1.0"
 
 _HOMES = {
     "Monitor": "domain.grid.monitor",
     "decompose": "domain.grid.meshes",
     "stencil": "domain.grid.stencil",
+    "Particles": "domain.particles",
+    "map_tasks": "domain.tasks",
     "FallbackError": "errors",
     "FallbackWarning": "errors",
     "WorkerError": "errors",
@@ -48,6 +52,9 @@ _HOMES = {
 _MODULES = {"partition": "domain.partition", "sparse": "domain.sparse"}
 
 __all__ = sorted([*_HOMES, *_MODULES])
+
+
+register_with_torch()
 
 
 def __getattr__(name: str) -> Any:

@@ -127,13 +127,6 @@ def forward_ad_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def gloo_group(store: Any, rank: int, size: int, device: Any, timeout: Any) -> Any:
-    """A Gloo group on a given device, outside torch.distributed's registry."""
-    options = torch.distributed.ProcessGroupGloo._Options()
-    options._devices, options._timeout, options._threads = [device], timeout, 1
-    return torch.distributed.ProcessGroupGloo(store, rank, size, options)
-
-
 def nccl_group(store: Any, rank: int, size: int, device: torch.device, timeout: Any) -> Any:
     """A connected NCCL (or RCCL) group, outside torch.distributed's registry."""
     options = torch.distributed.ProcessGroupNCCL.Options(is_high_priority_stream=True)
@@ -171,3 +164,32 @@ def op_names() -> list[str]:
     """The name of every aten op, without overloads."""
     names = torch._C._dispatch_get_all_op_names()
     return sorted({name[6:].partition(".")[0] for name in names if name.startswith("aten::")})
+
+
+class PythonWork:
+    """The private name by which torch.distributed calls a call in flight."""
+
+    def _source_rank(self: Any) -> int:
+        return self.source_rank()
+
+
+class PythonGroup:
+    """The private names by which torch calls a process group, for one with no C++ backend inside."""
+
+    _device_types = property(lambda _: [torch.device("cpu"), torch.device("cuda")])
+    supports_splitting = supports_coalescing = False
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    def _allgather_base(self: Any, *arguments: Any) -> Any:
+        return self.all_gather_single(*arguments)
+
+    def _reduce_scatter_base(self: Any, *arguments: Any) -> Any:
+        return self.reduce_scatter_single(*arguments)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        """Calls start one by one, as ever."""
+
+    def _end_coalescing(self: Any, device: torch.device) -> Any:
+        return self.calls_in_flight()

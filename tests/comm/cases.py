@@ -1,5 +1,8 @@
 """Checks that every rank of a group runs, against plain torch on all ranks' inputs."""
 
+import ctypes
+import sys
+import time
 from functools import reduce
 from itertools import accumulate
 
@@ -49,6 +52,19 @@ def uneven(count, size):
 
 def own(comm, whole, counts):
     return whole[[0, *accumulate(counts)][comm.rank] :][: counts[comm.rank]]
+
+
+def progresses_without_the_gil(comm):
+    x, hold = torch.ones(1_000_000), ctypes.PyDLL(None).usleep  # PyDLL keeps the GIL
+    comm.all_reduce(x)  # connects
+    last, interval, deadline = memoryview(x.numpy())[-1:], sys.getswitchinterval(), time.monotonic() + 60
+    sys.setswitchinterval(1000)  # no other Python thread gets a turn
+    work = comm.all_reduce(x, async_op=True)
+    while (arrived := last[0]) != comm.size**2 and time.monotonic() < deadline:
+        hold(10_000)
+    sys.setswitchinterval(interval)
+    work.wait()
+    assert arrived == comm.size**2 and work.done()
 
 
 def check_all_reduce(comm, count):

@@ -28,6 +28,7 @@ def launched(endpoint, backend, directory, size, program, hosts=None, options=No
     """What a program returns, with the process group around it."""
     rank = endpoint.worker_id
     os.environ["ONEMESH_HOST"] = hosts[rank] if hosts else "here"
+    os.chdir(directory)
     store = f"file://{directory}/{backend}"
     dist.init_process_group(backend, init_method=store, rank=rank, world_size=size, **options or {})
     try:
@@ -90,6 +91,17 @@ def collectives(rank, size):
     for work in sends + dist.batch_isend_irecv(ring):
         work.wait()
 
+    for tag in (0, 7):
+        if rank == 0:
+            heard = {dist.recv(x := torch.empty(3), tag=tag): x for _ in range(1, size)}
+            out[f"any source {tag}"] = [heard[source] for source in range(1, size)]
+        else:
+            dist.send(data(rank + tag, 3), 0, tag=tag)
+    with dist._coalescing_manager(async_ops=True) as calls:
+        for name in ("first", "second"):
+            dist.all_reduce(out.setdefault(name, data(rank, len(name))))
+    calls.wait()
+
     odd = dist.new_group(list(range(1, size, 2)))
     if rank % 2:
         dist.all_reduce(out.setdefault("subgroup", data(rank, 3)), group=odd)
@@ -129,6 +141,19 @@ def dtensor(rank, size):
     return [tensor.full_tensor().detach().clone() for tensor in (y, x.grad, w.grad)]
 
 
+def checkpoint(rank, size):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+    module, whole = model(), model().state_dict() if rank == 0 else {}
+    set_model_state_dict(
+        module, whole, options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    )
+    dcp.async_save(module.state_dict(), checkpoint_id=f"{dist.get_backend()}-checkpoint").result()
+    dcp.load(loaded := model().state_dict(), checkpoint_id=f"{dist.get_backend()}-checkpoint")
+    return loaded
+
+
 @pytest.mark.parametrize(
     ("program", "size", "hosts"),
     [
@@ -138,6 +163,7 @@ def dtensor(rank, size):
         (ddp, 3, "aab"),
         (fsdp, 3, None),
         (dtensor, 4, None),
+        (checkpoint, 2, None),
     ],
 )
 def test_programs_give_gloos_results(ranks, tmp_path, program, size, hosts):
@@ -155,6 +181,9 @@ def test_ranks_that_disagree_are_named_by_their_global_rank(ranks, tmp_path):
             return
         with pytest.raises(RuntimeError, match=r"rank 1, rank 2 called .*float32.*; rank 3 called .*int32"):
             dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank == 3 else torch.float32), group=group)
+        with pytest.raises(RuntimeError, match=r"rank 3 called all_to_all\(int32"):
+            x = torch.ones(3, dtype=torch.int32 if rank == 3 else torch.float32)
+            dist.all_to_all_single(x.clone(), x, group=group)
         if rank == 1:
             dist.send(torch.ones(2), 2)
         elif rank == 2:
@@ -184,6 +213,7 @@ def test_a_bad_setting_on_one_rank_stops_all_at_once(ranks, tmp_path):
             launched(endpoint, "onemesh", tmp_path, 2, None)
 
     ranks.run(body, on=(0, 1))
+    ranks.close()  # torch numbers its groups, and these two have now counted one more than the others
 
 
 @pytest.mark.parametrize("hosts", [None, "abb"])
@@ -201,6 +231,32 @@ def test_a_dead_rank_is_named_even_inside_ddp(ranks, tmp_path, hosts):
     ranks.start(launched, "onemesh", tmp_path, 3, program, hosts, on=range(3))
     ranks.results(on=(0, 2))
     ranks.close()
+
+
+@pytest.mark.parametrize("source", [1, None])
+@pytest.mark.parametrize("hosts", [None, "ab"])
+def test_what_a_rank_sent_outlives_it_and_waiting_for_more_is_an_error(ranks, tmp_path, hosts, source):
+    def program(rank, size):
+        if rank == 1:
+            return dist.send(torch.arange(9), 0)
+        while not (tmp_path / "gone").exists():
+            time.sleep(0.01)
+        dist.recv(x := torch.zeros(9, dtype=torch.int64), source)
+        with pytest.raises(RuntimeError, match=r"lost ranks? \[?1"):
+            dist.recv(x.clone(), source)
+        return x.tolist()
+
+    ranks.start(launched, "onemesh", tmp_path, 2, program, hosts, on=(0, 1))
+    ranks.results(on=(1,))
+    (tmp_path / "gone").touch()
+    assert ranks.results(on=(0,)) == [list(range(9))]
+
+
+def test_importing_onemesh_is_enough_without_the_entry_point():
+    code = "import onemesh, sys; assert 'torch' not in sys.modules; import torch.distributed as dist; "
+    code += "dist.init_process_group('onemesh', store=dist.HashStore(), rank=0, world_size=1); dist.barrier()"
+    environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=240)
 
 
 def test_a_torchrun_program_needs_no_import_and_ends_cleanly(tmp_path):

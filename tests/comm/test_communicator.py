@@ -1,12 +1,10 @@
-import ctypes
 import math
-import time
 
 import pytest
 import torch
 
 from onemesh.comm.communicator import CommError
-from tests.comm.cases import CHECKS, reduced, same, values
+from tests.comm.cases import CHECKS, progresses_without_the_gil, reduced, same, values
 
 COUNTS = (0, 1, 3, 13, 1001, 300_007)  # the last is larger than a ring
 INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
@@ -128,20 +126,8 @@ def test_calls_in_flight_can_be_waited_for_in_any_order(ranks):
     ranks.run(body, on=(0, 1))
 
 
-def test_a_call_progresses_while_its_caller_holds_the_gil(ranks):
-    def body(endpoint):
-        comm, x = endpoint.group((0, 1)), torch.ones(1_000_000)
-        work = comm.all_reduce(x, async_op=True)
-        if comm.rank == 0:
-            last, hold = x.numpy()[-1:], ctypes.PyDLL(None).usleep  # PyDLL keeps the GIL
-            deadline = time.monotonic() + 60
-            while last[0] != 2 and time.monotonic() < deadline:
-                hold(50_000)
-            assert last[0] == 2
-        work.wait()
-        assert work.done()
-
-    ranks.run(body, on=(0, 1))
+def test_a_call_progresses_while_its_callers_hold_the_gil(ranks):
+    ranks.run(lambda endpoint: progresses_without_the_gil(endpoint.group((0, 1, 2))), on=(0, 1, 2))
 
 
 def test_bytes_sent_follow_the_schedule(ranks):

@@ -59,7 +59,7 @@ def test_abort_reaches_members_that_wait_and_that_come_later(ranks):
     def anew(endpoint):
         dropped = endpoint.group((0, 1, 2), tag="abort")
         endpoint.drop(dropped)
-        with pytest.raises(CommError):
+        with pytest.raises(CommError, match="closed"):
             dropped.all_reduce(torch.ones(3))
         endpoint.group((0, 1, 2), tag="abort").barrier()
 
@@ -103,6 +103,7 @@ def test_many_groups_leave_nothing_once_dropped(ranks):
             return mappings(), len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
         everyone = endpoint.group(tuple(range(5)))
+        endpoint.drop(endpoint.group((endpoint.worker_id,)))  # all closed groups share one mapping
         everyone.barrier()
         before = held()
         subsets = [s for n in (2, 3, 4) for s in combinations(range(5), n) if endpoint.worker_id in s]

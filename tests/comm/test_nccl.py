@@ -1,25 +1,28 @@
 """The GPU transport: on GPUs where there are any, and everywhere on CPU tensors with Gloo in NCCL's place."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from onemesh.comm.communicator import CommError, Communicator
-from onemesh.comm.gloo_link import gloo_device
 from onemesh.comm.nccl import NcclTransport
-from onemesh.torch_private import gloo_group, wrap_backend
+from onemesh.torch_private import wrap_backend
 from tests.comm.cases import CHECKS, reduced, same, values
+from tests.ranks import Ranks
 
 no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["stand-in", pytest.param("cuda", marks=[pytest.mark.gpu, no_gpu])]
 
 
 def stand_in(store, rank, size, device, timeout):
-    backend = gloo_group(store, rank, size, gloo_device("127.0.0.1"), timeout)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    backend = dist.ProcessGroupGloo(store, rank, size, timeout)
     return wrap_backend(backend, store, device, dist.ProcessGroup.BackendType.GLOO)
 
 
-def connect(endpoint, device, size, tag, checked=False):
+def connect(endpoint, device, size, tag, checked=False, make_group=stand_in):
     workers = tuple(range(size))
     if device == "cuda":
         torch.cuda.set_device(endpoint.worker_id % torch.cuda.device_count())
@@ -27,7 +30,7 @@ def connect(endpoint, device, size, tag, checked=False):
     endpoint.group(workers, tag=tag)
     side = endpoint.transports()[-1]
     return Communicator(
-        NcclTransport(side, torch.device("cpu"), [endpoint.address] * size, checked, stand_in)
+        NcclTransport(side, torch.device("cpu"), [endpoint.address] * size, checked, make_group)
     )
 
 
@@ -73,6 +76,10 @@ def test_a_pair_needs_no_third_rank_and_failures_are_named(ranks, device):
             same(x, values(comm, other, 9))
         with pytest.raises(CommError, match=r"worker 2 called all_reduce\(size 2"):
             comm.all_reduce(torch.ones(1 + comm.rank // 2, device=comm.device))
+        parts = [torch.ones(1, device=comm.device) for _ in range(6)]
+        parts[5] = torch.ones(1 + (comm.rank == 1), device=comm.device)
+        with pytest.raises(CommError, match="worker 1 sent is not what worker 2 expected"):
+            comm.all_to_all(parts[:3], parts[3:])
         endpoint.group((0, 1, 2)).barrier()
         if comm.rank == 0:
             comm.abort()
@@ -80,6 +87,24 @@ def test_a_pair_needs_no_third_rank_and_failures_are_named(ranks, device):
             comm.all_reduce(torch.ones(1, device=comm.device))
 
     ranks.run(body, on=range(3))
+
+
+def test_the_library_gets_its_ranks_in_rack_order():
+    def body(endpoint):
+        places = []
+
+        def noting(store, rank, *rest):
+            places.append(rank)
+            return stand_in(store, rank, *rest)
+
+        comm = connect(endpoint, "stand-in", 4, "racks", make_group=noting)
+        for name in ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter"):
+            CHECKS[name](comm, 100)
+        return places
+
+    places = [{"ONEMESH_HOST": f"node{rank}", "RACK_ID": str(rank % 2)} for rank in range(4)]
+    with Ranks(4, places) as ranks:
+        assert ranks.run(body) == [[0, 0], [2, 1], [1, 2], [3, 3]]
 
 
 @pytest.mark.gpu

@@ -1,12 +1,15 @@
 """Groups on several hosts, here all on loopback and told apart by ONEMESH_HOST."""
 
+import os
 import socket
+import time
+from contextlib import suppress
 
 import pytest
 import torch
 
 from onemesh.comm.communicator import CommError
-from tests.comm.cases import CHECKS, reduced, same, values
+from tests.comm.cases import CHECKS, progresses_without_the_gil, reduced, same, values
 from tests.ranks import Ranks
 
 ALGORITHMS = ("naive", "ring", "tree", "halving_doubling", "direct", "hierarchical")
@@ -51,6 +54,40 @@ def test_calls_in_flight_on_both_lanes(ranks):
     ranks.run(body, on=(0, 1))
 
 
+def test_a_call_progresses_while_its_callers_hold_the_gil(ranks):
+    ranks.run(lambda endpoint: progresses_without_the_gil(endpoint.group(EVERYONE, checked=True)))
+
+
+def test_elements_that_straddle_packets_are_reduced_whole(ranks):
+    def body(endpoint):
+        comm = endpoint.group((0, 1, 3), tag="odd")
+        for comm.algorithm in ("ring", "tree"):
+            # Three bytes put all that follows them on a stream out of line, and this is more than it holds.
+            for dtype, count in ((torch.int8, 3), (torch.complex128, 700_001)):
+                comm.all_reduce(x := values(comm, comm.rank, count, dtype), "product")
+                same(x, reduced(comm, count, dtype, "product"))
+
+    ranks.run(body, on=(0, 1, 3))
+
+
+def test_a_dropped_group_leaves_no_socket_or_thread(ranks):
+    def body(endpoint):
+        def held():
+            return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+        endpoint.group(EVERYONE).barrier()
+        before, comm = held(), endpoint.group(EVERYONE, tag="brief")
+        CHECKS["all_to_all"](comm, 1000)
+        CHECKS["exchange"](comm, 1000)
+        endpoint.drop(comm)
+        deadline = time.monotonic() + 60
+        while any(now > then for now, then in zip(held(), before)):
+            assert time.monotonic() < deadline, (held(), before)
+            time.sleep(0.01)
+
+    ranks.run(body)
+
+
 def test_ranks_that_disagree_are_named_and_the_group_lives_on(ranks):
     def body(endpoint):
         comm, x = endpoint.group(EVERYONE, checked=True), torch.ones(4)
@@ -68,6 +105,7 @@ def test_a_message_of_the_wrong_size_is_an_error(ranks, expected):
         comm = endpoint.group((0, 1), tag=expected)
         with pytest.raises(CommError, match="worker 0 sent is not what worker 1 expected"):
             comm.recv(torch.ones(expected), 0) if comm.rank else comm.send(torch.ones(20), 1)
+            comm.barrier()
 
     ranks.run(body, on=(0, 1))
 
@@ -93,7 +131,8 @@ def test_a_stranger_at_the_mailbox_is_turned_away(ranks):
     (address,) = ranks.run(lambda endpoint: endpoint.address, on=(1,))
     with socket.create_connection(address.mailbox, timeout=60) as stranger:
         stranger.sendall(b"x" * 100)
-        assert stranger.recv(1) == b""
+        with suppress(ConnectionResetError):
+            assert stranger.recv(1) == b""
     ranks.run(lambda endpoint: endpoint.group((1, 3)).barrier(), on=(1, 3))
 
 

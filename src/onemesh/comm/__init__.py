@@ -1,1 +1,1 @@
-"""Runs schedules and transfers over shared memory, Gloo or NCCL."""
+"""Runs schedules and transfers over shared memory, TCP or NCCL."""

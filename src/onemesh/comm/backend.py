@@ -1,7 +1,9 @@
 """The torch.distributed backend "onemesh": torch's calls, in terms of a Communicator."""
 
 import atexit
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -13,9 +15,11 @@ from onemesh.comm.backend_pairs import Pairs, held, release_held
 from onemesh.comm.backend_work import Completer, TorchWork, joined
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU
+from onemesh.comm.failure import CommError
 from onemesh.comm.rendezvous import meet
 from onemesh.comm.watchdog import Watchdog
 from onemesh.comm.work import Work
+from onemesh.torch_private import PythonGroup
 
 _R = dist.ReduceOp
 _OPS = {
@@ -71,28 +75,27 @@ def _concatenated(parts: Tensors, like: Tensor, fill: bool) -> tuple[Tensor, lis
 def _spread(whole: Tensor, parts: Tensors) -> Callable[[], None]:
     def finish() -> None:
         with torch.inference_mode(any(part.is_inference() for part in parts)), torch.no_grad():
+            if whole.is_cuda:  # this may be another stream than the one that made it
+                whole.record_stream(torch.cuda.current_stream(whole.device))
             for part, piece in zip(parts, whole.split([part.numel() for part in parts])):
                 part.copy_(piece.view(part.shape))
 
     return finish
 
 
-class ProcessGroup(dist.ProcessGroup):
+class ProcessGroup(PythonGroup, dist.ProcessGroup):
     def __init__(
         self, store: dist.Store, rank: int, ranks: tuple[int, ...], timeout: timedelta, name: str
     ) -> None:
         super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type]
         self._ranks, self._name, self._description, self._store = ranks, name, "", store
         self._endpoint = meet(store, rank, ranks)
-        # Torch's default is no choice of the user's, and a rank may well compute for longer.
-        self._watchdog = Watchdog(
-            self._endpoint, None if timeout == dist.default_pg_timeout else timeout.total_seconds()
-        )
+        self._watchdog = Watchdog(self._endpoint, timeout.total_seconds())
         self._completer = Completer()
         self._finished = TorchWork(None, (), self._completer)
         self._cpu = self._endpoint.group(ranks, CPU, checked=True)
-        self._pairs = Pairs(self._endpoint, ranks)
-        self._in_flight: list[Work] = []
+        self._pairs = Pairs(self._endpoint, ranks, self._cpu)
+        self._in_flight: deque[Work] = deque()
         atexit.register(self.shutdown)
         self._cpu.barrier()  # from here on, no rank needs the store or another's segment server
 
@@ -174,7 +177,7 @@ class ProcessGroup(dist.ProcessGroup):
     def barrier(self, opts: Any = None) -> Any:
         """Also ends the calls before it, as Gloo's does."""
         release_held()
-        earlier, self._in_flight = self._in_flight, []
+        earlier, self._in_flight = self._in_flight, deque()
         if torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()
         return self._work(joined([*earlier, self._cpu.barrier(async_op=True)]), ())
@@ -185,17 +188,20 @@ class ProcessGroup(dist.ProcessGroup):
 
     def recv(self, tensors: Any, peer: int, tag: int = 0) -> Any:
         work = self._pairs.transfer(_one(tensors), peer, tag, sending=False)
-        return TorchWork(work, [_one(tensors)], self._completer, peer)
+        return TorchWork(work, [_one(tensors)], self._completer, lambda: peer)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
-        raise NotImplementedError("The onemesh backend cannot receive from an unknown rank: give `src`.")
+        work, source = self._pairs.receive_from_any(_one(tensors), tag, self._watchdog.timeout)
+        return TorchWork(work, [_one(tensors)], self._completer, source.result)
 
     # Torch 2.11 and 2.12 call these by other names.
-    _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
+
+    def calls_in_flight(self) -> Any:
+        release_held()
+        return TorchWork(joined(list(self._in_flight)), (), self._completer)
 
     def abort(self) -> None:
         for transport in self._endpoint.transports():
@@ -204,6 +210,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         atexit.unregister(self.shutdown)
+        with suppress(CommError):
+            release_held()
         self._completer.close(_EXIT_SECONDS)
         self._watchdog.stop()
         self._endpoint.close(_EXIT_SECONDS)
@@ -238,7 +246,10 @@ class ProcessGroup(dist.ProcessGroup):
     def _work(self, work: Work | None, result: Tensors, /) -> TorchWork:
         if work is None:
             return self._finished
-        self._in_flight = [*(earlier for earlier in self._in_flight if not earlier.done()), work]
+        with suppress(IndexError):
+            while self._in_flight[0].done():
+                self._in_flight.popleft()
+        self._in_flight.append(work)
         return TorchWork(work, result, self._completer)
 
     def _allgather(self, parts: Tensors, input: Tensor, async_op: bool) -> Work | None:

@@ -1,6 +1,10 @@
 """Send and receive for torch.distributed, whose rules differ from `exchange`."""
 
+import threading
+import time
 import zlib
+from concurrent.futures import Future
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +19,7 @@ from onemesh.comm.work import Work
 
 # Tags that differ by a multiple of this share a lane, and so must be received in the order sent.
 _TAG_LANES = 64
+_LONGEST_NAP = 0.01
 
 
 class _Batch:
@@ -22,6 +27,7 @@ class _Batch:
         self.comm = endpoint.group(ranks, device, "pairs")
         self.sends: Transfers = []
         self.recvs: Transfers = []
+        self.streams: set[Any] = set()
         self.work: Work | None = None
 
 
@@ -33,43 +39,97 @@ held: dict[tuple[Endpoint, torch.device], _Batch] = {}
 def release_held() -> None:
     while held:
         batch = held.pop(next(iter(held)))
+        for stream in batch.streams:
+            torch.cuda.current_stream(batch.comm.device).wait_stream(stream)
         batch.work = batch.comm.exchange(batch.sends, batch.recvs, async_op=True)
 
 
 class Pairs:
-    def __init__(self, endpoint: Endpoint, ranks: tuple[int, ...]) -> None:
-        self._endpoint, self._ranks = endpoint, ranks
-        self._meetings: dict[Communicator, Work] = {}
+    def __init__(self, endpoint: Endpoint, ranks: tuple[int, ...], everyone: Communicator) -> None:
+        self._endpoint, self._ranks, self._everyone = endpoint, ranks, everyone
+        self._meetings: dict[Communicator, Work | None] = {everyone: None}
+        self._receiving = threading.RLock()
 
     def transfer(self, tensor: Tensor, peer: int, tag: int, sending: bool) -> Work | None:
         if tensor.device != CPU:
             return _hold(self._endpoint, self._ranks, tensor, peer, sending)
-        own = self._endpoint.worker_id
-        if not 0 <= peer < len(self._ranks) or self._ranks[peer] == own:
+        if not 0 <= peer < len(self._ranks) or peer == self._everyone.rank:
             raise ValueError(f"Rank {peer} is not another rank of this group of {len(self._ranks)}.")
-        other = self._ranks[peer]
-        comm = self._endpoint.group(tuple(sorted((own, other))), CPU, ("pairs", tag % _TAG_LANES))
+        comm, there = self._lane(peer, tag)
         # A sender that ended before the receiver had joined their group would take its message with it.
-        meeting = self._meetings[comm] = self._meetings.get(comm) or comm.barrier(async_op=True)
+        if comm not in self._meetings:
+            self._meetings[comm] = comm.barrier(async_op=True)
         expected = [tag, zlib.crc32(str(tensor.dtype).encode())]
         label = torch.tensor(expected, device=CPU)
-        both = [(1 - comm.rank, label), (1 - comm.rank, tensor)]
+        both = [(there, label), (there, tensor)]
         if sending:
-            return joined([meeting, comm.exchange(both, [], async_op=True)])
+            return joined([self._meetings[comm], comm.exchange(both, [], async_op=True)])
 
         def compare() -> None:
-            sent = label.tolist()
+            sent, own = label.tolist(), self._endpoint.worker_id
             if sent != expected:
                 what = f"tag {sent[0]}, not {tag}" if sent[0] != tag else f"another dtype than {tensor.dtype}"
-                raise CommError(f"Ranks disagree: what rank {other} sent rank {own} has {what}.")
+                raise CommError(f"Ranks disagree: what rank {self._ranks[peer]} sent rank {own} has {what}.")
 
-        return joined([meeting, comm.exchange([], both, async_op=True)], compare)
+        with self._receiving:
+            return joined([self._meetings[comm], comm.exchange([], both, async_op=True)], compare)
+
+    def receive_from_any(self, tensor: Tensor, tag: int, timeout: float) -> tuple[Work, "Future[int]"]:
+        """The call, and the rank that it turns out to be from. A thread looks for the first to send."""
+        if tensor.device != CPU:
+            raise ValueError("A receive on a GPU needs its source: give `src`.")
+        source: Future[int] = Future()
+
+        def find() -> None:
+            try:
+                peer, work = self._first_sender(tensor, tag, time.monotonic() + timeout)
+                if work is not None:
+                    work.wait()
+                source.set_result(peer)
+            except Exception as error:
+                source.set_exception(error)
+
+        def wait() -> None:
+            source.result()
+
+        threading.Thread(target=find, name="onemesh-any-source", daemon=True).start()
+        return Work(source.done, wait), source
+
+    def _first_sender(self, tensor: Tensor, tag: int, deadline: float) -> tuple[int, Work | None]:
+        lanes = {
+            peer: self._lane(peer, tag) for peer in range(len(self._ranks)) if peer != self._everyone.rank
+        }
+        nap, alone_since = 1e-5, None
+        while True:
+            with self._receiving:
+                for peer, (comm, there) in lanes.items():
+                    if comm.has_message(there):
+                        return peer, self.transfer(tensor, peer, tag, sending=False)
+            now = time.monotonic()
+            if nap == _LONGEST_NAP and not any(self._endpoint.is_alive(self._ranks[peer]) for peer in lanes):
+                alone_since = alone_since or now
+            if alone_since and now > alone_since + 1:  # their last words have had time to come
+                raise CommError(
+                    f"The group lost ranks {[self._ranks[peer] for peer in lanes]}: none can send."
+                )
+            if now > deadline:
+                raise CommError(f"Rank {self._endpoint.worker_id} timed out waiting for any rank to send.")
+            time.sleep(nap := min(2 * nap, _LONGEST_NAP))
+
+    def _lane(self, peer: int, tag: int) -> tuple[Communicator, int]:
+        """The group that carries this tag, and the peer's rank in it."""
+        if tag % _TAG_LANES == 0:
+            return self._everyone, peer
+        pair = tuple(sorted((self._endpoint.worker_id, self._ranks[peer])))
+        comm = self._endpoint.group(pair, CPU, ("pairs", tag % _TAG_LANES))
+        return comm, 1 - comm.rank
 
 
 def _hold(endpoint: Endpoint, ranks: tuple[int, ...], tensor: Tensor, peer: int, sending: bool) -> Work:
     key = (endpoint, tensor.device)
     batch = held[key] = held.get(key) or _Batch(endpoint, ranks, tensor.device)
     (batch.sends if sending else batch.recvs).append((peer, tensor))
+    batch.streams.add(torch.cuda.current_stream(tensor.device))
 
     def started() -> Work:
         release_held()
@@ -77,4 +137,4 @@ def _hold(endpoint: Endpoint, ranks: tuple[int, ...], tensor: Tensor, peer: int,
             raise CommError("This transfer was not started, because another of its batch was refused.")
         return batch.work
 
-    return Work(lambda: started().done(), lambda: started().wait())
+    return Work(lambda: started().done(), lambda: started().wait(), gpu=tensor.device)

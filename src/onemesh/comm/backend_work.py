@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from onemesh.comm.work import Work
+from onemesh.torch_private import PythonWork
 
 
 class Completer:
@@ -38,9 +39,13 @@ class Completer:
             del job  # it holds tensors
 
 
-class TorchWork(dist.Work):
+class TorchWork(PythonWork, dist.Work):
     def __init__(
-        self, work: Work | None, result: Sequence[Tensor], completer: Completer, source: int = -1
+        self,
+        work: Work | None,
+        result: Sequence[Tensor],
+        completer: Completer,
+        source: Callable[[], int] = lambda: -1,
     ) -> None:
         super().__init__()
         self._work, self._result, self._completer, self._source = work, list(result), completer, source
@@ -77,7 +82,7 @@ class TorchWork(dist.Work):
         return self._result
 
     def source_rank(self) -> int:
-        return self._source
+        return self._source()
 
     def get_future(self) -> Any:
         if self._future is not None:
@@ -94,9 +99,8 @@ class TorchWork(dist.Work):
         # An error raised in a callback reaches C++ callers such as DDP as an error; set_exception's does not.
         self._future = started.then(outcome)
         if work is None or gpus:
-            started.set_result(
-                result
-            )  # on GPUs the callback runs on a stream of its own, and only that waits
+            # On GPUs the callback runs on a stream of its own, and only that waits.
+            started.set_result(result)
         else:
             self._completer.add(lambda: started.set_result(None))
         return self._future
@@ -115,6 +119,7 @@ def joined(works: Sequence[Work | None], finish: Callable[[], None] | None = Non
             finish()
 
     if pending:
-        return Work(lambda: all(work.done() for work in pending), wait)
+        gpu = next((work.gpu for work in pending if work.gpu is not None), None)
+        return Work(lambda: all(work.done() for work in pending), wait, gpu=gpu)
     wait()
     return None

@@ -143,6 +143,10 @@ class Communicator:
         """
         return self._exchange(sends, recvs, False, async_op)
 
+    def has_message(self, rank: int) -> bool:
+        """Whether `rank` has begun a send that no receive here has asked for. On the CPU only."""
+        return self._transport.has_message(self._rank(rank))
+
     def abort(self) -> None:
         """Make every member's present and later waits on this group raise CommError."""
         self._transport.abort()

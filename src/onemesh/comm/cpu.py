@@ -2,19 +2,20 @@
 
 import os
 import zlib
-from collections.abc import Hashable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cache, lru_cache, partial
 from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from onemesh.comm.actions import Action
 from onemesh.comm.dtypes import kernel_name
-from onemesh.comm.failure import ABORTED, OUT_OF_STEP, CommError, Failure
+from onemesh.comm.failure import ABORTED, BY_RANK, CLOSED, OUT_OF_STEP, CommError, Failure, fail
 from onemesh.comm.lowering import Lowered, lower_exchange
 from onemesh.comm.planner import Planner
-from onemesh.comm.program import COLLECTIVE, POINT_TO_POINT, Compiled, compile_program
+from onemesh.comm.program import COLLECTIVE, POINT_TO_POINT, compile_program
 from onemesh.comm.request import Request, disagreement
 from onemesh.comm.transport import Finish, Members, Transfers, Transport
 from onemesh.comm.work import Work
@@ -22,22 +23,26 @@ from onemesh.native import _lib
 
 CPU = torch.device("cpu")
 _PLANS_KEPT = 512
-_BY_RANK = 8  # marks a failure that names ranks; the engine's own name seats
 _SPIN_NS, _CROWDED_SPIN_NS = 300_000, 20_000
 
 
 class Plan(NamedTuple):
-    compiled: Compiled
-    lane: int
-    signature: bytes | None  # what the ranks must agree on first, if anything
+    program: _lib.Program
     scratch_bytes: int
     bytes_sent: int
-    is_exchange: bool = False
 
 
 def _ring_bytes(seats: int) -> int:
     """A power of two. A rank's rings have about 1 MiB in all, and only those in use take memory."""
     return max(64 << 10, min(256 << 10, (1 << 20) >> max(seats - 2, 0).bit_length()))
+
+
+@cache
+def _closed_group() -> _lib.Group:
+    with open(os.memfd_create("onemesh")) as segment:
+        group = _lib.Group(segment.fileno(), 0, 1, _ring_bytes(1), 0)
+    fail(group, Failure(CLOSED, 0))
+    return group
 
 
 class CpuTransport(Transport):
@@ -69,7 +74,7 @@ class CpuTransport(Transport):
         plan = self._plan(request, request.dtype)
         if plan.scratch_bytes or key in self.repeatable:
             return
-        run, program, sent = self._group.run, plan.compiled.program, plan.bytes_sent
+        run, program, sent = self._group.run, plan.program, plan.bytes_sent
 
         def repeat(address: int) -> None:
             if outcome := run(program, address, 0, 0):
@@ -96,6 +101,7 @@ class CpuTransport(Transport):
             tuple([(peer, t.nbytes) for peer, t in sends]),
             tuple([(peer, t.nbytes) for peer, t in recvs]),
             collective,
+            sends[0][1].dtype if collective else torch.uint8,
         )
         return self._launch(plan, [tensor for _, tensor in chain(sends, recvs)], finish, async_op)
 
@@ -103,11 +109,17 @@ class CpuTransport(Transport):
         """Wait for all ranks, and raise unless all have this request. No data moves."""
         self._launch(self._compile(Lowered([], 0, 0), 0, COLLECTIVE, request.signature()), [], None, False)
 
+    def has_message(self, rank: int) -> bool:
+        group = self._group
+        if (failure := self._failure(group)) is not None:
+            raise self.members.error(failure)
+        return group.has_message(POINT_TO_POINT, self._seats.get(rank, rank), rank not in self._seats)
+
     def suspects(self) -> Sequence[int]:
         return self._local
 
     def fail(self, failure: Failure) -> None:
-        self._group.fail(failure.cause | _BY_RANK, failure.rank << 16 | failure.other)
+        fail(self._group, failure)
 
     def failure(self) -> Failure | None:
         return self._failure(self._group)
@@ -125,13 +137,7 @@ class CpuTransport(Transport):
         self.repeatable.clear()
         self._plan.cache_clear()
         self._exchange_plan.cache_clear()
-        # The shared memory goes with the last call in flight; later calls find a failed group of one.
-        segment = os.memfd_create("onemesh")
-        try:
-            self._group = _lib.Group(segment, 0, 1, _ring_bytes(1), 0)
-        finally:
-            os.close(segment)
-        self.abort()
+        self._group = _closed_group()  # the shared memory goes with the last call in flight
 
     def _plan_collective(self, request: Request, dtype: torch.dtype) -> Plan:
         kernel = kernel_name(dtype, request.op) if request.op else None
@@ -142,12 +148,16 @@ class CpuTransport(Transport):
         return self._compile(lowered, 3, COLLECTIVE, agreed, kernel, zlib.crc32(signature))
 
     def _plan_exchange(
-        self, sends: tuple[tuple[int, int], ...], recvs: tuple[tuple[int, int], ...], collective: bool
+        self,
+        sends: tuple[tuple[int, int], ...],
+        recvs: tuple[tuple[int, int], ...],
+        collective: bool,
+        dtype: torch.dtype,
     ) -> Plan:
         lowered = lower_exchange(self.rank, sends, recvs)
-        agreed = Request("all_to_all").signature() if collective and self.checked else None
+        agreed = Request("all_to_all", dtype).signature() if collective and self.checked else None
         lane = COLLECTIVE if collective else POINT_TO_POINT
-        return self._compile(lowered, len(sends) + len(recvs), lane, agreed)._replace(is_exchange=True)
+        return self._compile(lowered, len(sends) + len(recvs), lane, agreed)
 
     def _compile(
         self,
@@ -158,15 +168,24 @@ class CpuTransport(Transport):
         kernel: str | None = None,
         stamp: int = 0,
     ) -> Plan:
-        actions = chain.from_iterable(lowered.rounds)
-        posted = signature if len(self._local) == self.size else None  # the engine sees only this host
-        compiled = compile_program(actions, buffers, self.rank, self._seats, lane, kernel, stamp, posted)
-        return Plan(compiled, lane, signature, lowered.scratch_bytes, lowered.bytes_sent)
+        actions, check = list(chain.from_iterable(lowered.rounds)), [] if signature is None else self._check()
+        program = compile_program(
+            actions, buffers, self.rank, self._seats, lane, kernel, stamp, signature, check
+        )
+        self._reach(lane, {a.peer for a in (*check, *actions) if a.target is None and a.peer is not None})
+        return Plan(program, lowered.scratch_bytes, lowered.bytes_sent)
+
+    def _check(self) -> list[Action]:
+        """What gathers all ranks' signatures. On one host the engine has a quicker way."""
+        return []
+
+    def _reach(self, lane: int, ranks: Iterable[int]) -> None:
+        """Get ready to send to these ranks."""
 
     def _launch(
         self, plan: Plan, buffers: list[Tensor | None], finish: Finish, async_op: bool
     ) -> Work | None:
-        group, program = self._group, plan.compiled.program
+        group, program = self._group, plan.program
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in buffers]
         self.bytes_sent += plan.bytes_sent
         if async_op:
@@ -185,13 +204,13 @@ class CpuTransport(Transport):
 
     def _error(self, outcome: bytes | bool, group: _lib.Group | None = None) -> CommError:
         if isinstance(outcome, bytes):
-            return CommError(disagreement(outcome, map(self.members.name, self._local)))
+            return CommError(disagreement(outcome, map(self.members.name, range(self.size))))
         return self.members.error(self._failure(group or self._group) or Failure(ABORTED, self.rank))
 
     def _failure(self, group: _lib.Group) -> Failure | None:
         cause, culprit = group.failure()
-        if cause & _BY_RANK:
-            return Failure(cause ^ _BY_RANK, culprit >> 16, culprit & 0xFFFF)
+        if cause & BY_RANK:
+            return Failure(cause ^ BY_RANK, culprit >> 16, culprit & 0xFFFF)
         if cause == OUT_OF_STEP:
             return Failure(cause, self._local[culprit >> 16], self._local[culprit & 0xFFFF])
         return Failure(cause, self._local[culprit]) if cause else None

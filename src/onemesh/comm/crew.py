@@ -48,7 +48,7 @@ def _run_launched(job: Job[Result], device_type: str) -> Result | None:
         endpoint = meet(dist.PrefixStore("crew", store), rank, tuple(range(size)))
     except CommError as error:
         raise WorkerError(str(error)) from error
-    watchdog = Watchdog(endpoint, None)
+    watchdog = Watchdog(endpoint)
     try:
         result = job(endpoint, size, _device(device_type, int(os.environ.get("LOCAL_RANK", 0))))
         endpoint.group(tuple(range(size))).barrier()

@@ -14,7 +14,6 @@ from onemesh.comm.address import Address, host_name, machine_id
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU, CpuTransport
 from onemesh.comm.failure import LOST, Failure
-from onemesh.comm.gloo_link import gloo_device
 from onemesh.comm.mailbox import Mailbox
 from onemesh.comm.network import Network
 from onemesh.comm.planner import Planner, complete
@@ -49,7 +48,6 @@ class Endpoint:
         self._settings = complete(topology, calibration)
         self._noun = noun
         self._mailbox = None if bind is None else Mailbox(bind)
-        self._gloo_device: Any = None
         self._segments = SegmentServer()
         reach = () if self._mailbox is None else (self._mailbox.address, self._mailbox.secret)
         rack = os.environ.get("RACK_ID") or None
@@ -126,7 +124,8 @@ class Endpoint:
     def close(self, patience: float = 0.0) -> None:
         """Drop all groups, giving what was sent up to `patience` seconds to reach members that are behind."""
         deadline = time.monotonic() + patience
-        self._segments.linger(0.0 if self._lost else patience)
+        unused = {_digest(*key) for key, (_, transport) in self._groups.items() if not transport.bytes_sent}
+        self._segments.linger(0.0 if self._lost else patience, unused)
         for communicator, _ in list(self._groups.values()):
             self.drop(communicator, max(0.0, deadline - time.monotonic()))
         self._segments.close()
@@ -147,7 +146,7 @@ class Endpoint:
         members = Members(workers, workers.index(self.worker_id), self._noun)
         addresses = [self._peers[worker] for worker in workers]
         planner = Planner(members.rank, addresses, self._settings)
-        key = hashlib.sha256(repr((workers, device.type, tag, checked)).encode()).digest()
+        key = _digest(workers, device, tag, checked)
         if device.type == "cpu":
             return self._connect_cpu(members, addresses, planner, key, checked)
         from onemesh.comm.nccl import connect_cuda
@@ -172,11 +171,10 @@ class Endpoint:
         crowded = sum(peer.machine == own.machine for peer in self._peers.values()) > _cores()
         if len(local) == len(addresses) or self._mailbox is None:
             return CpuTransport(members, planner, checked, local, segment, crowded)
-        self._gloo_device = self._gloo_device or gloo_device(self._mailbox.address[0])
         self._times_made[key] += 1
         box = hashlib.sha256(b"%s%d" % (key, self._times_made[key])).digest()
-        network = Network(self._mailbox, self._gloo_device, box, addresses, members.rank)
-        return SpanningTransport(members, planner, checked, local, segment, True, network)
+        network = Network(self._mailbox, box, addresses, members.rank)
+        return SpanningTransport(members, planner, checked, local, segment, network)
 
     def _segment(self, workers: tuple[int, ...], first: int, key: bytes, seats: int) -> int:
         if first == self.worker_id:
@@ -190,6 +188,11 @@ class Endpoint:
         if self._lost.isdisjoint(workers):
             self.mark_lost(first)
         return os.memfd_create("onemesh")  # the group is born failed
+
+
+def _digest(workers: tuple[int, ...], device: torch.device, tag: Hashable, checked: bool) -> bytes:
+    """A group's name, the same on all its members."""
+    return hashlib.sha256(repr((workers, device.type, tag, checked)).encode()).digest()
 
 
 def _cores() -> int:

@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+from onemesh.native import _lib
+
 # Why a group failed. native/engine.h has the first three too.
-ABORTED, LOST, OUT_OF_STEP, TIMED_OUT = 1, 2, 3, 4
+ABORTED, LOST, OUT_OF_STEP, TIMED_OUT, CLOSED = range(1, 6)
+BY_RANK = 8  # marks a cause in the engine that names ranks, not seats
 
 
 class CommError(RuntimeError):
@@ -14,3 +17,7 @@ class Failure(NamedTuple):
     cause: int
     rank: int
     other: int = 0  # who expected something else of `rank`, or waited for it
+
+
+def fail(group: _lib.Group, failure: Failure) -> None:
+    group.fail(failure.cause | BY_RANK, failure.rank << 16 | failure.other)

@@ -1,76 +1,118 @@
-"""Short notes between hosts: the addresses that Gloo needs to connect, and word of a failed group."""
+"""A process's one TCP port. Other hosts open their streams through it, and bring word of failed groups."""
 
 import hmac
+import resource
 import secrets
+import select
 import selectors
 import socket
 import struct
 import threading
+import time
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from onemesh.comm.address import Address
+from onemesh.comm.forks import kept_from_children
 
-FAILURE = b"failure"
-_HEADER = struct.Struct("!32s32sHH")  # the receiver's secret, the box, and the lengths of name and value
-_CONNECT_SECONDS = 60
-_POLL_SECONDS = 0.2
+FAILURE, STREAM = range(2)
+_NOTE = struct.Struct("!32s32s4I")  # the receiver's secret, the box, the kind, and three numbers
+_CONNECT_SECONDS = 20
+_CLOSED_BOXES_KEPT = 1024
 # A host that vanishes is noticed after about 25 s. Its kernel answers these however busy the process is.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 3, socket.TCP_KEEPCNT: 5}
 
 
+class Note(NamedTuple):
+    kind: int
+    numbers: tuple[int, ...]
+    stream: socket.socket | None  # after a STREAM note, the connection carries a group's data
+
+
+def packed(to: Address, box: bytes, kind: int, *numbers: int) -> bytes:
+    return _NOTE.pack(to.secret.encode(), box, kind, *numbers, *[0] * (3 - len(numbers)))
+
+
+def dial(to: Address) -> socket.socket:
+    """A socket that has begun to connect. If that fails, its first use does."""
+    if to.mailbox is None:
+        raise ConnectionError(f"{to.host} has no network address")
+    connection = _tuned(socket.socket(socket.AF_INET6 if ":" in to.mailbox[0] else socket.AF_INET))
+    connection.setblocking(False)
+    connection.connect_ex(to.mailbox)
+    return connection
+
+
+def has_event(connection: socket.socket, events: int, seconds: float = 0.0) -> bool:
+    """An error or a hang-up always counts."""
+    poll = select.poll()
+    poll.register(connection, events)
+    return bool(poll.poll(seconds * 1000))
+
+
+def _tuned(connection: socket.socket) -> socket.socket:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _KEEPALIVE.items():
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+    return kept_from_children(connection)
+
+
+def _discard(note: Note) -> None:
+    if note.stream is not None:
+        note.stream.close()
+
+
 class Mailbox:
-    """Has a box of named notes for each group. Notes may come before the group is made here."""
+    """Has a box for each group. Notes may come before the group is made here."""
 
     def __init__(self, bind: str) -> None:
+        with suppress(OSError, ValueError):  # a group takes up to four sockets for each rank on another host
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         family, *_, where = min(
             socket.getaddrinfo(bind, 0, type=socket.SOCK_STREAM), key=lambda found: found[0]
         )
-        self._listener = socket.create_server(where, family=family, backlog=socket.SOMAXCONN)
+        self._listener = kept_from_children(
+            socket.create_server(where, family=family, backlog=socket.SOMAXCONN)
+        )
         self.address: tuple[str, int] = self._listener.getsockname()[:2]
         self.secret = secrets.token_hex(16)
-        self._boxes: dict[bytes, dict[bytes, bytes]] = {}
-        self._on_failure: dict[bytes, Callable[[bytes], None]] = {}
-        self._changed = threading.Condition()
+        self._early: dict[bytes, list[Note]] = {}
+        self._readers: dict[bytes, Callable[[Note], None]] = {}
+        self._closed_boxes: OrderedDict[bytes, None] = OrderedDict()
+        self._lock = threading.Lock()
         self._outgoing: dict[Address, socket.socket] = {}
         self._sending: dict[Address, threading.RLock] = {}
         threading.Thread(target=self._serve, name="onemesh-mailbox", daemon=True).start()
 
-    def post(self, to: Address, box: bytes, name: bytes, value: bytes) -> None:
+    def post(self, to: Address, note: bytes) -> None:
         """Raises OSError if the other process is gone."""
         with self._sending.setdefault(to, threading.RLock()):
-            self._connection(to).sendall(
-                _HEADER.pack(to.secret.encode(), box, len(name), len(value)) + name + value
-            )
+            self._connection(to).sendall(note)
 
     def reachable(self, to: Address) -> bool:
         try:
-            connection = self._connection(to)
-            with selectors.PollSelector() as selector:
-                selector.register(connection, selectors.EVENT_READ)
-                return not selector.select(0)  # nothing is ever sent back but the connection's end
-        except OSError:
+            # Nothing is ever sent back but the connection's end.
+            return not has_event(self._connection(to), select.POLLIN)
+        except (OSError, ValueError):
             return False
 
-    def read(self, box: bytes, name: bytes, give_up: Callable[[], bool]) -> bytes | None:
-        while True:
-            with self._changed:
-                if self._changed.wait_for(lambda: name in self._boxes.get(box, ()), _POLL_SECONDS):
-                    return self._boxes[box][name]
-            if give_up():
-                return None
-
-    def open_box(self, box: bytes, on_failure: Callable[[bytes], None]) -> None:
-        with self._changed:
-            self._on_failure[box] = on_failure
-            early = self._boxes.get(box, {}).get(FAILURE)
-        if early is not None:
-            on_failure(early)
+    def open_box(self, box: bytes, read: Callable[[Note], None]) -> None:
+        with self._lock:
+            self._readers[box] = read
+            early = self._early.pop(box, [])
+        for note in early:
+            read(note)
 
     def close_box(self, box: bytes) -> None:
-        with self._changed:
-            self._on_failure.pop(box, None)
-            self._boxes.pop(box, None)
+        with self._lock:
+            del self._readers[box]
+            self._closed_boxes[box] = None
+            if len(self._closed_boxes) > _CLOSED_BOXES_KEPT:
+                self._closed_boxes.popitem(last=False)
 
     def close(self) -> None:
         with suppress(OSError):
@@ -81,13 +123,11 @@ class Mailbox:
     def _connection(self, to: Address) -> socket.socket:
         with self._sending.setdefault(to, threading.RLock()):
             if to not in self._outgoing:
-                if to.mailbox is None:
-                    raise ConnectionError(f"{to.host} has no network address")
-                connection = socket.create_connection(to.mailbox, _CONNECT_SECONDS)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                for option, value in _KEEPALIVE.items():
-                    connection.setsockopt(socket.IPPROTO_TCP, option, value)
+                connection = dial(to)
+                if not has_event(connection, select.POLLOUT, _CONNECT_SECONDS) or has_event(connection, 0):
+                    connection.close()
+                    raise ConnectionError(f"{to.host} cannot be reached")
+                connection.settimeout(_CONNECT_SECONDS)
                 self._outgoing[to] = connection
             return self._outgoing[to]
 
@@ -98,39 +138,40 @@ class Mailbox:
                 pass
             for key in list(selector.get_map().values()):
                 key.fileobj.close()  # type: ignore[union-attr]
+        while self._early:
+            for note in self._early.popitem()[1]:
+                _discard(note)
 
     def _handle(self, selector: selectors.BaseSelector, key: selectors.SelectorKey) -> bool:
         if key.fileobj is self._listener:
             try:
-                selector.register(self._listener.accept()[0], selectors.EVENT_READ, bytearray())
+                selector.register(_tuned(self._listener.accept()[0]), selectors.EVENT_READ, bytearray())
             except OSError:
+                time.sleep(0.01)  # out of descriptors, perhaps
                 return bool(self._listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
             return True
         connection: socket.socket = key.fileobj  # type: ignore[assignment]
-        received = b""
+        pending, received = key.data, b""
         with suppress(OSError):
-            received = connection.recv(1 << 16)
-        key.data.extend(received)
-        if not received or not self._file(key.data):
+            received = connection.recv(_NOTE.size - len(pending))  # what follows may be the engine's
+        pending.extend(received)
+        if received and len(pending) < _NOTE.size:
+            return True
+        secret, box, kind, *numbers = _NOTE.unpack(pending.ljust(_NOTE.size))
+        pending.clear()
+        trusted = bool(received) and hmac.compare_digest(secret, self.secret.encode())
+        if kind == STREAM or not trusted:
             selector.unregister(connection)
+        if trusted:
+            self._file(box, Note(kind, tuple(numbers), connection if kind == STREAM else None))
+        else:
             connection.close()
         return True
 
-    def _file(self, pending: bytearray) -> bool:
-        """Take the whole notes out of `pending`. False if the sender does not know the secret."""
-        while len(pending) >= _HEADER.size:
-            secret, box, name_bytes, value_bytes = _HEADER.unpack_from(pending)
-            if not hmac.compare_digest(secret, self.secret.encode()):
-                return False
-            middle = _HEADER.size + name_bytes
-            if len(pending) < middle + value_bytes:
-                break
-            name, value = bytes(pending[_HEADER.size : middle]), bytes(pending[middle : middle + value_bytes])
-            del pending[: middle + value_bytes]
-            with self._changed:
-                self._boxes.setdefault(box, {})[name] = value
-                self._changed.notify_all()
-                on_failure = self._on_failure.get(box)
-            if name == FAILURE and on_failure is not None:
-                on_failure(value)
-        return True
+    def _file(self, box: bytes, note: Note) -> None:
+        with self._lock:
+            read = _discard if box in self._closed_boxes else self._readers.get(box)
+            if read is None:
+                self._early.setdefault(box, []).append(note)
+                return
+        read(note)

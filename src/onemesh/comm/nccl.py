@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import lru_cache, partial
 from typing import Any
 
@@ -21,15 +22,15 @@ from torch import Tensor
 from onemesh.comm.address import Address
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU, CpuTransport
-from onemesh.comm.failure import LOST, CommError, Failure
-from onemesh.comm.gloo_link import FOR_EVER
-from onemesh.comm.nccl_calls import as_bytes, library_call, run_rounds
+from onemesh.comm.failure import LOST, OUT_OF_STEP, CommError, Failure
+from onemesh.comm.nccl_calls import as_bytes, library_call, library_has, run_rounds
 from onemesh.comm.request import Request
 from onemesh.comm.transport import Finish, Transfers, Transport
 from onemesh.comm.work import Work
 from onemesh.torch_private import grouped_transfers, nccl_group
 
 _POLL_SECONDS = 0.2
+FOR_EVER = timedelta(days=365)  # a peer may compute for hours; liveness is watched elsewhere
 
 
 def share_card(worker_id: int) -> None:
@@ -62,7 +63,9 @@ class NcclTransport(Transport):
         self._addresses, self._make_group = addresses, make_group
         self._runtime = torch.get_device_module(device)
         self._stream = self._runtime.Stream(device) if device.type == "cuda" else self._runtime.Stream()
-        self._groups: dict[int | None, Any] = {}  # None: all members; otherwise this rank and that one
+        self._groups: dict[tuple[int, ...], Any] = {}  # by their members: all, in some order, or a pair
+        self._everyone = tuple(range(self.size))
+        self._ring = tuple(self.planner.ring())
         self._flights: deque[_Flight] = deque()
         self._calls_ended = 0
         self._lock = threading.Lock()
@@ -85,12 +88,15 @@ class NcclTransport(Transport):
         self.bytes_sent += lowered.bytes_sent
 
         def enqueue() -> None:
-            group = self._group(None) if self.size > 1 and request.count else None
-            work = None if group is None else library_call(group, request, whole, part)
-            if work is None:
+            alone = self.size == 1 or not request.count
+            if alone or whole is None or not library_has(request, dtype):
+                group = None if alone else self._group(self._everyone)
                 run_rounds(group, self.device, lowered, whole, part, dtype, request.op)
-            else:
-                work.wait()
+                return
+            # NCCL's rings and trees follow rank order. Only blocks that lie in rank order tie our hands.
+            order = self._everyone if request.counts else self._ring
+            root = order.index(request.root or 0)
+            library_call(self._group(order), request._replace(root=root), whole, part).wait()
 
         return self._launch(enqueue, _Flight(range(self.size), (whole, part, finish)), finish, async_op)
 
@@ -98,7 +104,8 @@ class NcclTransport(Transport):
         self, sends: Transfers, recvs: Transfers, collective: bool, finish: Finish, async_op: bool
     ) -> Work | None:
         if collective and self.checked:
-            self._side.agree(Request("all_to_all"))
+            self._side.agree(Request("all_to_all", sends[0][1].dtype))
+            self._compare_sizes(sends, recvs)
         transfers = [
             (sending, peer, as_bytes(tensor))
             for sending, side in ((True, sends), (False, recvs))
@@ -113,12 +120,15 @@ class NcclTransport(Transport):
                 *([t for peer, t in side if peer == self.rank] for side in (sends, recvs))
             ):
                 as_bytes(target).copy_(as_bytes(source))
-            if self.size > 1 and (collective or None in self._groups):
-                batches = [(self._group(None), transfers)]
+            if self.size > 1 and (collective or self._everyone in self._groups):
+                batches = [(self._group(self._everyone), transfers)]
             else:
                 # Connecting the whole group needs members that may never call. Pairs connect in one order.
                 batches = [
-                    (self._group(peer), [(s, int(peer > self.rank), t) for s, p, t in transfers if p == peer])
+                    (
+                        self._group(tuple(sorted((self.rank, peer)))),
+                        [(s, int(peer > self.rank), t) for s, p, t in transfers if p == peer],
+                    )
                     for peer in peers
                 ]
             for work in [
@@ -146,7 +156,7 @@ class NcclTransport(Transport):
             while self._oldest() is not None and self._side.failure() is None:
                 self._closed.wait(0.01)
             self._closed.set()
-            self._abort_groups()
+            self._end_groups()
             self._side.close(patience)
 
         thread = threading.Thread(target=release, name="onemesh-nccl", daemon=True)
@@ -159,12 +169,12 @@ class NcclTransport(Transport):
     def _launch(
         self, enqueue: Callable[[], None], flight: _Flight, finish: Finish, async_op: bool
     ) -> Work | None:
-        event = self._runtime.Event()
+        event, caller = self._runtime.Event(), self._current()
         if self._side.failure() is None:
             self._oldest()
             with self._lock:
                 self._flights.append(flight)
-            self._stream.wait_stream(self._current())
+            self._stream.wait_stream(caller)
             try:
                 with self._runtime.stream(self._stream), torch.no_grad():
                     enqueue()
@@ -183,9 +193,11 @@ class NcclTransport(Transport):
             event.wait(self._current())
             if (failure := self._side.failure()) is not None:
                 raise self.members.error(failure)
-            flight.keep = None
+            if self._current() == caller:  # freed memory goes back to the stream that it came from
+                flight.keep = None
 
-        return Work(event.query, wait) if async_op else wait()  # type: ignore[func-returns-value]
+        gpu = self.device if self.device.type == "cuda" else None
+        return Work(event.query, wait, gpu=gpu) if async_op else wait()  # type: ignore[func-returns-value]
 
     def _oldest(self) -> _Flight | None:
         with self._lock:
@@ -197,21 +209,28 @@ class NcclTransport(Transport):
     def _watch(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):
             if self._side.failure() is not None:
-                self._abort_groups()  # ends the kernels that wait for a peer
+                self._end_groups()  # ends the kernels that wait for a peer
 
-    def _abort_groups(self) -> None:
+    def _end_groups(self) -> None:
+        """An abort would also drop what a finished kernel has left for NCCL's own threads to send."""
         with suppress(KeyError):
             while True:
-                self._groups.popitem()[1].abort()
+                group = self._groups.popitem()[1]
+                (group.shutdown if self._side.failure() is None else group.abort)()
 
-    def _group(self, peer: int | None) -> Any:
-        if peer not in self._groups:
-            self._groups[peer] = self._connect(
-                list(range(self.size)) if peer is None else sorted((self.rank, peer)), peer
-            )
-        return self._groups[peer]
+    def _compare_sizes(self, sends: Transfers, recvs: Transfers) -> None:
+        """NCCL would hang on a message of the wrong size, or cut it short."""
+        own = torch.tensor([[t.nbytes for _, t in side] for side in (sends, recvs)], device=CPU)
+        self._talk.all_gather(table := own.repeat(self.size, 1, 1), own)
+        if odd := (table[:, 0] != table[:, 1].t()).nonzero().tolist():
+            raise self.members.error(Failure(OUT_OF_STEP, *odd[0]))
 
-    def _connect(self, ranks: list[int], peer: int | None) -> Any:
+    def _group(self, ranks: tuple[int, ...]) -> Any:
+        if (group := self._groups.get(ranks)) is None:
+            group = self._groups[ranks] = self._connect(ranks)
+        return group
+
+    def _connect(self, ranks: tuple[int, ...]) -> Any:
         first = self._addresses[ranks[0]]
         local = all(self._addresses[rank].machine == first.machine for rank in ranks)
         host = "127.0.0.1" if local or first.mailbox is None else first.mailbox[0]
@@ -225,10 +244,11 @@ class NcclTransport(Transport):
             store = serve(host, port, master_listen_fd=listener.detach())
         own = torch.tensor([port, *_card(self.device)], device=CPU)
         table = own.repeat(len(ranks), 1)
-        if peer is None:
+        if len(ranks) > 2:
             self._talk.all_gather(table, own)
         else:
-            self._talk.exchange([(peer, own)], [(peer, table[ranks.index(peer)])])
+            peer = sum(ranks) - self.rank
+            self._talk.exchange([(peer, own)], [(peer, table[0])])
         cards = [tuple(row[1:]) for row in table.tolist()]
         if self.device.type == "cuda" and len(set(cards)) < len(cards):
             share_card(self.members.workers[self.rank])
@@ -236,7 +256,7 @@ class NcclTransport(Transport):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         # By default torch ends this process when a peer fails.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-        store = store or dist.TCPStore(host, int(table[0, 0]))
+        store = store or dist.TCPStore(host, int(table[:, 0].max()))
         return self._make_group(store, ranks.index(self.rank), len(ranks), self.device, FOR_EVER)
 
 

@@ -31,25 +31,24 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def library_call(group: Any, request: Request, whole: Tensor | None, part: Tensor | None) -> Any:
-    """Start the library's collective; or None if it has none that gives torch's result, or ours is wanted."""
+def library_has(request: Request, dtype: torch.dtype) -> bool:
+    """Whether the library has a collective that gives torch's result, and ours is not asked for."""
+    if request.algorithm or request.collective in ("gather", "scatter") or len(set(request.counts or ())) > 1:
+        return False
+    if request.op in ("sum", "mean"):
+        return (dtype.to_real() if dtype.is_complex else dtype) in _FLOATS + _INTEGERS
+    if request.op in ("min", "max"):
+        return dtype in _INTEGERS  # NCCL's drop a NaN, where torch's keep it
+    return request.op is None or (request.op == "product" and dtype in _FLOATS + _INTEGERS)
+
+
+def library_call(group: Any, request: Request, whole: Tensor, part: Tensor | None) -> Any:
     name, op = request.collective, "sum" if request.op == "mean" else request.op
-    if (
-        request.algorithm
-        or name in ("gather", "scatter")
-        or len(set(request.counts or ())) > 1
-        or whole is None
-    ):
-        return None
     if name == "broadcast":
         return group.broadcast(as_bytes(whole), request.root)
     if name == "all_gather" and part is not None:
         return flat_collective(group, name)(as_bytes(whole), as_bytes(part))
-    dtype = whole.dtype.to_real() if whole.is_complex() and op == "sum" else whole.dtype
-    # NCCL's min and max drop a NaN, where torch's keep it.
-    usable = _FLOATS + _INTEGERS if op in ("sum", "product") else _INTEGERS if op in ("min", "max") else ()
-    if dtype not in usable:
-        return None
+    dtype = whole.dtype.to_real() if whole.is_complex() else whole.dtype
     reduce_op, data = getattr(dist.ReduceOp, str(op).upper()), as_bytes(whole).view(dtype)
     if name == "all_reduce":
         return group.allreduce(data, reduce_op)
@@ -83,7 +82,7 @@ def run_rounds(
             elif source is not None and target is not None:
                 # A copy that comes after a receive may read what that brings.
                 if any(not sending for sending, _, _ in transfers):
-                    afterwards.append((at(target, size), at(source, size), None))
+                    afterwards.append((at(target, size), [at(source, size)]))
                 else:
                     at(target, size).copy_(at(source, size))
             elif target is not None:
@@ -91,21 +90,23 @@ def run_rounds(
                 incoming = scratch.new_empty(size) if staged else at(target, size)
                 transfers.append((False, peer, incoming))
                 if staged:
-                    afterwards.append((at(target, size), incoming, operand and at(operand, size)))
+                    operands = [incoming] if operand is None else [incoming, at(operand, size)]
+                    # The lower rank's goes first, so two ranks that reduce the same pair get the same bits.
+                    afterwards.append((at(target, size), operands[:: 1 if peer < group.rank() else -1]))
         for work in grouped_transfers(group, device, transfers) if transfers else ():
             work.wait()
-        for out, incoming, own in afterwards:
-            if own is None:
-                out.copy_(incoming)
+        for out, operands in afterwards:
+            if len(operands) == 1:
+                out.copy_(operands[0])
             else:
-                _combine(str(op), dtype, out, own, incoming)
+                _combine(str(op), dtype, out, *operands)
 
 
-def _combine(op: str, dtype: torch.dtype, out: Tensor, own: Tensor, incoming: Tensor) -> None:
+def _combine(op: str, dtype: torch.dtype, out: Tensor, first: Tensor, second: Tensor) -> None:
     # Torch has no arithmetic on wide unsigned types. Signed ones differ only in their order.
-    out, own, incoming = (tensor.view(_SIGNED.get(dtype, dtype)) for tensor in (out, own, incoming))
+    out, first, second = (tensor.view(_SIGNED.get(dtype, dtype)) for tensor in (out, first, second))
     if dtype in _SIGNED and op in ("min", "max"):
         sign = torch.iinfo(out.dtype).min
-        out.copy_(_COMBINE[op](own ^ sign, incoming ^ sign) ^ sign)
+        out.copy_(_COMBINE[op](first ^ sign, second ^ sign) ^ sign)
     else:
-        _COMBINE[op](own, incoming, out=out)
+        _COMBINE[op](first, second, out=out)

@@ -6,36 +6,21 @@ them slice by slice. That is what overlaps sending with reducing, and shared mem
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, chain
-from typing import NamedTuple
 
 from onemesh.comm.actions import Action, Place
+from onemesh.comm.request import SIGNATURE
 from onemesh.native import _lib
 
 # native/engine.h has the same numbers.
-SEND, RECEIVE, COPY, EXTERNAL = range(4)
+SEND, RECEIVE, COPY, SEND_FAR, RECEIVE_FAR = range(5)
 COLLECTIVE, POINT_TO_POINT = range(2)
 _NOWHERE = Place(-1, 0)
-# Not a transfer: a step that is handed to Python once the first buffer is complete.
-GATE = Action(0, None, Place(0, 0))
-
-
-class Compiled(NamedTuple):
-    program: _lib.Program
-    remote: dict[int, Action]  # by step: the transfers with other hosts
-    staging_bytes: int  # if not 0, the program takes one more buffer, of this size
-
-
-class _Step(NamedTuple):
-    kind: int
-    action: Action
-    queue: tuple[object, ...]
-    incoming_first: bool = False
 
 
 def compile_program(
-    actions: Iterable[Action],
+    actions: Sequence[Action],
     buffers: int,
     rank: int,
     seats: Mapping[int, int],
@@ -43,50 +28,47 @@ def compile_program(
     kernel: str | None = None,
     stamp: int = 0,
     signature: bytes | None = None,
-) -> Compiled:
-    """`seats` maps the ranks on this host to their places in its shared memory."""
-    steps: list[_Step] = []
-    staging_bytes = 0
-    for action in actions:
-        size, peer, _, target, operand = action
-        # The lower rank's operand goes first, so that two ranks that reduce the same pair get the same bits.
-        first = peer is not None and peer < rank
-        if peer is None and target is None:
-            steps.append(_Step(EXTERNAL, action, (EXTERNAL,)))
-        elif peer is None:
-            steps.append(_Step(COPY, action, (COPY,)))
-        elif peer in seats:
-            kind = SEND if target is None else RECEIVE
-            steps.append(_Step(kind, action, (kind, peer), first))
-        elif operand is None:
-            steps.append(_Step(EXTERNAL, action, (target is None, peer, EXTERNAL)))
-        else:
-            staged = Place(buffers, staging_bytes)
-            staging_bytes += -(-max(size, 1) // 64) * 64
-            steps.append(_Step(EXTERNAL, Action(size, peer, target=staged), (False, peer, EXTERNAL)))
-            steps.append(_Step(COPY, Action(size, None, staged, target, operand), (COPY, peer), first))
+    check: Sequence[Action] = (),
+) -> _lib.Program:
+    """`seats` maps the ranks on this host to their places in its shared memory.
 
-    queues: dict[tuple[object, ...], list[int]] = defaultdict(list)
+    With a `signature`, no data moves unless all ranks have the same. On several hosts `check` gathers them.
+    """
+
+    def in_table(place: Place | None) -> Place | None:
+        return place and Place(buffers, place.offset)
+
+    steps = [*(a._replace(source=in_table(a.source), target=in_table(a.target)) for a in check), *actions]
+    queues: dict[tuple[int, int], list[int]] = defaultdict(list)
     for index, step in enumerate(steps):
-        queues[step.queue].append(index)
-    order = list(chain.from_iterable(queues.values()))
-    position = {index: at for at, index in enumerate(order)}
-    hazards = list(_hazards([step.action for step in steps]))
+        queues[_route(step, seats)].append(index)
+    position = {index: at for at, index in enumerate(chain.from_iterable(queues.values()))}
+    hazards = list(_hazards(steps))
 
     words, needs = array("q"), array("q")
-    for index in order:
-        kind, (size, peer, source, target, operand), _, first = steps[index]
-        first_need = len(needs) // 2
-        for earlier, shift in hazards[index]:
-            needs.extend((position[earlier], shift))
-        words.extend((kind, -1 if peer is None else seats.get(peer, -1), size))
-        words.extend((*(target or _NOWHERE), *(source or _NOWHERE), *(operand or _NOWHERE)))
-        words.extend((first, stamp, first_need, len(needs) // 2))
+    for route, indices in queues.items():
+        for index in indices:
+            size, peer, source, target, operand = steps[index]
+            first_need, guarded = len(needs) // 2, index >= len(check)
+            for earlier, shift in hazards[index]:
+                needs.extend((position[earlier], shift))
+            words.extend((*route, size, *(target or _NOWHERE), *(source or _NOWHERE), *(operand or _NOWHERE)))
+            # The lower rank's operand goes first, so two ranks that reduce the same pair get the same bits.
+            incoming_first = peer is not None and peer < rank
+            words.extend((incoming_first, stamp * guarded, guarded, first_need, len(needs) // 2))
     ends = list(accumulate(map(len, queues.values())))
     bounds = array("q", chain.from_iterable(zip([0, *ends], ends)))
-    program = _lib.Program(words, needs, bounds, buffers + bool(staging_bytes), lane, kernel, signature)
-    remote = {position[i]: step.action for i, step in enumerate(steps) if step.kind == EXTERNAL}
-    return Compiled(program, remote, staging_bytes)
+    table_bytes = max((p.offset + a.size for a in check for p in (a.source, a.target) if p), default=0)
+    return _lib.Program(words, needs, bounds, buffers, lane, kernel, signature, table_bytes // SIGNATURE.size)
+
+
+def _route(action: Action, seats: Mapping[int, int]) -> tuple[int, int]:
+    """The kind of step, and its peer: a seat on this host, or a rank on another."""
+    if action.peer is None:
+        return COPY, -1
+    if action.peer in seats:
+        return SEND if action.target is None else RECEIVE, seats[action.peer]
+    return SEND_FAR if action.target is None else RECEIVE_FAR, action.peer
 
 
 def _hazards(actions: list[Action]) -> Iterator[set[tuple[int, int]]]:

@@ -51,7 +51,12 @@ def meet(store: dist.Store, rank: int, ranks: tuple[int, ...]) -> Endpoint:
         made.append(Endpoint(ranks[rank], bind=_bind(places, rank), noun="rank"))
         return asdict(made[0].address)
 
-    addresses = swap_outcome("address", open_endpoint)
+    try:
+        addresses = swap_outcome("address", open_endpoint)
+    except BaseException:
+        for endpoint in made:
+            endpoint.close()
+        raise
     for fields in addresses:
         fields["mailbox"] = fields["mailbox"] and tuple(fields["mailbox"])
     made[0].add_peers({other: Address(**fields) for other, fields in zip(ranks, addresses)})

@@ -55,7 +55,8 @@ class Request(NamedTuple):
 def _describe(words: tuple[int, ...]) -> str:
     collective, dtype, count, op, root, split, algorithm = words
     name = COLLECTIVES[collective]
-    details = [] if name in ("barrier", "all_to_all") else [f"size {count}", _DTYPE_NAMES.get(dtype, "?")]
+    details = [f"size {count}"] * (name not in ("barrier", "all_to_all"))
+    details += [_DTYPE_NAMES.get(dtype, "?")] * (name != "barrier")
     details += [OPS[op]] * (op >= 0) + [f"root {root}"] * (root >= 0)
     details += [f"uneven split {split:08x}"] * bool(split) + [f"algorithm {algorithm:08x}"] * bool(algorithm)
     return f"{name}({', '.join(details)})"

@@ -11,25 +11,15 @@ import secrets
 import socket
 import struct
 import threading
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
 from dataclasses import dataclass
+
+from onemesh.comm.forks import kept_from_children
 
 _REQUEST = struct.Struct("32sqq")  # the group's key, who asks, and how many members this host has
 _CREDENTIALS = struct.Struct("iII")
 _POLL_SECONDS = 0.1
-_listeners: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-
-
-def _close_listeners() -> None:
-    """A forked child, such as a data loader, must not keep its dead parent looking alive."""
-    for listener in list(_listeners):
-        if listener.fileno() >= 0:
-            os.close(listener.detach())
-
-
-os.register_at_fork(after_in_child=_close_listeners)
 
 
 @dataclass
@@ -49,10 +39,9 @@ class SegmentServer:
         self.name = f"\0onemesh-{secrets.token_hex(12)}"
         self._segments: dict[bytes, list[_Segment]] = {}  # several, if a group is dropped and made anew
         self._changed = threading.Condition()
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener = kept_from_children(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         self._listener.bind(self.name)
         self._listener.listen(socket.SOMAXCONN)
-        _listeners.add(self._listener)
         threading.Thread(target=self._serve, name="onemesh-segments", daemon=True).start()
 
     def take(self, key: bytes, worker: int, members: int) -> int:
@@ -70,10 +59,10 @@ class SegmentServer:
                 del self._segments[key]
             return segment.fd
 
-    def linger(self, seconds: float) -> None:
+    def linger(self, seconds: float, unused: Set[bytes]) -> None:
         """Give members that are behind the time to fetch what this process has already sent them."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._segments, seconds)
+            self._changed.wait_for(lambda: self._segments.keys() <= unused, seconds)
 
     def close(self) -> None:
         with suppress(OSError):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from onemesh.comm.failure import ABORTED, LOST, TIMED_OUT, CommError, Failure
+from onemesh.comm.failure import ABORTED, CLOSED, LOST, TIMED_OUT, CommError, Failure
 from onemesh.comm.planner import Planner
 from onemesh.comm.request import Request
 from onemesh.comm.work import Work
@@ -29,6 +29,8 @@ class Members:
         cause, culprit, other = failure.cause, self.name(failure.rank), self.name(failure.other)
         if cause == ABORTED:
             return CommError(f"The group was aborted by {culprit}.")
+        if cause == CLOSED:
+            return CommError("The group has been closed.")
         if cause == LOST:
             return CommError(f"The group lost {culprit}: it ended, or cannot be reached.")
         if cause == TIMED_OUT:
@@ -83,6 +85,9 @@ class Transport(ABC):
     @abstractmethod
     def close(self, patience: float = 0.0) -> None:
         """Release the group without disturbing members that are still finishing."""
+
+    def has_message(self, rank: int) -> bool:
+        raise ValueError(f"A group on {self.device} cannot tell whether a message has come.")
 
     def suspects(self) -> Sequence[int]:
         """The ranks whose death would leave a call waiting, unnoticed."""

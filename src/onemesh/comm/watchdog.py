@@ -1,5 +1,6 @@
 """Notices dead members where no controller does: under torch.distributed."""
 
+import math
 import threading
 import time
 
@@ -11,9 +12,9 @@ _TICK_SECONDS = 0.25
 
 
 class Watchdog:
-    """Looks only at groups whose oldest call has stood still. `timeout` is how long one may, or None."""
+    """Looks only at groups whose oldest call has stood still. `timeout` is how long one may."""
 
-    def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
+    def __init__(self, endpoint: Endpoint, timeout: float = math.inf) -> None:
         self.timeout = timeout
         self._endpoint = endpoint
         self._stalled: dict[Transport, tuple[int, float]] = {}
@@ -40,5 +41,5 @@ class Watchdog:
         for rank in transport.suspects():
             if not self._endpoint.is_alive(transport.members.workers[rank]):
                 transport.depart(rank)
-        if self.timeout is not None and time.monotonic() - before[1] > self.timeout:
+        if time.monotonic() - before[1] > self.timeout:
             transport.fail(Failure(TIMED_OUT, transport.rank if awaited is None else awaited, transport.rank))

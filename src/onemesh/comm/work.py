@@ -2,22 +2,35 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
 
 from onemesh.comm.failure import CommError
 
 
 class Work:
-    """Leave the call's tensors alone until `wait` has returned, or `done` has said True."""
+    """Leave the call's tensors alone until `wait` has returned, or `done` has said True.
 
-    __slots__ = ("_error", "_finish", "_lock", "_poll", "_wait")
+    On a `gpu`, to wait is to order the current stream behind the call.
+    """
+
+    __slots__ = ("_error", "_event", "_finish", "_lock", "_poll", "_wait", "gpu")
 
     def __init__(
-        self, poll: Callable[[], bool], wait: Callable[[], None], finish: Callable[[], None] | None = None
+        self,
+        poll: Callable[[], bool],
+        wait: Callable[[], None],
+        finish: Callable[[], None] | None = None,
+        gpu: torch.device | None = None,
     ) -> None:
+        self.gpu = gpu
         self._poll: Callable[[], bool] | None = poll
         self._wait: Callable[[], None] | None = wait
         self._finish = finish
         self._error: CommError | None = None
+        self._event: Any = None
         self._lock = threading.Lock()
 
     def wait(self) -> None:
@@ -31,6 +44,10 @@ class Work:
                 except CommError as error:
                     self._error = error
                 self._poll = self._wait = self._finish = None  # they hold the tensors
+                if self.gpu is not None:
+                    self._event = torch.cuda.current_stream(self.gpu).record_event()
+            elif self._event is not None:  # the first wait may have been another stream's
+                torch.cuda.current_stream(self.gpu).wait_event(self._event)
         if self._error is not None:
             raise self._error
 
@@ -39,8 +56,6 @@ class Work:
         poll = self._poll
         if poll is not None and not poll():
             return False
-        try:
+        with suppress(CommError):
             self.wait()
-        except CommError:
-            return True
         return True

@@ -26,7 +26,7 @@ static size_t control_bytes(size_t size) {
 size_t engine_bytes(int size, size_t ring_bytes) { return control_bytes(size) + ring_bytes * LANES * size * size; }
 
 int engine_open(struct engine *e, int fd, int seat, int size, size_t ring_bytes, int64_t spin_ns) {
-    *e = (struct engine){.seat = seat, .size = size, .ring_bytes = ring_bytes, .spin_ns = spin_ns};
+    *e = (struct engine){.seat = seat, .size = size, .ring_bytes = ring_bytes, .spin_ns = spin_ns, .epoll = -1, .stop = -1};
     e->mapped = engine_bytes(size, ring_bytes);
     if (ftruncate(fd, e->mapped)) return errno;
     char *memory = mmap(NULL, e->mapped, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
@@ -38,7 +38,7 @@ int engine_open(struct engine *e, int fd, int seat, int size, size_t ring_bytes,
     e->last = &e->first;
     pthread_mutex_init(&e->lock, NULL);
     pthread_cond_init(&e->work, NULL);
-    pthread_cond_init(&e->handed, NULL);
+    pthread_cond_init(&e->news, NULL);
     e->ends = calloc(LANES * 2 * size, sizeof *e->ends);
     e->gone = calloc(size, sizeof *e->gone);
     return e->ends && e->gone ? 0 : ENOMEM;
@@ -73,6 +73,18 @@ static inline void relax(void) {
 #endif
 }
 
+void enter(struct engine *e) {
+    if (!pthread_mutex_trylock(&e->lock)) return;
+    e->entering++;
+    pthread_mutex_lock(&e->lock);
+    e->entering--;
+}
+
+/* The lock is not fair: without this, starting a call would wait for those in flight to stall. */
+void give_way(struct engine *e) {
+    for (int tries = 0; e->entering && tries < 64; tries++) sched_yield();
+}
+
 /* Whether there is more to do for a waiter on `call`, or with none for the thread. */
 static bool wanted(struct engine *e, struct call *call) {
     return call ? call->state == RUNNING : e->first && !e->waiters && !e->closing;
@@ -95,6 +107,7 @@ static void drive(struct engine *e, struct call *call, int64_t spin_ns) {
             pthread_mutex_unlock(&e->lock);
             if (idle > POLITE_NS) sched_yield();
             else if (!moved) relax();
+            give_way(e);
         } else {
             uint32_t bell = atomic_load(&own->bell);
             atomic_store(&own->sleepers, 1);
@@ -122,30 +135,36 @@ static void *progress(void *argument) {
     return NULL;
 }
 
-static int start_thread(struct engine *e) {
+int start_thread(struct engine *e, pthread_t *thread, void *(*run)(void *), const char *name) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&e->thread, NULL, progress, e);
+    int error = pthread_create(thread, NULL, run, e);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if ((e->has_thread = !error)) pthread_setname_np(e->thread, "onemesh-comm");
+    if (!error) pthread_setname_np(*thread, name);
     return error;
 }
 
-size_t call_bytes(const struct program *p) { return (p->buffer_count + p->step_count + p->queue_count + 1) * 8; }
+size_t call_bytes(const struct program *p) {
+    return (p->buffer_count + 1 + p->step_count + p->queue_count + p->table_rows * SIGNATURE_WORDS) * 8;
+}
 
 void call_init(struct call *call, const struct program *p, void *memory) {
     *call = (struct call){.program = p, .buffers = memory, .left = p->step_count, .agreed = !p->checked};
-    call->done = (int64_t *)memory + p->buffer_count;
+    call->done = (int64_t *)memory + p->buffer_count + 1;
     call->cursors = call->done + p->step_count;
     for (int64_t i = 0; i < p->step_count; i++) call->done[i] = -1;
     for (int64_t q = 0; q < p->queue_count; q++) call->cursors[q] = p->queues[q].first;
+    int64_t *table = call->cursors + p->queue_count;
+    call->buffers[p->buffer_count] = (char *)table;
+    for (int64_t r = 0; r < p->table_rows; r++) memcpy(table + r * SIGNATURE_WORDS, p->signature, sizeof p->signature);
 }
 
 int engine_start(struct engine *e, struct call *call, bool background) {
-    pthread_mutex_lock(&e->lock);
-    int error = background && !e->has_thread ? start_thread(e) : 0;
+    enter(e);
+    int error = background && !e->has_thread ? start_thread(e, &e->thread, progress, "onemesh-comm") : 0;
     if (!error) {
+        e->has_thread |= background;
         *e->last = call;
         e->last = &call->next;
     }
@@ -160,7 +179,7 @@ int engine_start(struct engine *e, struct call *call, bool background) {
 
 void engine_wait(struct engine *e, struct call *call) {
     e->waiters++; /* before the lock: it tells the thread to let go */
-    pthread_mutex_lock(&e->lock);
+    enter(e);
     drive(e, call, e->spin_ns);
     e->waiters--;
     if (e->first && call->state != RUNNING) ring_bell(e, e->seat);
@@ -170,9 +189,9 @@ void engine_wait(struct engine *e, struct call *call) {
 
 void engine_fail(struct engine *e, enum cause cause, uint32_t culprit) {
     record_failure(e, cause, culprit);
-    pthread_mutex_lock(&e->lock);
+    enter(e);
     advance_calls(e);
-    pthread_cond_broadcast(&e->handed);
+    pthread_cond_broadcast(&e->news);
     pthread_mutex_unlock(&e->lock);
 }
 
@@ -181,56 +200,21 @@ void engine_depart(struct engine *e, int seat) {
     ring_bell(e, e->seat);
 }
 
-bool engine_take_external(struct engine *e, struct handout *handout) {
-    pthread_mutex_lock(&e->lock);
-    bool alive;
-    while ((alive = !atomic_load(&e->header->failure) && (e->first || !e->dismissed)) &&
-           e->handouts_taken == e->handouts_made)
-        pthread_cond_wait(&e->handed, &e->lock);
-    if (alive) *handout = e->handouts[e->handouts_taken++];
-    pthread_mutex_unlock(&e->lock);
-    return alive;
-}
-
-void engine_dismiss(struct engine *e) {
-    pthread_mutex_lock(&e->lock);
-    e->dismissed = true;
-    pthread_cond_broadcast(&e->handed);
-    pthread_mutex_unlock(&e->lock);
-}
-
-void engine_finish_external(struct engine *e, struct call *call, int64_t step) {
-    pthread_mutex_lock(&e->lock);
-    if (call->state == RUNNING && call->done[step] < 0) {
-        call->done[step] = call->program->steps[step].bytes;
-        call->left--;
-        advance_calls(e);
-        if (e->first) ring_bell(e, e->seat);
-    }
-    pthread_mutex_unlock(&e->lock);
-}
-
-void engine_skip(struct engine *e, struct call *call) {
-    pthread_mutex_lock(&e->lock);
-    call->left = 0;
-    pthread_mutex_unlock(&e->lock);
-}
-
 static int awaited_seat(const struct engine *e, const struct call *call) {
-    if (!call->agreed) {
+    if (!call->agreed && !call->program->table_rows) {
         for (int seat = 0; seat < e->size; seat++)
             if (e->seats[seat].postings[call->turn & 1].turn != call->turn) return seat;
         return -1;
     }
     for (int64_t q = 0; q < call->program->queue_count; q++) {
-        const struct step *step = &call->program->steps[call->cursors[q]];
-        if (call->cursors[q] < call->program->queues[q].end && step->seat >= 0) return step->seat;
+        const struct step *step = next_step(call, q);
+        if (step && step->kind <= RECEIVE) return step->seat;
     }
     return -1;
 }
 
 bool engine_waiting(struct engine *e, uint64_t *calls_ended, int *seat) {
-    pthread_mutex_lock(&e->lock);
+    enter(e);
     bool waiting = e->first;
     if (waiting) *calls_ended = e->calls_ended, *seat = awaited_seat(e, e->first);
     pthread_mutex_unlock(&e->lock);
@@ -239,15 +223,14 @@ bool engine_waiting(struct engine *e, uint64_t *calls_ended, int *seat) {
 
 void engine_close(struct engine *e) {
     if (!e->header) return;
-    if (e->has_thread) {
-        pthread_mutex_lock(&e->lock);
-        e->closing = true;
-        pthread_cond_signal(&e->work);
-        ring_bell(e, e->seat);
-        pthread_mutex_unlock(&e->lock);
-        pthread_join(e->thread, NULL);
-    }
+    enter(e);
+    e->closing = true;
+    pthread_cond_signal(&e->work);
+    ring_bell(e, e->seat);
+    pthread_mutex_unlock(&e->lock);
+    if (e->has_thread) pthread_join(e->thread, NULL);
+    streams_close(e);
     munmap(e->header, e->mapped);
-    free(e->ends), free((void *)e->gone), free(e->handouts);
+    free(e->ends), free((void *)e->gone);
     e->header = NULL;
 }

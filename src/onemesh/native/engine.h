@@ -1,28 +1,32 @@
-/* Runs one rank's steps of a schedule over rings in shared memory. Nothing here touches Python. */
+/* Runs one rank's steps of a schedule over rings in shared memory and TCP streams. Nothing here touches Python. */
 #pragma once
 #include "reduce.h"
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
 
 #define LINE 64
 #define APART _Alignas(128) /* CPUs fetch lines in pairs */
 #define SIGNATURE_WORDS 7
+#define MOST_GREETING 96
 
-enum kind { SEND, RECEIVE, COPY, EXTERNAL };
+enum kind { SEND, RECEIVE, COPY, SEND_FAR, RECEIVE_FAR };
 enum lane { COLLECTIVE, POINT_TO_POINT, LANES };
-enum cause { ABORTED = 1, LOST, OUT_OF_STEP };
+enum cause { ABORTED = 1, LOST, OUT_OF_STEP, BY_RANK = 8 }; /* a failure names seats, unless BY_RANK */
+enum wait { NOT_AWAITED, AWAITED, IN_VAIN };
 enum state { RUNNING, DONE, FAILED, DISAGREED };
 
 struct place { int64_t buffer, offset; }; /* buffer < 0: none */
 
 /* SEND reads `from`. RECEIVE and COPY write `to`: what comes in (from the ring, or `from`), reduced
-   with `with` if there is one. An EXTERNAL step is handed to Python, which says when it is over. */
+   with `with` if there is one. The `seat` of a FAR step is a rank on another host.
+   A `guarded` step waits until the ranks have agreed on the call. */
 struct step {
     int64_t kind, seat, bytes;
     struct place to, from, with;
-    int64_t incoming_first, stamp, first_need, end_need;
+    int64_t incoming_first, stamp, guarded, first_need, end_need;
 };
 
 /* Byte x of a step waits until `step` is past its own byte x + shift. */
@@ -36,6 +40,9 @@ struct program {
     struct need *needs;
     struct queue *queues;
     int64_t step_count, queue_count, buffer_count, signature[SIGNATURE_WORDS];
+    /* Ranks agree on the signature by postings if they share a host. Otherwise the steps that are not
+       guarded gather it from this many ranks into a table, which is one more buffer. */
+    int64_t table_rows, guarded_count;
     int lane, checked;
     kernel reduce;
 };
@@ -45,7 +52,7 @@ struct call {
     struct call *next;
     char **buffers;
     int64_t *done, *cursors, left; /* bytes done of each step, -1 before its start; each queue's next step */
-    int64_t *signatures;           /* every seat's, if they disagree */
+    int64_t *signatures;           /* everyone's, if they disagree */
     uint64_t turn;
     bool agreed;
     _Atomic int state;
@@ -61,7 +68,17 @@ struct header { APART _Atomic uint64_t failure; };
 
 /* One end of a ring, with its private copy of both counters. */
 struct end { uint64_t mine, theirs, busy_in_pass; };
-struct handout { struct call *call; int64_t step; };
+
+/* Opens every message. In a ring, a message of up to 48 bytes shares its line. */
+struct envelope { int64_t bytes, stamp; };
+
+/* One end of a TCP stream. The head is what goes before a message's data. */
+struct stream {
+    uint64_t busy_in_pass;
+    int fd, head_bytes, head_done, line_bytes;
+    bool open, blocked, broken;
+    char head[MOST_GREETING + sizeof(struct envelope)], line[LINE];
+};
 
 struct engine {
     struct header *header;
@@ -73,16 +90,20 @@ struct engine {
     int64_t spin_ns;
     struct end *ends;
     _Atomic bool *gone;
-    _Atomic int waiters;
+    _Atomic int waiters, entering;
 
     pthread_mutex_t lock; /* guards all below, and `ends` */
-    pthread_cond_t work, handed;
+    pthread_cond_t work, news;
     struct call *first, **last;
     uint64_t passes, turns, calls_ended;
-    struct handout *handouts;
-    size_t handouts_taken, handouts_made, handouts_room;
-    pthread_t thread;
-    bool has_thread, dismissed, closing;
+    pthread_t thread, server;
+    bool has_thread, has_server, troubled, dismissed, closing;
+
+    /* Only in a group that spans hosts. */
+    int rank, ranks, epoll, stop;
+    struct stream *streams;
+    bool *gone_ranks;
+    char *staging;
 };
 
 size_t engine_bytes(int size, size_t ring_bytes);
@@ -98,16 +119,66 @@ void engine_wait(struct engine *, struct call *);
 void engine_fail(struct engine *, enum cause, uint32_t culprit);
 /* A seat's process has ended. What it sent can still be read; waiting for more fails the group. */
 void engine_depart(struct engine *, int seat);
-/* Waits for an external step to be due. False once the group has failed, or is dismissed and idle. */
-bool engine_take_external(struct engine *, struct handout *);
-void engine_dismiss(struct engine *);
-void engine_finish_external(struct engine *, struct call *, int64_t step);
-/* Ends a collective that waits behind another, without running it. */
-void engine_skip(struct engine *, struct call *);
 /* False if no call is in flight. Otherwise a seat that the first one waits for, or -1. */
 bool engine_waiting(struct engine *, uint64_t *calls_ended, int *seat);
 
-/* What rings.c and engine.c share. */
+/* Whether a message from a seat, or from a `far` rank, has begun to arrive and no call is reading. */
+bool engine_has_message(struct engine *, int lane, int peer, bool far);
+
+/* Makes this a group of `ranks` that spans hosts. Returns an errno, as does the next. */
+int streams_open(struct engine *, int rank, int ranks);
+/* Lends the engine a socket, which may still be connecting, until `streams_watch` returns false. */
+int streams_attach(struct engine *, int lane, bool sending, int peer, int fd, const char *greeting, size_t bytes);
+void streams_depart(struct engine *, int rank);
+/* True when a call waits in vain for a rank. False once the group has failed, or is dismissed and idle. */
+bool streams_watch(struct engine *);
+void streams_dismiss(struct engine *);
+/* An `enum wait` for each rank. */
+void streams_awaited(struct engine *, char *awaited);
+
+/* What engine.c, rings.c and streams.c share. */
 bool advance_calls(struct engine *);
 void ring_bell(struct engine *, int seat);
 void record_failure(struct engine *, enum cause, uint32_t culprit);
+void enter(struct engine *);
+void give_way(struct engine *);
+int start_thread(struct engine *, pthread_t *, void *(*run)(void *), const char *name);
+struct stream *stream_of(const struct engine *, int lane, bool sending, int peer);
+bool stream_transfer(struct engine *, struct call *, const struct step *, int64_t *done);
+bool stream_has_message(struct engine *, int lane, int peer);
+void streams_close(struct engine *);
+
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+/* The step of a queue that may run now, if any. */
+static inline const struct step *next_step(const struct call *call, int64_t queue) {
+    const struct step *step = &call->program->steps[call->cursors[queue]];
+    return call->cursors[queue] < call->program->queues[queue].end && (call->agreed || !step->guarded) ? step : NULL;
+}
+
+static inline char *address(const struct call *call, struct place place, int64_t done) {
+    return call->buffers[place.buffer] + place.offset + done;
+}
+
+/* How far the steps before it let this one go. */
+static inline int64_t allowed(const struct call *call, const struct step *step) {
+    const struct program *program = call->program;
+    int64_t limit = step->bytes;
+    for (int64_t i = step->first_need; i < step->end_need; i++) {
+        struct need need = program->needs[i];
+        int64_t done = call->done[need.step];
+        if (done < program->steps[need.step].bytes) limit = least(limit, (done < 0 ? 0 : done) - need.shift);
+    }
+    return limit;
+}
+
+static inline void deliver(const struct call *call, const struct step *step, int64_t done, const char *in, int64_t n) {
+    char *to = address(call, step->to, done);
+    if (step->with.buffer < 0) {
+        if (n && to != in) memcpy(to, in, n);
+        return;
+    }
+    const char *own = address(call, step->with, done);
+    if (step->incoming_first) call->program->reduce(to, in, own, n);
+    else call->program->reduce(to, own, in, n);
+}

@@ -34,13 +34,14 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     Py_buffer steps, needs, queues;
     struct program p = {0};
     const char *name, *signature;
-    Py_ssize_t signature_bytes, buffers;
-    if (!PyArg_ParseTuple(args, "y*y*y*nizz#", &steps, &needs, &queues, &buffers, &p.lane, &name, &signature,
-                          &signature_bytes))
+    Py_ssize_t signature_bytes, buffers, rows;
+    if (!PyArg_ParseTuple(args, "y*y*y*nizz#n", &steps, &needs, &queues, &buffers, &p.lane, &name, &signature,
+                          &signature_bytes, &rows))
         return NULL;
     p.step_count = steps.len / sizeof(struct step), p.queue_count = queues.len / sizeof(struct queue);
     p.steps = duplicate(&steps), p.needs = duplicate(&needs), p.queues = duplicate(&queues);
-    p.buffer_count = buffers;
+    p.buffer_count = buffers, p.table_rows = rows;
+    for (int64_t i = 0; p.steps && i < p.step_count; i++) p.guarded_count += p.steps[i].guarded;
     if ((p.checked = signature != NULL))
         memcpy(p.signature, signature, Py_MIN((size_t)signature_bytes, sizeof p.signature));
     Program *self = NULL;
@@ -127,8 +128,10 @@ static PyObject *finish(Group *self, Call *call, bool started) {
         }
     }
     if (self->held) release_calls(self, false);
-    if (call->call.state == DISAGREED)
-        return PyBytes_FromStringAndSize((char *)call->call.signatures, e->size * SIGNATURE_WORDS * 8);
+    if (call->call.state == DISAGREED) {
+        int64_t rows = call->call.program->table_rows ? call->call.program->table_rows : e->size;
+        return PyBytes_FromStringAndSize((char *)call->call.signatures, rows * SIGNATURE_WORDS * 8);
+    }
     return Py_NewRef(call->call.state == DONE ? Py_None : Py_True);
 }
 
@@ -185,35 +188,6 @@ static PyObject *group_depart(Group *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *group_take_external(Group *self, PyObject *Py_UNUSED(none)) {
-    struct handout handout;
-    bool alive;
-    Py_BEGIN_ALLOW_THREADS
-    alive = engine_take_external(&self->engine, &handout);
-    Py_END_ALLOW_THREADS
-    /* A call with an unfinished step ends only by failure, so without one it is still held. */
-    if (!alive || self->engine.header->failure) Py_RETURN_NONE;
-    Call *call = (Call *)((char *)handout.call - offsetof(Call, call));
-    return Py_BuildValue("OOL", call, call->keep, (long long)handout.step);
-}
-
-static PyObject *group_finish_external(Group *self, PyObject *args) {
-    Call *call;
-    Py_ssize_t step;
-    if (!PyArg_ParseTuple(args, "O!n", &CallType, &call, &step)) return NULL;
-    if (step < 0 || step >= call->call.program->step_count) return PyErr_Format(PyExc_IndexError, "no step %zd", step);
-    Py_BEGIN_ALLOW_THREADS
-    engine_finish_external(&self->engine, &call->call, step);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
-}
-
-static PyObject *group_skip(Group *self, PyObject *call) {
-    if (!Py_IS_TYPE(call, &CallType)) return PyErr_Format(PyExc_TypeError, "expected a call");
-    engine_skip(&self->engine, &((Call *)call)->call);
-    Py_RETURN_NONE;
-}
-
 static PyObject *group_waiting(Group *self, PyObject *Py_UNUSED(none)) {
     uint64_t calls_ended;
     int seat;
@@ -224,8 +198,61 @@ static PyObject *group_waiting(Group *self, PyObject *Py_UNUSED(none)) {
     return waiting ? Py_BuildValue("Ki", (unsigned long long)calls_ended, seat) : Py_NewRef(Py_None);
 }
 
+static bool is_peer(Group *self, int lane, int peer, bool far) {
+    bool known = lane >= 0 && lane < LANES && peer >= 0 && peer < (far ? self->engine.ranks : self->engine.size);
+    if (!known) PyErr_Format(PyExc_IndexError, "no peer %d on lane %d", peer, lane);
+    return known;
+}
+
+static PyObject *none_or_errno(int error) {
+    return (errno = error) ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
+}
+
+static PyObject *group_has_message(Group *self, PyObject *args) {
+    int lane, peer, far;
+    if (!PyArg_ParseTuple(args, "iip", &lane, &peer, &far) || !is_peer(self, lane, peer, far)) return NULL;
+    return PyBool_FromLong(engine_has_message(&self->engine, lane, peer, far));
+}
+
+static PyObject *group_span(Group *self, PyObject *args) {
+    int rank, ranks;
+    if (!PyArg_ParseTuple(args, "ii", &rank, &ranks)) return NULL;
+    return none_or_errno(self->engine.ranks ? EISCONN : streams_open(&self->engine, rank, ranks));
+}
+
+static PyObject *group_attach(Group *self, PyObject *args) {
+    int lane, sending, peer, fd;
+    const char *greeting;
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(args, "ipiiy#", &lane, &sending, &peer, &fd, &greeting, &bytes) || !is_peer(self, lane, peer, true))
+        return NULL;
+    if (bytes > MOST_GREETING) return none_or_errno(EMSGSIZE);
+    return none_or_errno(streams_attach(&self->engine, lane, sending, peer, fd, greeting, bytes));
+}
+
+static PyObject *group_depart_far(Group *self, PyObject *args) {
+    int rank;
+    if (!PyArg_ParseTuple(args, "i", &rank) || !is_peer(self, 0, rank, true)) return NULL;
+    streams_depart(&self->engine, rank);
+    Py_RETURN_NONE;
+}
+
+static PyObject *group_watch(Group *self, PyObject *Py_UNUSED(none)) {
+    bool alive;
+    Py_BEGIN_ALLOW_THREADS
+    alive = streams_watch(&self->engine);
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(alive);
+}
+
+static PyObject *group_awaited(Group *self, PyObject *Py_UNUSED(none)) {
+    PyObject *awaited = PyBytes_FromStringAndSize(NULL, self->engine.ranks);
+    if (awaited && self->engine.ranks) streams_awaited(&self->engine, PyBytes_AS_STRING(awaited));
+    return awaited;
+}
+
 static PyObject *group_dismiss(Group *self, PyObject *Py_UNUSED(none)) {
-    engine_dismiss(&self->engine);
+    streams_dismiss(&self->engine);
     Py_RETURN_NONE;
 }
 
@@ -254,8 +281,9 @@ static PyTypeObject GroupType = {
     .tp_methods = (PyMethodDef[]){
         METHOD(group, run, METH_FASTCALL), METHOD(group, start, METH_FASTCALL), METHOD(group, wait, METH_O),
         METHOD(group, fail, METH_VARARGS), METHOD(group, failure, METH_NOARGS), METHOD(group, depart, METH_VARARGS),
-        METHOD(group, take_external, METH_NOARGS), METHOD(group, finish_external, METH_VARARGS),
-        METHOD(group, skip, METH_O), METHOD(group, waiting, METH_NOARGS), METHOD(group, dismiss, METH_NOARGS), {NULL}},
+        METHOD(group, waiting, METH_NOARGS), METHOD(group, has_message, METH_VARARGS), METHOD(group, span, METH_VARARGS),
+        METHOD(group, attach, METH_VARARGS), METHOD(group, depart_far, METH_VARARGS), METHOD(group, watch, METH_NOARGS),
+        METHOD(group, awaited, METH_NOARGS), METHOD(group, dismiss, METH_NOARGS), {NULL}},
 };
 
 static int add_types(PyObject *module) {

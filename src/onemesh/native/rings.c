@@ -1,43 +1,11 @@
 /* One pass over the calls in flight: each queue moves a slice, if it can. Nothing here waits. */
 #include "engine.h"
 #include <stdlib.h>
-#include <string.h>
 
 /* Small enough that a step which follows another finds its data in the cache. */
 #define SLICE (32 * 1024)
 
-/* Opens every message. A message of up to 48 bytes shares its line. */
-struct envelope { int64_t bytes, stamp; };
-
-static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t whole_lines(int64_t bytes) { return (bytes + LINE - 1) & -LINE; }
-
-static inline char *address(const struct call *call, struct place place, int64_t done) {
-    return call->buffers[place.buffer] + place.offset + done;
-}
-
-/* How far the steps before it let this one go. */
-static int64_t allowed(const struct call *call, const struct step *step) {
-    const struct program *program = call->program;
-    int64_t limit = step->bytes;
-    for (int64_t i = step->first_need; i < step->end_need; i++) {
-        struct need need = program->needs[i];
-        int64_t done = call->done[need.step];
-        if (done < program->steps[need.step].bytes) limit = least(limit, (done < 0 ? 0 : done) - need.shift);
-    }
-    return limit;
-}
-
-static void deliver(const struct call *call, const struct step *step, int64_t done, const char *in, int64_t n) {
-    char *to = address(call, step->to, done);
-    if (step->with.buffer < 0) {
-        if (n && to != in) memcpy(to, in, n);
-        return;
-    }
-    const char *own = address(call, step->with, done);
-    if (step->incoming_first) call->program->reduce(to, in, own, n);
-    else call->program->reduce(to, own, in, n);
-}
 
 static inline struct end *end_of(struct engine *e, int lane, const struct step *step) {
     return &e->ends[(lane * 2 + (step->kind == SEND)) * e->size + step->seat];
@@ -94,24 +62,28 @@ static bool copy(struct call *call, const struct step *step, int64_t *done) {
     return true;
 }
 
-static bool hand_out(struct engine *e, struct call *call, int64_t index) {
-    const struct step *step = &call->program->steps[index];
-    if (allowed(call, step) < step->bytes) return false;
-    if (e->handouts_taken == e->handouts_made) e->handouts_taken = e->handouts_made = 0;
-    if (e->handouts_made == e->handouts_room) {
-        struct handout *more = realloc(e->handouts, (2 * e->handouts_room + 16) * sizeof *more);
-        if (!more) return record_failure(e, ABORTED, e->seat), false;
-        e->handouts = more;
-        e->handouts_room = 2 * e->handouts_room + 16;
-    }
-    e->handouts[e->handouts_made++] = (struct handout){call, index};
-    pthread_cond_signal(&e->handed);
+static bool refuse(struct engine *e, struct call *call, int64_t rows) {
+    if (!(call->signatures = malloc(rows * sizeof call->program->signature)))
+        return record_failure(e, ABORTED, e->seat), false;
+    call->left = 0;
     return true;
+}
+
+static bool agree_by_table(struct engine *e, struct call *call) {
+    const struct program *program = call->program;
+    if (call->left > program->guarded_count) return false;
+    const char *table = call->buffers[program->buffer_count];
+    size_t row = sizeof program->signature, bytes = program->table_rows * row;
+    if (memcmp(table, table + row, bytes - row)) {
+        if (!refuse(e, call, program->table_rows)) return false;
+        memcpy(call->signatures, table, bytes);
+    }
+    return call->agreed = true;
 }
 
 /* Every seat posts what it was asked to do, and reads the others'. Two postings are enough: a seat
    cannot be two turns ahead of one that has yet to read. */
-static bool agree(struct engine *e, struct call *call) {
+static bool agree_by_postings(struct engine *e, struct call *call) {
     const int64_t *signature = call->program->signature;
     size_t bytes = sizeof call->program->signature;
     if (!call->turn) {
@@ -130,10 +102,9 @@ static bool agree(struct engine *e, struct call *call) {
     }
     if (!all_here) return false;
     if (!same) {
-        if (!(call->signatures = malloc(e->size * bytes))) return record_failure(e, ABORTED, e->seat), false;
+        if (!refuse(e, call, e->size)) return false;
         for (int seat = 0; seat < e->size; seat++)
             memcpy(call->signatures + seat * SIGNATURE_WORDS, e->seats[seat].postings[call->turn & 1].signature, bytes);
-        call->left = 0;
     }
     return call->agreed = true;
 }
@@ -141,25 +112,20 @@ static bool agree(struct engine *e, struct call *call) {
 static bool advance(struct engine *e, struct call *call) {
     const struct program *program = call->program;
     bool moved = false;
-    if (!call->agreed && !(moved = agree(e, call))) return false;
+    if (!call->agreed && !program->table_rows && !(moved = agree_by_postings(e, call))) return false;
     for (int64_t q = 0; q < program->queue_count && call->left; q++) {
-        int64_t index = call->cursors[q];
-        if (index == program->queues[q].end) continue;
-        const struct step *step = &program->steps[index];
-        int64_t *done = &call->done[index];
-        if (step->kind == EXTERNAL) {
-            /* Those of a point-to-point call follow no other step: its caller has started them. */
-            while (program->lane == COLLECTIVE && call->cursors[q] < program->queues[q].end &&
-                   hand_out(e, call, call->cursors[q]))
-                call->cursors[q]++, moved = true;
-            continue;
-        }
-        struct end *end = step->kind == COPY ? NULL : end_of(e, program->lane, step);
-        if (end && end->busy_in_pass == e->passes) continue; /* an earlier call has this ring */
-        moved |= end ? transfer(e, call, step, done) : copy(call, step, done);
+        const struct step *step = next_step(call, q);
+        if (!step) continue;
+        int64_t *done = &call->done[call->cursors[q]];
+        bool far = step->kind >= SEND_FAR;
+        uint64_t *busy = far ? &stream_of(e, program->lane, step->kind == SEND_FAR, step->seat)->busy_in_pass
+                         : step->kind == COPY ? NULL : &end_of(e, program->lane, step)->busy_in_pass;
+        if (busy && *busy == e->passes) continue; /* an earlier call has this ring or stream */
+        moved |= far ? stream_transfer(e, call, step, done) : busy ? transfer(e, call, step, done) : copy(call, step, done);
         if (*done == step->bytes) call->cursors[q]++, call->left--;
-        if (end && call->cursors[q] < program->queues[q].end) end->busy_in_pass = e->passes;
+        if (busy && call->cursors[q] < program->queues[q].end) *busy = e->passes;
     }
+    if (!call->agreed) moved |= agree_by_table(e, call);
     return moved;
 }
 
@@ -183,6 +149,20 @@ bool advance_calls(struct engine *e) {
         e->calls_ended++;
     }
     if (ended) ring_bell(e, e->seat);
-    if (ended && (e->dismissed || atomic_load(&e->header->failure))) pthread_cond_broadcast(&e->handed);
+    if (ended && (e->dismissed || atomic_load(&e->header->failure))) pthread_cond_broadcast(&e->news);
     return moved || ended;
+}
+
+bool engine_has_message(struct engine *e, int lane, int peer, bool far) {
+    enter(e);
+    const struct step from = {.kind = far ? RECEIVE_FAR : RECEIVE, .seat = peer};
+    bool has = far ? stream_has_message(e, lane, peer)
+                   : e->counters[((size_t)lane * e->size + peer) * e->size + e->seat].written != end_of(e, lane, &from)->mine;
+    for (const struct call *call = e->first; call; call = call->next)
+        for (int64_t q = 0; q < call->program->queue_count && call->program->lane == lane; q++) {
+            const struct step *step = next_step(call, q);
+            has &= !step || step->kind != from.kind || step->seat != peer;
+        }
+    pthread_mutex_unlock(&e->lock);
+    return has;
 }

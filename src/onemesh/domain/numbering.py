@@ -1,0 +1,99 @@
+"""Which of the user's rows each worker holds, when they form no ranges."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from onemesh.controller.runtime import current_pool
+from onemesh.layout import spans
+from onemesh.layout.layout import Layout, Split
+from onemesh.layout.mesh import DeviceMesh
+from onemesh.tensors.pieces import launch
+from onemesh.tensors.tensor import Tensor, layout_of, relaid
+from onemesh.worker import shuffles
+
+
+def row_layout(mesh: DeviceMesh, counts: Sequence[int], trailing: Sequence[int] = ()) -> Layout:
+    """Each rank holds the next `counts[rank]` rows."""
+    ends = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    rows = Split(tuple(range(mesh.ndim)), tuple(itertools.starmap(spans.between, ends)))
+    return Layout(mesh, (rows, *map(Split.whole, trailing)))
+
+
+def in_layout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """The tensor itself, if it is laid out so already; or else a copy."""
+    if isinstance(tensor, Tensor) and layout_of(tensor).holds(layout):
+        return tensor
+    return relaid(tensor, layout, current_pool())
+
+
+def even_counts(size: int, parts: int) -> tuple[int, ...]:
+    return tuple(size // parts + (rank < size % parts) for rank in range(parts))
+
+
+@dataclass(frozen=True, eq=False)
+class Numbering:
+    """Stored row k is the user's row `ids[k]`. Each rank holds `counts[rank]` stored rows."""
+
+    mesh: DeviceMesh
+    counts: tuple[int, ...]
+    ids: torch.Tensor
+    in_order: bool = False
+
+    @staticmethod
+    def of_owners(mesh: DeviceMesh, owners: np.ndarray) -> "Numbering":
+        counts, ids = (
+            tuple(np.bincount(owners, minlength=mesh.size).tolist()),
+            np.argsort(owners, kind="stable"),
+        )
+        stored = in_layout(torch.from_numpy(ids), row_layout(mesh, counts))
+        return Numbering(mesh, counts, stored, bool((np.diff(owners) >= 0).all()))
+
+    @property
+    def size(self) -> int:
+        return sum(self.counts)
+
+    def layout(self, trailing: Sequence[int] = ()) -> Layout:
+        return row_layout(self.mesh, self.counts, trailing)
+
+    def placed(self, stored: torch.Tensor) -> torch.Tensor:
+        """Stored rows at their owners. Ops are free to leave their results elsewhere."""
+        return in_layout(stored, self.layout(stored.shape[1:]))
+
+    def stored(self, rows: torch.Tensor) -> torch.Tensor:
+        """A new tensor of stored rows, from rows in the user's order."""
+        return _Renumber.apply(rows, self, False)
+
+    def user_order(self, stored: torch.Tensor) -> torch.Tensor:
+        return _Renumber.apply(stored, self, True)
+
+    def owners(self) -> np.ndarray:
+        """The rank that holds each of the user's rows."""
+        owners = np.empty(self.size, np.int64)
+        owners[self.ids.numpy()] = np.repeat(np.arange(self.mesh.size), self.counts)
+        return owners
+
+
+class _Renumber(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: torch.Tensor, numbering: Numbering, homeward: bool) -> torch.Tensor:
+        context.numbering, context.homeward = numbering, homeward
+        context.plain = type(rows) in (torch.Tensor, torch.nn.Parameter)
+        if numbering.in_order:
+            return numbering.placed(rows.detach()).clone()
+        counts = even_counts(numbering.size, numbering.mesh.size)
+        source, target = row_layout(numbering.mesh, counts, rows.shape[1:]), numbering.layout(rows.shape[1:])
+        source, target = (target, source) if homeward else (source, target)
+        shuffle = shuffles.to_user_order if homeward else shuffles.from_user_order
+        starts = list(itertools.accumulate(counts[:-1], initial=0))
+        arguments = (in_layout(rows.detach(), source), numbering.ids, starts)
+        return launch(shuffle, numbering.mesh, *arguments, outputs=[(target, rows.dtype)])[0]
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        gradient = _Renumber.apply(gradients[0], context.numbering, not context.homeward)
+        return gradient.cpu() if context.plain else gradient, None, None

@@ -1,0 +1,31 @@
+"""Where the workers of a mesh are in the network."""
+
+import numpy as np
+
+from onemesh.comm.address import Address
+from onemesh.comm.planner import complete
+from onemesh.controller.runtime import current_pool
+from onemesh.layout.mesh import DeviceMesh
+from onemesh.topology.model import with_racks
+from onemesh.topology.placement import distance
+
+
+def addresses(mesh: DeviceMesh) -> list[Address]:
+    """By rank. The workers are started, if need be."""
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh, such as om.init_device_mesh gives, not {mesh!r}.")
+    pool = current_pool()
+    pool.attach(mesh)
+    return [pool.links[worker].hello.result().address for worker in mesh.workers]
+
+
+def distances(mesh: DeviceMesh) -> np.ndarray:
+    """The links between each two ranks."""
+    places = addresses(mesh)
+    hosts, host_of_rank = np.unique([place.host for place in places], return_inverse=True)
+    if len(hosts) == 1:
+        return np.zeros((mesh.size, mesh.size))
+    topology = complete(getattr(current_pool(), "topology", None), None).topology
+    topology = with_racks(topology, {place.host: place.rack for place in places if place.rack})
+    between = np.array([[distance(one, other, topology) for other in hosts] for one in hosts], np.float64)
+    return between[np.ix_(host_of_rank, host_of_rank)]

@@ -1,0 +1,147 @@
+"""The user's side of a distributed sparse matrix."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from onemesh.domain.irregular import IrregularTensor, as_tensor, stored_in
+from onemesh.domain.numbering import Numbering, even_counts
+from onemesh.domain.partition import Partition, graph
+from onemesh.domain.partition.graphs import as_csr, row_of_each_entry
+from onemesh.domain.partition.mapping import ranks_of_parts
+from onemesh.domain.partition.readers import read_matrix
+from onemesh.domain.partition.result import ghost_counts
+from onemesh.domain.proximity import distances
+from onemesh.layout.mesh import DeviceMesh
+from onemesh.tensors.pieces import PerRank, keep, launch
+from onemesh.worker.sparse import block
+
+
+def distribute(matrix: Any, mesh: DeviceMesh, partition: str | Partition = "metis") -> "Matrix":
+    """Split a SciPy matrix, or a Matrix Market file, by rows.
+
+    `partition` is "metis", "block" for ranges of rows, or the result of a partitioner.
+    """
+    apart = distances(mesh)
+    matrix = read_matrix(Path(matrix)) if isinstance(matrix, str | os.PathLike) else as_csr(matrix)
+    if matrix.dtype.kind not in "biufc":
+        raise TypeError(f"the matrix must hold numbers, not {matrix.dtype}.")
+    height = matrix.shape[0]
+    if not isinstance(partition, Partition):
+        if not isinstance(partition, str) or partition not in ("metis", "block"):
+            raise ValueError(f'partition is {partition!r}: give "metis", "block" or a partitioner\'s result.')
+        if partition == "metis" and height >= mesh.size:
+            partition = graph(matrix, mesh.size)
+    if not isinstance(partition, Partition):
+        labels = np.repeat(np.arange(mesh.size), even_counts(height, mesh.size))
+        return Matrix(matrix, mesh, labels, np.arange(mesh.size), None)
+    labels, ranks = _checked_labels(partition, height, mesh), np.arange(mesh.size)
+    if apart.any():
+        traffic = ghost_counts(matrix, labels, _column_labels(matrix, labels, mesh.size), mesh.size)
+        ranks = ranks_of_parts(traffic.toarray(), apart)
+    return Matrix(matrix, mesh, labels, ranks, partition)
+
+
+class Matrix:
+    """Made by `distribute`. `partition` is the one that it follows, or None for ranges of rows."""
+
+    def __init__(
+        self,
+        matrix: Any,
+        mesh: DeviceMesh,
+        labels: np.ndarray,
+        ranks: np.ndarray,
+        partition: Partition | None,
+    ) -> None:
+        if matrix.dtype not in (np.float32, np.float64, np.complex64, np.complex128):
+            matrix = matrix.astype(np.complex128 if matrix.dtype.kind == "c" else np.float64)
+        self.shape: tuple[int, int] = matrix.shape
+        self.nnz: int = matrix.nnz
+        self.dtype = torch.from_numpy(np.empty(0, matrix.dtype)).dtype
+        self.device_mesh, self.partition = mesh, partition
+        self._rank_of_part = ranks.astype(np.int32)
+        # A column of a rectangular matrix lives with one of the rows that read it, wherever that goes.
+        self._readers = None if self.shape[0] == self.shape[1] else _readers(matrix)
+        row_owners, column_owners = self._renumber(labels)
+        shares = [matrix[row_owners == rank] for rank in range(mesh.size)]
+        arrays = [
+            PerRank([getattr(share, name) for share in shares]) for name in ("indptr", "indices", "data")
+        ]
+        self._block = keep(block.build, mesh, *arrays, column_owners)
+
+    def vector(self, values: Any) -> IrregularTensor:
+        """A copy of `values`, laid out to be multiplied. It has an entry for each column, or else for each row."""
+        values = values if isinstance(values, IrregularTensor) else as_tensor(values)
+        numbering = self._rows if values.shape[:1] == (self.shape[0],) else self._columns
+        return IrregularTensor(self._operand(values, numbering, "the vector").clone(), numbering)
+
+    def __matmul__(self, x: Any) -> IrregularTensor:
+        x = self._operand(x, self._columns, "x")
+        outputs = [(self._rows.layout(x.shape[1:]), x.dtype)]
+        return IrregularTensor(
+            launch(block.multiply, self.device_mesh, self._block, x, outputs=outputs)[0], self._rows
+        )
+
+    def migrate(self, partition: Partition) -> None:
+        """Follow a new partition. Only rows whose part has changed move. Older vectors still work."""
+        labels, ids = _checked_labels(partition, self.shape[0], self.device_mesh), self._rows.ids
+        self._block = keep(block.migrate, self.device_mesh, self._block, ids, *self._renumber(labels))
+        self.partition = partition
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The rank that holds each row."""
+        return self._rows.owners()
+
+    def __repr__(self) -> str:
+        return f"Matrix({self.shape[0]} by {self.shape[1]}, {self.nnz} entries, {self.dtype}, {self.device_mesh})"
+
+    def _renumber(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        row_owners = column_owners = self._rank_of_part[labels]
+        self._rows = self._columns = Numbering.of_owners(self.device_mesh, row_owners)
+        if self._readers is not None:
+            column_owners = _following(self._readers, row_owners, self.device_mesh.size)
+            self._columns = Numbering.of_owners(self.device_mesh, column_owners)
+        return row_owners, column_owners
+
+    def _operand(self, values: Any, numbering: Numbering, name: str) -> torch.Tensor:
+        values = values if isinstance(values, IrregularTensor) else as_tensor(values)
+        if values.ndim not in (1, 2) or len(values) != numbering.size:
+            raise ValueError(
+                f"{name} has shape {tuple(values.shape)}, but the matrix is {self.shape[0]} by {self.shape[1]}: "
+                f"it needs {numbering.size} entries."
+            )
+        if values.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} requires a gradient, but sparse products have none: detach it.")
+        return stored_in(numbering, values.to(torch.promote_types(self.dtype, values.dtype)))
+
+
+def _checked_labels(partition: Partition, height: int, mesh: DeviceMesh) -> np.ndarray:
+    if not isinstance(partition, Partition):
+        raise TypeError(f"expected the result of a partitioner, not {type(partition).__name__}.")
+    if (len(partition.labels), partition.parts) != (height, mesh.size):
+        raise ValueError(
+            f"the partition has {len(partition.labels)} items in {partition.parts} parts, "
+            f"but the matrix has {height} rows and {mesh.label()} has {mesh.size} workers."
+        )
+    return partition.labels
+
+
+def _readers(matrix: Any) -> np.ndarray:
+    """For each column, a row that has an entry in it, or -1."""
+    readers = np.full(matrix.shape[1], -1)
+    readers[matrix.indices] = row_of_each_entry(matrix)
+    return readers
+
+
+def _following(readers: np.ndarray, labels: np.ndarray, parts: int) -> np.ndarray:
+    columns = (np.arange(len(readers)) % parts).astype(np.int32)
+    columns[readers >= 0] = labels[readers[readers >= 0]]
+    return columns
+
+
+def _column_labels(matrix: Any, labels: np.ndarray, parts: int) -> np.ndarray:
+    return labels if matrix.shape[0] == matrix.shape[1] else _following(_readers(matrix), labels, parts)

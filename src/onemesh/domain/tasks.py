@@ -1,0 +1,53 @@
+"""Independent tasks, shared out by work stealing."""
+
+import operator
+import pickle
+import secrets
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from onemesh.domain.proximity import addresses, distances
+from onemesh.layout.mesh import DeviceMesh
+from onemesh.tensors.pieces import PerRank, collect
+from onemesh.worker.tasks.stealing import Peer, Task, work
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def map_tasks(
+    fn: Callable[[Item], Result], items: Iterable[Item], mesh: DeviceMesh, *, start_on: int | None = None
+) -> list[Result]:
+    """`[fn(item) for item in items]`, computed by the workers of `mesh`.
+
+    Items are dealt out in blocks, or all to rank `start_on`. A worker that runs out steals from the nearest
+    that has some to spare. If a task raises, the others stop and `WorkerError` names it.
+    """
+    if not callable(fn):
+        raise TypeError(f"map_tasks takes a function, then the items; {fn!r} cannot be called.")
+    places = addresses(mesh)
+    if start_on is not None and not 0 <= operator.index(start_on) < mesh.size:
+        raise ValueError(f"start_on is {start_on}, but {mesh.label()} has ranks 0 to {mesh.size - 1}.")
+    tasks = [_pickled(index, item) for index, item in enumerate(items)]
+    dealt: list[list[Task]] = [[] for _ in places]
+    for task in tasks:
+        dealt[task[0] * mesh.size // len(tasks) if start_on is None else start_on].append(task)
+    spanning, name = len({place.machine for place in places}) > 1, f"onemesh-tasks-{secrets.token_hex(8)}"
+    peers = [
+        Peer(f"{name}-{rank}", place.machine, place.mailbox[0] if spanning and place.mailbox else None)
+        for rank, place in enumerate(places)
+    ]
+    # Tasks on a "cuda" mesh find their worker's GPU as the current device; the bookkeeping needs none.
+    team = DeviceMesh("cpu", mesh.workers)
+    nearness = PerRank(distances(mesh).tolist())
+    finished = collect(work, team, fn, PerRank(dealt), peers, nearness, secrets.token_bytes(32)).result()
+    return [pickle.loads(result) for _, result in sorted(task for share in finished for task in share)]
+
+
+def _pickled(index: int, item: Any) -> Task:
+    try:
+        return index, cloudpickle.dumps(item)
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(f"item {index} cannot be sent to a worker: {error}.") from error

@@ -1,0 +1,1 @@
+"""The local halves of sparse matrices and their solvers."""

@@ -1,0 +1,1 @@
+"""The local half of `map_tasks`."""

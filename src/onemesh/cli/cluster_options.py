@@ -18,6 +18,7 @@ MAX_RANKS = 1 << 18
 class Cluster:
     group: Group
     calibration: Calibration
+    described: bool  # by a file or an option, rather than assumed
 
 
 def count(text: str) -> int:
@@ -46,7 +47,8 @@ def read_cluster(arguments: argparse.Namespace, otherwise: tuple[int, int]) -> C
     calibration = load_calibration(path) if path else Calibration()
     measured = calibration.largest_run()
     hosts, devices = (measured[0], measured[1] // measured[0]) if measured else (1, 1)
-    if not (measured or topology.hosts or topology.machine or arguments.hosts or arguments.devices_per_host):
+    described = any((measured, topology.hosts, topology.machine, arguments.hosts, arguments.devices_per_host))
+    if not described:
         hosts, devices = otherwise
     hosts = arguments.hosts or len(topology.hosts) or hosts
     if topology.hosts and hosts > len(topology.hosts):
@@ -57,11 +59,15 @@ def read_cluster(arguments: argparse.Namespace, otherwise: tuple[int, int]) -> C
     counts = [arguments.devices_per_host or _devices(topology, name) or devices for name in names]
     if sum(counts) > MAX_RANKS:
         raise InputError(f"{hosts:,} hosts with their devices are past the limit of {MAX_RANKS:,} ranks")
-    return Cluster(locate([name for name, n in zip(names, counts) for _ in range(n)], topology), calibration)
+    group = locate([name for name, n in zip(names, counts) for _ in range(n)], topology)
+    return Cluster(group, calibration, described)
 
 
 def _devices(topology: Topology, name: str) -> int | None:
     machine = topology.machine_of(name)
     if machine and machine.gpus:
         return len(machine.gpus)
-    return topology.hosts[name].slots if name in topology.hosts else None
+    slots = topology.hosts[name].slots if name in topology.hosts else None
+    if machine and "GPUs" in machine.differing and not slots:
+        raise InputError("the files give hosts different numbers of GPUs: choose one with --devices-per-host")
+    return slots

@@ -3,24 +3,30 @@
 import argparse
 import json
 import os
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from onemesh.cli.cluster_options import Cluster, add_cluster_options, read_cluster
-from onemesh.collectives.algorithms import COLLECTIVES
+from onemesh.collectives.algorithms import COLLECTIVES, check_algorithm
 from onemesh.collectives.choice import Planner
 from onemesh.collectives.cost import bus_factor
 from onemesh.collectives.nccl_model import NCCL_COLLECTIVES
+from onemesh.collectives.simulator import simulate
 from onemesh.collectives.traffic import uplink_bytes
 from onemesh.errors import InputError
 from onemesh.topology.units import format_duration, format_size, parse_size
 
 _NAMES = {name.replace("_", ""): name for name in (*NCCL_COLLECTIVES, "barrier")}
+_MOST_SIMULATED = 64  # ranks: the simulator follows every message, and `direct` has one for each pair
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("collective", help=", ".join(_NAMES.values()))
     parser.add_argument("--size", default="64MiB", help="of the full buffer (default: 64MiB)")
     add_cluster_options(parser)
+    parser.add_argument("--algorithm", metavar="NAME", help="report on this one, rather than the cheapest")
+    parser.add_argument("--simulate", action="store_true", help="also play its schedule, message by message")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -32,9 +38,16 @@ def run(arguments: argparse.Namespace) -> None:
         )
     nbytes = 1 if collective == "barrier" else parse_size(arguments.size)
     cluster = read_cluster(arguments, otherwise=(1, max(os.cpu_count() or 2, 2)))
-    price = _price_nccl if cluster.calibration.nccl else _price_schedules
-    result = price("all_reduce" if collective == "barrier" else collective, nbytes, cluster)
-    algorithm, seconds = next(iter(result["candidates"].items()))
+    priced = "all_reduce" if collective == "barrier" else collective
+    forced = arguments.algorithm and check_algorithm(arguments.algorithm)
+    if not cluster.calibration.nccl:
+        result = _price_schedules(priced, nbytes, cluster, forced, arguments.simulate)
+    elif arguments.simulate:
+        raise InputError("--simulate plays onemesh's schedules, but this calibration is of NCCL's")
+    else:
+        result = _price_nccl(priced, nbytes, cluster)
+    algorithm = _pick(result["candidates"], forced)
+    seconds = result["candidates"][algorithm]
     shape = {
         "collective": collective,
         "bytes": nbytes,
@@ -45,12 +58,22 @@ def run(arguments: argparse.Namespace) -> None:
     print(json.dumps(result) if arguments.json else _describe(result))
 
 
+def _pick(candidates: Mapping[str, object], forced: str | None) -> str:
+    if forced and forced not in candidates:
+        raise InputError(f"--algorithm {forced} does not apply here: choose from {', '.join(candidates)}")
+    return forced or next(iter(candidates))
+
+
 def _price_nccl(collective: str, nbytes: int, cluster: Cluster) -> dict[str, Any]:
     fit, shape = cluster.calibration.nccl_fit(collective), (cluster.group.hosts, cluster.group.size)
     times = fit.predict(collective, *shape, nbytes)
     basis = "NCCL's algorithms, as fitted to nccl-tests logs"
-    if not any((point[0] > 1) == (shape[0] > 1) for point in fit.points):
-        basis += f"; none timed {collective} on {'several hosts' if shape[0] > 1 else 'one host'}, so this is rough"
+    timed = {point[0] for point in fit.points if (point[0] > 1) == (shape[0] > 1)}
+    if not timed:
+        where = "several hosts" if shape[0] > 1 else "one host"
+        basis += f"; none timed {collective} on {where}, so this is rough"
+    elif timed == {2} and shape[0] > 2:
+        basis += "; on 2 hosts a ring and a tree look alike, so add a log of 4 or more"
     return {
         "candidates": dict(sorted(times.items(), key=lambda item: item[1])),
         "latencies": {
@@ -60,26 +83,35 @@ def _price_nccl(collective: str, nbytes: int, cluster: Cluster) -> dict[str, Any
     }
 
 
-def _price_schedules(collective: str, nbytes: int, cluster: Cluster) -> dict[str, Any]:
+def _price_schedules(
+    collective: str, nbytes: int, cluster: Cluster, forced: str | None, simulated: bool
+) -> dict[str, Any]:
     if collective not in COLLECTIVES:
         raise InputError(f"{collective} has no schedule to choose: it is priced only from nccl-tests logs")
     costs = cluster.calibration.costs
     quotes = Planner(collective, cluster.group, costs).quotes(nbytes)
     uplinks = {name: uplink_bytes(quote.traffic, cluster.group, nbytes) for name, quote in quotes.items()}
-    return {
+    algorithm = _pick(quotes, forced)
+    result: dict[str, Any] = {
         "candidates": {name: quote.seconds for name, quote in quotes.items()},
         "latencies": {name: quote.latency for name, quote in quotes.items()},
         "segments": {name: quote.schedule.segments for name, quote in quotes.items()},
         "busiest_uplink": {name: max(map(max, links.values()), default=0) for name, links in uplinks.items()},
-        "uplinks": next(iter(uplinks.values())),
+        "uplinks": uplinks[algorithm],
         "basis": "calibrated costs" if costs else "default costs; `onemesh calibrate` measures the real ones",
     }
+    if simulated:
+        if (ranks := cluster.group.size) > _MOST_SIMULATED:
+            raise InputError(f"--simulate has a limit of {_MOST_SIMULATED} ranks, and there are {ranks:,}")
+        result["simulation"] = asdict(simulate(quotes[algorithm].schedule, cluster.group, nbytes, costs))
+    return result
 
 
 def _describe(result: dict[str, Any]) -> str:
     racked = bool(result.get("uplinks"))
     lines = [
-        f"{result['collective']} of {format_size(result['bytes'])} on {result['ranks']:,} ranks, "
+        f"{result['collective']} of {format_size(result['bytes'])} on "
+        f"{result['ranks']:,} rank{'s' * (result['ranks'] > 1)}, "
         f"{result['hosts']:,} host{'s' * (result['hosts'] > 1)}",
         f"{'algorithm':<17}{'time':>11}{'latency':>11}{'transfer':>11}{'busbw GB/s':>12}"
         + "  busiest uplink" * racked,
@@ -92,11 +124,19 @@ def _describe(result: dict[str, Any]) -> str:
         bus = result["bytes"] * bus_factor(result["collective"], result["ranks"]) / seconds / 1e9
         uplink = f"{format_size(result['busiest_uplink'][name]):>16}" if racked else ""
         lines.append(f"{name:<17}{times}{bus:>12.3f}{uplink}")
-    return "\n".join([*lines, _reason(result), f"Simulated with {result['basis']}."])
+    lines.append(_reason(result))
+    if played := result.get("simulation"):
+        lines.append(
+            f"Played message by message, {result['algorithm']} takes {format_duration(played['seconds'])}."
+        )
+    return "\n".join([*lines, f"Predicted with {result['basis']}."])
 
 
 def _reason(result: dict[str, Any]) -> str:
     (best, seconds), *others = result["candidates"].items()
+    if best != result["algorithm"]:
+        ratio = result["seconds"] / seconds
+        return f"{result['algorithm']} was asked for: it takes {ratio:.3g} times as long as {best}."
     if not others:
         return f"{best} is the only algorithm for this collective."
     second, slower = others[0]

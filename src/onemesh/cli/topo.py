@@ -42,6 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         "racks": {path[-1]: list(names) for path, names in groupby(hosts, topology.path) if path},
         "numa_nodes": len(machine.numa_nodes) or None,
         "gpu_islands": machine.islands(),
+        "gpu_order": machine.gpu_order(),
         "nearest_nics": [nic and nic.name for nic in nearest],
     }
     print(json.dumps(result))
@@ -80,8 +81,9 @@ def _network(hosts: list[str], topology: Topology) -> Iterator[str]:
 
 def _inside(machine: Machine) -> Iterator[str]:
     counts = {"NUMA nodes": machine.numa_nodes or None, "GPUs": machine.gpus, "NICs": machine.nics}
-    stated = (f"{kind}: {'not stated' if found is None else len(found)}." for kind, found in counts.items())
-    yield f"In a host: {' '.join(stated)}"
+    stated = {kind: "not stated" if found is None else str(len(found)) for kind, found in counts.items()}
+    stated |= dict.fromkeys(machine.differing, "the hosts differ")
+    yield "In a host: " + " ".join(f"{kind}: {count}." for kind, count in stated.items())
     for index, gpu in enumerate(machine.gpus or ()):
         facts = [] if gpu.numa is None else [f"NUMA node {gpu.numa}"]
         if index in machine.switch_links:
@@ -93,5 +95,7 @@ def _inside(machine: Machine) -> Iterator[str]:
         if nic := machine.nearest_nic(index):
             facts.append(f"nearest NIC {nic.name}")
         yield f"  GPU {index}: {'; '.join(facts) or 'on PCIe'}"
+    if machine.links:
+        yield f"  GPUs in ring order: {','.join(map(str, machine.gpu_order()))}"
     for nic in machine.nics or ():
         yield f"  NIC {nic.name}" + (f": {format_rate(nic.bandwidth)}" if nic.bandwidth else "")

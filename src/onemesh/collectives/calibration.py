@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from onemesh.collectives.algorithms import COLLECTIVES
 from onemesh.collectives.nccl_fit import NcclFit, Point
 from onemesh.collectives.nccl_model import NCCL_COLLECTIVES, PRIORS
 from onemesh.collectives.network import Costs
@@ -60,17 +61,27 @@ def load_calibration(path: str | os.PathLike[str]) -> Calibration:
 
 def _parse(data: dict[str, Any]) -> Calibration:
     costs = data.get("costs") and Costs(**_numbers(data["costs"], [f.name for f in fields(Costs)]))
-    samples = [
-        Sample(s["collective"], s["algorithm"], tuple(s["hosts"]), *_positive(s, "nbytes", "seconds"))
-        for s in data.get("samples", ())
-    ]
+    samples = [_sample(entry) for entry in data.get("samples", ())]
     nccl = {}
     for collective, fit in data.get("nccl", {}).items():
         if collective not in NCCL_COLLECTIVES:
             raise InputError(f"{collective!r:.40} is not a collective")
         points: list[Point] = [_positive(point, 0, 1, 2, 3) for point in fit["points"]]
+        if not all(type(hosts) is type(ranks) is int and hosts <= ranks for hosts, ranks, _, _ in points):
+            raise InputError(f"a point of {collective} does not begin with its hosts and ranks")
         nccl[collective] = NcclFit(dict(zip(PRIORS, _positive(fit["parameters"], *PRIORS))), points)
     return Calibration(costs or None, samples, nccl)
+
+
+def _sample(entry: dict[str, Any]) -> Sample:
+    collective, algorithm, hosts = entry["collective"], entry["algorithm"], tuple(entry["hosts"])
+    racks = tuple(entry.get("racks", ()))
+    if algorithm not in (None, *COLLECTIVES[collective]):
+        raise InputError(f"{algorithm!r:.40} is not an algorithm of {collective}")
+    if not hosts or not all(isinstance(name, str) for name in (*hosts, *filter(None, racks))):
+        raise InputError("a sample does not name its hosts")
+    nbytes, seconds = _positive(entry, "nbytes", "seconds")
+    return Sample(collective, algorithm, hosts, nbytes, seconds, racks)
 
 
 def _numbers(values: dict[str, Any], known: Collection[str]) -> dict[str, float]:

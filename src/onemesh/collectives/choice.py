@@ -15,6 +15,8 @@ from onemesh.topology.model import Topology
 
 _SEGMENTS = (1, 2, 4, 8, 16, 32, 64)
 
+Form = tuple[Schedule, Traffic, Price]
+
 
 @dataclass(frozen=True)
 class Quote:
@@ -30,34 +32,36 @@ class Planner:
     def __init__(self, collective: str, group: Group, costs: Costs | None = None, root: int = 0) -> None:
         self.collective, self.group, self.root = collective, group, root
         self.network = network_of(group, costs)
-        self._forms: dict[str, list[tuple[Schedule, Traffic, Price]]] = {}
+        self._forms: dict[str, list[Form]] = {}
 
-    def forms(self, algorithm: str) -> list[tuple[Schedule, Traffic, Price]]:
+    def priced(self, schedule: Schedule) -> Form:
+        traffic = traffic_of(schedule, self.group)
+        return schedule, traffic, price_of(schedule, traffic, self.network)
+
+    def forms(self, algorithm: str) -> list[Form]:
         if algorithm not in self._forms:
             schedules = variants(self.collective, algorithm, self.group, self.root)
-            loaded = [(schedule, traffic_of(schedule, self.group)) for schedule in schedules]
-            self._forms[algorithm] = [(*pair, price_of(*pair, self.network)) for pair in loaded]
+            self._forms[algorithm] = [self.priced(schedule) for schedule in schedules]
         return self._forms[algorithm]
 
     def quote(self, algorithm: str, nbytes: float) -> Quote:
         """An algorithm in its best form, with its best number of segments."""
-        options = [
-            (*form, n)
-            for form in self.forms(algorithm)
-            for n in _SEGMENTS[: None if algorithm in PIPELINED else 1]
-        ]
-        schedule, traffic, price, segments = min(options, key=lambda o: _rounded(o[2].seconds(nbytes, o[3])))
-        seconds = _rounded(price.seconds(nbytes, segments))
-        return Quote(replace(schedule, segments=segments), seconds, price.seconds(0, segments), traffic)
+        return cheapest(self.forms(algorithm), nbytes)
 
     def quotes(self, nbytes: float) -> dict[str, Quote]:
         """Every algorithm, the cheapest first."""
-        flat = (
-            len(self.group.cuts()) <= 2
-        )  # with one level, hierarchical is only another name for ring or direct
+        # With one level, hierarchical is only another name for ring or direct.
+        flat = len(self.group.cuts()) <= 2
         names = [name for name in COLLECTIVES[self.collective] if not (flat and name == "hierarchical")]
         quotes = {name: self.quote(name, nbytes) for name in names}
         return dict(sorted(quotes.items(), key=lambda item: item[1].seconds))
+
+
+def cheapest(forms: Sequence[Form], nbytes: float) -> Quote:
+    options = [(*form, n) for form in forms for n in (_SEGMENTS if form[0].algorithm in PIPELINED else (1,))]
+    schedule, traffic, price, segments = min(options, key=lambda o: _rounded(o[2].seconds(nbytes, o[3])))
+    seconds = _rounded(price.seconds(nbytes, segments))
+    return Quote(replace(schedule, segments=segments), seconds, price.seconds(0, segments), traffic)
 
 
 def _rounded(seconds: float) -> float:

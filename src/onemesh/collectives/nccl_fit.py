@@ -30,26 +30,33 @@ class NcclFit:
         }
 
     def predict(self, collective: str, hosts: int, ranks: int, nbytes: float) -> dict[str, float]:
-        """The model, corrected by how far it was off at this size in the most similar run.
+        """The model, corrected by how far it was off at this size in the most similar runs.
 
-        A machine has sizes at which NCCL picks a poor protocol, and they stay poor on more hosts. Such an
-        excess is part fixed and part per hop, so half is carried over as seconds and half as a factor.
+        A machine has sizes at which NCCL picks a poor protocol, and they tend to stay poor on more hosts.
+        An excess is part fixed and part per hop, so half is carried over as seconds and half as a factor.
         """
         candidates = self.model(collective, hosts, ranks, nbytes)
-        runs = sorted({point[:2] for point in self.points if (point[0] > 1) == (hosts > 1)})
+        runs = sorted(
+            {point[:2] for point in self.points if (point[0] > 1) == (hosts > 1)},
+            key=lambda r: (abs(np.log(r[0] / hosts)) + 2 * abs(np.log(r[1] / r[0] * hosts / ranks)), r),
+        )
         if not runs:
             return candidates
-        run = min(
-            runs, key=lambda r: abs(np.log(r[0] / hosts)) + 2 * abs(np.log(r[1] / r[0] * hosts / ranks))
-        )
-        sizes, measured = np.array(sorted(point[2:] for point in self.points if point[:2] == run)).T
-        modelled = np.min(list(times(collective, self.parameters, *run, sizes).values()), axis=0)
-        # Outside the measured sizes the correction fades within a factor of 8.
-        places = np.log([sizes[0] / 8, *sizes, sizes[-1] * 8])
-        excess = np.interp(np.log(max(nbytes, 1)), places, [0, *np.log(measured / modelled), 0])
-        share = min(min(self.model(collective, *run, nbytes).values()) / min(candidates.values()), 1)
+        excess = self._excess(collective, runs[0], nbytes)
+        if runs[0] != (hosts, ranks):
+            # What a second run does not bear out may belong to that one group, so it counts half.
+            second = self._excess(collective, runs[1], nbytes) if len(runs) > 1 else 0.0
+            excess = (excess + median([0.0, excess, second])) / 2
+        share = min(min(self.model(collective, *runs[0], nbytes).values()) / min(candidates.values()), 1)
         factor = np.sqrt(np.exp(excess) * (1 + np.expm1(excess) * share))
         return {name: float(seconds * factor) for name, seconds in candidates.items()}
+
+    def _excess(self, collective: str, run: tuple[int, int], nbytes: float) -> float:
+        """The log of measured over modelled time. Outside the run's sizes it fades within a factor of 8."""
+        sizes, measured = np.array(sorted(point[2:] for point in self.points if point[:2] == run)).T
+        modelled = np.min(list(times(collective, self.parameters, *run, sizes).values()), axis=0)
+        places = np.log([sizes[0] / 8, *sizes, sizes[-1] * 8])
+        return float(np.interp(np.log(max(nbytes, 1)), places, [0, *np.log(measured / modelled), 0]))
 
 
 def fit_nccl(samples: Sequence[Sample]) -> dict[str, NcclFit]:

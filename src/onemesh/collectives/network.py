@@ -30,9 +30,7 @@ class Costs:
     uplink_latency: float = 1e-6
     uplink_bandwidth: float | None = None  # of a rack; a higher switch has the sum of its racks'
     efficiency: float = 0.95  # the part of a stated link speed that is left for data
-    collision: float = (
-        0.25  # extra load between hosts that are not neighbours, whose flows share unseen links
-    )
+    collision: float = 0.25  # extra load between hosts that are not neighbours: they share unseen links
 
 
 @dataclass(frozen=True)

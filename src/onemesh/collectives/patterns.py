@@ -1,7 +1,7 @@
 """The three patterns of traffic that every algorithm is made of, held as arrays over all ranks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -104,6 +104,13 @@ def mirrored(stages: list[Stage], start: int = 0) -> list[Stage]:
     """The same traffic backwards in time, as copies: a reduce-scatter becomes an all-gather."""
     end = start + end_of(stages)
     return [
-        replace(stage, start=end - stage.end, reduce=False, backwards=not stage.backwards)
+        Stage(_turned(stage.pattern), end - stage.end, False, stage.channel, not stage.backwards)
         for stage in reversed(stages)
     ]
+
+
+def _turned(pattern: Pattern) -> Pattern:
+    """A ring is listed the other way round, so that played backwards it keeps its direction and its links."""
+    if not isinstance(pattern, Rings):
+        return pattern
+    return Rings(pattern.members[:, ::-1], pattern.first[:, ::-1], pattern.last[:, ::-1])

@@ -42,9 +42,8 @@ def ring(group: Group, channels: int) -> Reduction:
     first, size = np.repeat(starts[:-1], sizes), np.repeat(sizes, sizes)
     stages = []
     for channel in range(channels):
-        members = group.order[first + (np.arange(group.size) - first + channel * size // channels) % size][
-            None
-        ]
+        places = first + (np.arange(group.size) - first + channel * size // channels) % size
+        members = group.order[places][None]
         stages.append(Stage(Rings(members, members, members + 1), channel=channel))
     ranks = np.arange(group.size)
     return Reduction(stages, np.tile(ranks, (channels, 1)), ranks)

@@ -106,7 +106,7 @@ def _measure(pattern: Pattern, group: Group, blocked: bool) -> _Sum:
         spread = len(set(hosts[pattern.members[0]].tolist()))
         result.far = crossing[0][0].sum() * max(spread - 3, 0) / max(spread - 1, 1)
     else:
-        source, target, amounts = _flows(pattern, widths)
+        source, target, amounts = flows(pattern)
         result.far = amounts[is_far(hosts[source], hosts[target], group.hosts)].sum()
     return result
 
@@ -115,7 +115,9 @@ def is_far(source: Ints, target: Ints, hosts: int) -> np.ndarray:
     return (target - source + 1) % hosts > 2
 
 
-def _flows(pattern: Edges | Rings, widths: Ints) -> tuple[Ints, Ints, Ints]:
+def flows(pattern: Edges | Rings) -> tuple[Ints, Ints, Ints]:
+    """Who sends to whom, and how many cells in all."""
+    widths = pattern.last - pattern.first
     if isinstance(pattern, Edges):
         return pattern.source, pattern.target, widths
     # A member passes on every part but its own.
@@ -128,12 +130,11 @@ def _crossing(pattern: Pattern, widths: Ints, units: Ints) -> Floats:
     if isinstance(pattern, AllPairs):
         rows, size = pattern.members.shape
         source = target = pattern.members.ravel()
-        mates = np.unique(np.repeat(np.arange(rows), size) * len(units) + units[source], return_inverse=True)[
-            1
-        ]
+        row = np.repeat(np.arange(rows), size)
+        _, mates = np.unique(row * len(units) + units[source], return_inverse=True)
         sent = np.repeat(widths.sum(1), size) - np.bincount(mates, widths.ravel())[mates]
         received = widths.ravel() * (size - np.bincount(mates)[mates])
     else:
-        source, target, amounts = _flows(pattern, widths)
+        source, target, amounts = flows(pattern)
         sent = received = amounts * (units[source] != units[target])
     return np.array([np.bincount(source, sent, len(units)), np.bincount(target, received, len(units))])

@@ -18,7 +18,7 @@ def verify(schedule: Schedule, steps: Sequence[Sequence[Step]] | None = None) ->
     contribution exactly once, added in the same order as on the others. `steps` replace the schedule's."""
     programs = steps or [schedule.steps(rank) for rank in range(schedule.size)]
     separate = schedule.collective == "all_to_all"
-    buffers = [[_initial(schedule, rank, c) for c in range(schedule.chunks)] for rank in range(schedule.size)]
+    buffers = [[given(schedule, rank, c) for c in range(schedule.chunks)] for rank in range(schedule.size)]
     inputs = [list(buffer) for buffer in buffers] if separate else buffers
     sent: dict[tuple[int, int], deque[tuple[Transfer, list[Value | None]]]] = defaultdict(deque)
     sums: dict[tuple[int, int], int] = {}
@@ -44,7 +44,7 @@ def verify(schedule: Schedule, steps: Sequence[Sequence[Step]] | None = None) ->
     for chunk in range(schedule.chunks):
         orders = set()
         for rank, buffer in enumerate(buffers):
-            if wanted := _wanted(schedule, rank, chunk):
+            if wanted := promised(schedule, rank, chunk):
                 if (value := buffer[chunk]) is None or value[:2] != wanted:
                     raise ScheduleError(f"rank {rank} ends with the wrong contributions in chunk {chunk}")
                 orders.add(value[2])
@@ -94,7 +94,8 @@ def _check_step(step: Step, rank: int, chunks: int, separate: bool) -> None:
         raise ScheduleError(f"rank {rank} writes a chunk that is in use in the same step")
 
 
-def _initial(schedule: Schedule, rank: int, chunk: int) -> Value | None:
+def given(schedule: Schedule, rank: int, chunk: int) -> Value | None:
+    """What a rank's chunk holds at the start."""
     match schedule.collective:
         case "all_gather" | "gather":
             present = chunk * schedule.size // schedule.chunks == rank
@@ -105,7 +106,8 @@ def _initial(schedule: Schedule, rank: int, chunk: int) -> Value | None:
     return (1 << rank, chunk, rank) if present else None
 
 
-def _wanted(schedule: Schedule, rank: int, chunk: int) -> tuple[int, int] | None:
+def promised(schedule: Schedule, rank: int, chunk: int) -> tuple[int, int] | None:
+    """The contributors and input chunk that it must hold at the end, if it is part of the result."""
     block, everyone = chunk * schedule.size // schedule.chunks, (1 << schedule.size) - 1
     needed, ranks = {
         "all_reduce": (True, everyone),

@@ -1,7 +1,8 @@
 """The inside of a host: NUMA nodes, PCIe switches, GPUs with their NVLinks or xGMI links, and NICs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import reduce
 from itertools import pairwise
 
 MAX_DEVICES = 256
@@ -23,7 +24,7 @@ class Device:
 
 @dataclass(frozen=True)
 class Machine:
-    """`gpus` and `nics` are None where the source does not say."""
+    """`gpus` and `nics` are None where the source does not say, or where hosts differ in them."""
 
     gpus: tuple[Device, ...] | None = None
     nics: tuple[Device, ...] | None = None
@@ -31,6 +32,7 @@ class Machine:
     links: Mapping[tuple[int, int], int] = field(default_factory=dict)  # direct links of GPUs i < j
     switch_links: Mapping[int, int] = field(default_factory=dict)  # each GPU's links to NVSwitches, in all
     nic_paths: Mapping[tuple[int, int], str] = field(default_factory=dict)  # (GPU, NIC), where it is stated
+    differing: tuple[str, ...] = ()  # "GPUs" or "NICs", if hosts have different numbers of them
 
     def nic_path(self, gpu: int, nic: int) -> str:
         if (gpu, nic) in self.nic_paths:
@@ -88,8 +90,21 @@ class Machine:
         return island
 
 
-def combine(first: Machine, second: Machine) -> Machine:
-    """Two descriptions of one host. The second wins where both speak."""
+def combine(machines: Sequence[Machine]) -> Machine:
+    """Descriptions of one kind of host add up. Those that count its devices differently are of several."""
+    gpus = {len(machine.gpus) for machine in machines if machine.gpus}
+    nics = {len(machine.nics) for machine in machines if machine.nics}
+    differing = {kind for machine in machines for kind in machine.differing}
+    differing |= {kind for kind, counts in (("GPUs", gpus), ("NICs", nics)) if len(counts) > 1}
+    if "GPUs" in differing:
+        machines = [Machine(nics=machine.nics) for machine in machines]
+    if "NICs" in differing:
+        machines = [replace(machine, nics=None, nic_paths={}) for machine in machines]
+    return replace(reduce(_overlay, machines), differing=tuple(sorted(differing)))
+
+
+def _overlay(first: Machine, second: Machine) -> Machine:
+    """The second wins where both speak."""
     gpus = second.gpus or first.gpus
     if first.gpus and second.gpus:
         gpus = tuple(

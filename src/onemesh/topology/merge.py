@@ -5,7 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import TypeVar
 
 from onemesh.errors import InputError
-from onemesh.topology.machine import Machine, combine
+from onemesh.topology.machine import combine
 from onemesh.topology.model import Host, Node, Topology
 
 N = TypeVar("N", bound=Node)
@@ -15,7 +15,6 @@ def merge(parts: list[tuple[str, Topology]]) -> Topology:
     """Facts add up, and files must agree on what is under what. Host files pick the hosts that are kept."""
     hosts: dict[str, Host] = {}
     switches: dict[str, Node] = {}
-    machine: Machine | None = None
     picked: set[str] = set()
     # Host files come last, so that their spelling of a name is the one kept: it is the one that resolves.
     for file, part in sorted(parts, key=lambda part: not part[1].switches):
@@ -26,17 +25,12 @@ def merge(parts: list[tuple[str, Topology]]) -> Topology:
             hosts[name] = _joined(hosts.pop(known.find(name) or name, None), host, name, file)
         if not part.switches:
             picked |= part.hosts.keys()
-        if machine and part.machine:
-            if machine.gpus and part.machine.gpus and len(machine.gpus) != len(part.machine.gpus):
-                counts = f"{len(part.machine.gpus)} GPUs, but {len(machine.gpus)} in an earlier file"
-                raise InputError(f"{file}: a host has {counts}: give files of one kind of host")
-            machine = combine(machine, part.machine)
-        machine = machine or part.machine
         try:
             TopologicalSorter({name: [switch.parent] for name, switch in switches.items()}).prepare()
         except CycleError as error:
             raise InputError(f"{file}: with the earlier files, {error.args[1][0]!r} is in a cycle") from None
-    topology = Topology(hosts, switches, machine)
+    machines = [part.machine for _, part in parts if part.machine]
+    topology = Topology(hosts, switches, combine(machines) if machines else None)
     return topology.only([name for name in hosts if name in picked]) if picked else topology
 
 

@@ -10,7 +10,7 @@ from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import fromstring
 
 from onemesh.errors import InputError
-from onemesh.topology.machine import MAX_DEVICES, Device, Machine
+from onemesh.topology.machine import MAX_DEVICES, Device, Machine, combine
 from onemesh.topology.model import Topology
 
 SIGNATURE = re.compile(r"\A\s*<")
@@ -20,11 +20,19 @@ _NVSWITCH_CLASS = "0x068000"
 
 
 def read(lines: list[str]) -> Topology:
-    root = _parse(lines)
+    hosts: dict[str | None, list[Element]] = {}  # a dump from hosts joined by NVLink has them all
+    for cpu in _parse(lines).findall("cpu"):
+        hosts.setdefault(cpu.get("host_hash"), []).append(cpu)
+    if not hosts:
+        raise InputError("<system>: there is no <cpu>, so the file describes no host")
+    return Topology(machine=combine([_machine(sockets) for sockets in reversed(hosts.values())]))
+
+
+def _machine(sockets: list[Element]) -> Machine:
     gpus: list[tuple[Element, Device]] = []
     nics: list[Device] = []
     numa_nodes: set[int] = set()
-    for cpu in root.findall("cpu"):
+    for cpu in sockets:
         numa = _number(cpu, "numaid")
         numa_nodes |= set() if numa is None else {numa}
         cpus = _cpus(cpu.get("affinity", ""))
@@ -41,8 +49,7 @@ def read(lines: list[str]) -> Topology:
                 raise InputError(f"the host has more GPUs or NICs than the limit of {MAX_DEVICES}")
     gpus.sort(key=lambda gpu: (_number(gpu[0].find("gpu"), "dev") or 0, gpu[1].name))
     devices = tuple(device for _, device in gpus)
-    machine = Machine(devices or None, tuple(nics) or None, tuple(sorted(numa_nodes)), *_links(gpus))
-    return Topology(machine=machine)
+    return Machine(devices or None, tuple(nics) or None, tuple(sorted(numa_nodes)), *_links(gpus))
 
 
 def _parse(lines: list[str]) -> Element:
@@ -62,10 +69,6 @@ def _parse(lines: list[str]) -> Element:
         raise InputError("the root is <graphs>: this is an NCCL graph file, not a topology (<system>)")
     if root.tag != "system":
         raise InputError(f"the root is <{root.tag[:40]}>, but that of an NCCL topology is <system>")
-    if len({cpu.get("host_hash") for cpu in root.findall("cpu")}) > 1:
-        # A dump from hosts joined by NVLink has them all. They are alike, and a machine is one host.
-        first = root.findall("cpu")[0].get("host_hash")
-        root[:] = [cpu for cpu in root if cpu.get("host_hash") == first]
     return root
 
 

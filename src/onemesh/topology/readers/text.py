@@ -13,8 +13,10 @@ MAX_BYTES = 16 << 20
 # Copied through a web page, a colour code often loses its escape character.
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\[[04]m")
 _PROMPT = re.compile(
-    r"(\(\S*\) *)?(\[[^]]*\]|PS [^>]*|\S+@\S+( \S+)? ?|[^\s<]* ?(?=\$)|[^\s<]*)[$#%>❯]( .*)?"
+    r"(\(\S*\) *)?(\[[^]]*\]|PS [^>]*|\S+@\S+( \S+)? ?|[^\s<]* ?(?=\$)|[^\s<]*)[$#%>❯]( .*)?|```\w*"
 )
+# `node1# spare` is a host and a comment, but `node1# cat hosts` is root's prompt.
+_COMMENTED_HOST = re.compile(r"\w[^#~/$]*#(?! *$| +(\S*/)?(sudo|cat|less|more|head|scontrol|\w+-smi)\b)")
 
 
 @contextmanager
@@ -42,7 +44,8 @@ def read_lines(path: str | os.PathLike[str], prompts: bool = True) -> list[str]:
     lines = _ANSI.sub("", text).replace("\xa0", " ").splitlines()
     for numbers in (range(len(lines)), reversed(range(len(lines)))) if prompts else ():
         for number in numbers:
-            if lines[number].strip() and not _PROMPT.fullmatch(lines[number].strip()[:200]):
+            line = lines[number].strip()[:200]
+            if line and (not _PROMPT.fullmatch(line) or _COMMENTED_HOST.match(line)):
                 break
             lines[number] = ""
     if not any(lines):

@@ -24,7 +24,8 @@ def parse(lines: list[str]) -> yaml.Node:
         return yaml.compose(text, loader)
     except yaml.MarkedYAMLError as error:
         place = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise InputError(f"{place}bad YAML: {error.problem}") from None
+        hint = "; indent with spaces, not tabs" if any(line.startswith("\t") for line in lines) else ""
+        raise InputError(f"{place}bad YAML: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise InputError(f"bad YAML: {str(error).splitlines()[0]}") from None
 

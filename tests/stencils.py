@@ -17,6 +17,18 @@ from onemesh.worker.stencil.loop import advance
 from onemesh.worker.stencil.patches import Patch
 
 
+def diffuse(u, alpha):
+    return u[0, 0] + alpha * (u[1, 0] + u[-1, 0] + u[0, 1] + u[0, -1] - 4 * u[0, 0])
+
+
+def wave(u, previous, courant_squared):
+    laplacian = -205 / 24 * u[0, 0, 0]
+    for r, weight in enumerate([8 / 5, -1 / 5, 8 / 315, -1 / 560], 1):
+        along = [u[by, 0, 0] + u[0, by, 0] + u[0, 0, by] for by in (-r, r)]
+        laplacian = laplacian + weight * sum(along)
+    return 2 * u[0, 0, 0] - previous[0, 0, 0] + courant_squared[0, 0, 0] * laplacian, u[0, 0, 0]
+
+
 class Shifted:
     """A whole field, indexed by offset with F.pad and slices."""
 
@@ -59,9 +71,12 @@ def reference(function, boundary, *args, steps=1):
 def random_stencil(rng: random.Random, ndim, radius=2):
     """A bounded, non-linear function of two fields that change and a coefficient."""
 
+    def offset():
+        return tuple(rng.randint(-radius, radius) * (rng.random() < 0.6) for _ in range(ndim))
+
     def terms():
         count = rng.randint(1, 4)
-        return [(rng.randrange(3), tuple(rng.randint(-radius, radius) * (rng.random() < 0.6) for _ in range(ndim)), rng.uniform(-1, 1) / count) for _ in range(count)]  # fmt: skip
+        return [(rng.randrange(3), offset(), rng.uniform(-1, 1) / count) for _ in range(count)]
 
     first, second, third = terms(), terms(), terms()
     hands_on = rng.random() < 0.5
@@ -86,7 +101,10 @@ def random_boundary(rng: random.Random, ndim):
         return axes(periodic)
     if rng.random() < 0.8:
         return {name: axes(periodic) for name in "uvc"}
-    return {name: [(rng.choice(["periodic", wall()]), "periodic" if each else wall()) for each in periodic] for name in "uvc"}  # fmt: skip
+    return {
+        name: [(rng.choice(["periodic", wall()]), "periodic" if each else wall()) for each in periodic]
+        for name in "uvc"
+    }
 
 
 def traced(function, boundary, *args):
@@ -114,7 +132,7 @@ def on_threads(call, counts, steps, halo_depth=None, steps_per_pass=None):
     """The whole outputs of a traced call on a grid cut into `counts` pieces, and the messages sent."""
     tiling = Tiling.even(call.scheme.shape, counts)
     whole = tuple((0, size) for size in call.scheme.shape)
-    run, ranks = Run(call.scheme, tiling, steps, halo_depth, steps_per_pass), range(len(tiling.pieces))
+    run, ranks = Run(call.scheme, tiling, halo_depth, steps_per_pass), range(len(tiling.pieces))
     mail = defaultdict(queue.Queue, {(a, b): queue.Queue() for a in ranks for b in ranks})
     comms = [ThreadRank(rank, mail) for rank in ranks]
     outputs = [
@@ -124,7 +142,7 @@ def on_threads(call, counts, steps, halo_depth=None, steps_per_pass=None):
     def work(rank):
         piece = tiling.pieces[rank]
         fields = [Patch(field, whole).view(piece).clone() for field in call.fields]
-        for output, part in zip(outputs, advance(comms[rank], run, fields, call.scalars)):
+        for output, part in zip(outputs, advance(comms[rank], run, steps, fields, call.scalars)):
             Patch(output, whole).view(piece).copy_(part)
 
     with ThreadPoolExecutor(len(ranks)) as pool:

@@ -16,7 +16,9 @@ COMMANDS = {
     "predict": "price a collective under each algorithm",
     "calibrate": "fit the cost model to nccl-tests logs, or to this machine",
     "bench": "time a collective on real workers",
+    "scaling": "price a grid's halos, and draw its strong and weak scaling",
     "partition": "split a graph, a matrix or a mesh into balanced parts",
+    "report": "draw the cluster, its collectives, a grid and a profile as one HTML page",
 }
 
 

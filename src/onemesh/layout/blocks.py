@@ -82,7 +82,7 @@ def images(block: Block, wanted: Block, shape: Sequence[int]) -> Iterator[tuple[
 
 
 def factorings(count: int, ndim: int) -> Iterator[tuple[int, ...]]:
-    """Every way to write `count` as a product of `ndim` ordered factors, those with large early ones first."""
+    """Every way to write `count` as a product of `ndim` ordered factors, large early ones first."""
     if ndim == 1:
         yield (count,)
         return

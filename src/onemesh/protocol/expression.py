@@ -10,21 +10,8 @@ Offset = tuple[int, ...]
 
 # The functions of <math.h> that torch knows by the same name.
 UNARY = (
-    *(
-        "sqrt",
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "erf",
-        "erfc",
-        "floor",
-        "ceil",
-        "trunc",
-    ),
+    *("sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+    *("erf", "erfc", "floor", "ceil", "trunc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 BINARY = ("pow", "atan2", "hypot", "fmod", "copysign")

@@ -78,7 +78,7 @@ class Scheme:
 
     @cached_property
     def sides(self) -> tuple[Boundary, ...]:
-        """The boundaries, where a field that is read only in place follows the others round a periodic axis."""
+        """The boundaries, where a field read only in place follows the others round a periodic axis."""
         return tuple(
             tuple(
                 pair
@@ -122,10 +122,9 @@ class Scheme:
 
 
 class Run(NamedTuple):
-    """Some steps of a scheme. What is None the workers choose, all alike."""
+    """A scheme on some workers. What is None the workers choose, all alike."""
 
     scheme: Scheme
     tiling: Tiling
-    steps: int
     halo_depth: int | None = None
     steps_per_pass: int | None = None

@@ -1,4 +1,4 @@
-"""Runs CUDA kernels on the CPU, with a coroutine for each thread, to test their logic where there is no GPU."""
+"""Runs CUDA kernels on the CPU, with a coroutine for each thread, to test their logic without a GPU."""
 
 import ctypes
 import functools

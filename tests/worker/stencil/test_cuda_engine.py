@@ -29,9 +29,9 @@ def emulated(monkeypatch):
     names = set()
     monkeypatch.setattr(nvrtc, "load_cuda", lambda *args: names.add(args[1]) or EmulatedKernel(*args))
     monkeypatch.setattr(loop, "engine_for", lambda scheme, scalars, width: CudaEngine(scheme, scalars))
-    loop._reusable_loop.cache_clear()
+    loop.idle_loops.clear()
     yield names
-    loop._reusable_loop.cache_clear()
+    loop.idle_loops.clear()
 
 
 def random_case(seed):

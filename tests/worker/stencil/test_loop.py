@@ -13,9 +13,9 @@ SEEDS = range(int(os.environ.get("ONEMESH_TEST_SEEDS", "12")))
 
 @pytest.fixture(autouse=True)
 def fresh_loops():
-    loop._reusable_loop.cache_clear()
+    loop.idle_loops.clear()
     yield
-    loop._reusable_loop.cache_clear()
+    loop.idle_loops.clear()
     loop.compiler_failures.clear()
 
 

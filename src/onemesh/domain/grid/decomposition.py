@@ -1,5 +1,6 @@
 """How to cut a grid among workers, and which worker gets which piece. Needs no torch."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -35,18 +36,17 @@ class Decomposition(NamedTuple):
         return self.widths[axis] * math.prod(size for other, size in enumerate(self.piece) if other != axis)
 
     def sizes(self, axis: int) -> np.ndarray:
-        return np.array(
-            [stop - start for ((start, stop),) in blocks.cut(((0, self.shape[axis]),), [self.counts[axis]])]
-        )
+        """Those of the pieces along `axis`, but for the empty ones, which come last."""
+        size, extra = divmod(self.shape[axis], self.counts[axis])
+        return size + (np.arange(min(self.counts[axis], self.shape[axis])) < extra)
 
     def received(self, axis: int) -> dict[int, np.ndarray]:
         """For each distance along `axis`, how many layers each piece gets from the piece that far away."""
-        sizes, count = self.sizes(axis), self.counts[axis]
+        count = len(sizes := self.sizes(axis))
         layers: dict[int, np.ndarray] = {}
         for direction in (-1, 1):
-            missing, distance = np.where(sizes > 0, self.widths[axis], 0), 0
-            while missing.any() and (self.periodic or distance < count - 1):
-                distance += 1
+            missing = np.full(count, self.widths[axis])
+            for distance in range(1, -(-self.widths[axis] // sizes[-1]) + 1):
                 peers = np.arange(count) + direction * distance
                 held = np.where(self.periodic | ((peers >= 0) & (peers < count)), sizes[peers % count], 0)
                 taken = np.minimum(missing, held)
@@ -90,48 +90,55 @@ def best_decomposition(
     return min((choice for choice in choices if cuts(choice) <= KINDS.get(kind, 3)), key=cost)
 
 
-def arrange(decomposition: Decomposition, groups: Sequence[int] = ()) -> np.ndarray:
-    """For each piece, its worker's place in ring order.
+def arrange(decomposition: Decomposition, paths: Sequence[Sequence[str | None]]) -> np.ndarray:
+    """For each piece, its worker's place in `paths`: the least halo leaves hosts, then racks, and so on up.
 
-    `groups` are the workers in a host, then in a rack. Each takes a brick of pieces, joined at their largest faces.
+    Workers come in ring order, each with its switches from the top down and then its host.
     """
-    counts = decomposition.counts
-    axes, joined = range(len(counts)), [1] * len(counts)
-    digits: list[tuple[int, int]] = []  # (axis, base), from the one that varies fastest
+    counts, shape = decomposition.counts, decomposition.shape
+    axes, units = range(len(counts)), _units(paths)
 
-    def face(axis: int) -> tuple[int, int]:
-        return decomposition.face(axis) * math.prod(joined) // joined[axis], axis
+    def crossing(places: np.ndarray) -> list[int]:
+        return [
+            sum(decomposition.face(a) * np.count_nonzero(np.diff(unit[places], axis=a)) for a in axes)
+            for unit in units
+        ]
 
-    def join(axis: int, base: int) -> None:
-        digits.append((axis, base))
-        joined[axis] *= base
+    def between(bricks: Sequence[int]) -> float:
+        return sum((n - 1) * width / size for n, width, size in zip(bricks, decomposition.widths, shape))
 
-    for group in groups:
-        if group < math.prod(counts) and group % math.prod(joined) == 0:
-            for prime in _primes(group // math.prod(joined)):
-                if fitting := [axis for axis in axes if counts[axis] // joined[axis] % prime == 0]:
-                    join(max(fitting, key=face), prime)
-    for axis in sorted(axes, key=face, reverse=True):
-        join(axis, counts[axis] // joined[axis])
+    # Each host takes a brick of pieces, and each rack a brick of those, as far as their sizes allow.
+    digits: list[tuple[int, int]] = []
+    bricks = counts
+    for unit in units:
+        run = math.gcd(len(unit), *(np.flatnonzero(np.diff(unit)) + 1).tolist())
+        fewer = (n for n in blocks.factorings(len(unit) // run, len(axes)) if not np.mod(bricks, n).any())
+        smaller, bricks = bricks, min(fewer, key=between)
+        digits += [(axis, smaller[axis] // bricks[axis]) for axis in reversed(axes)]
+    # Where hosts or racks differ in size, plain rows may do better.
+    choices = (
+        _numbered(counts, [*first, *((axis, rest[axis]) for axis in order)])
+        for first, rest in ((digits, bricks), ([], counts))
+        for order in itertools.permutations(reversed(axes))
+    )
+    return min(choices, key=crossing)
 
+
+def _units(paths: Sequence[Sequence[str | None]]) -> list[np.ndarray]:
+    """For each level from hosts upwards, a number for the host or the switch that each worker is under."""
+    return [
+        np.cumsum([0, *(one[:depth] != other[:depth] for one, other in itertools.pairwise(paths))])
+        for depth in range(max(map(len, paths)), 0, -1)
+    ]
+
+
+def _numbered(counts: Sequence[int], digits: Sequence[tuple[int, int]]) -> np.ndarray:
+    """Counts through the pieces. Each digit is an axis and a base, and the first varies fastest."""
     places, coordinates, weight = np.zeros(counts, dtype=np.int64), list(np.indices(counts)), 1
     for axis, base in digits:
         coordinates[axis], digit = np.divmod(coordinates[axis], base)
         places, weight = places + digit * weight, weight * base
     return places
-
-
-def group_sizes(hosts: Sequence[object], racks: Sequence[object]) -> list[int]:
-    """The `groups` for workers in ring order: the largest runs that never straddle two hosts, or racks."""
-    return [
-        math.gcd(len(names), *(at for at in range(1, len(names)) if names[at] != names[at - 1]))
-        for names in (hosts, racks)
-    ]
-
-
-def _primes(number: int) -> list[int]:
-    factor = next((factor for factor in range(2, number + 1) if number % factor == 0), None)
-    return [*_primes(number // factor), factor] if factor else []
 
 
 def _checked(

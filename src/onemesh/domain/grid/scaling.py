@@ -3,17 +3,20 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from onemesh.collectives.group import locate
 from onemesh.collectives.network import Costs, network_of
-from onemesh.domain.grid.decomposition import KINDS, Decomposition, arrange, best_decomposition, group_sizes
+from onemesh.domain.grid.decomposition import KINDS, Decomposition, arrange, best_decomposition
 from onemesh.errors import InputError
 from onemesh.topology.model import Topology
 from onemesh.topology.placement import order_hosts
 
 EFFICIENT = 0.8
+# The curves look this far for the count at which efficiency falls.
+_FURTHEST = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Cluster:
     topology: Topology = field(default_factory=Topology)
     devices_per_host: int = 1
     costs: Costs | None = None
+
+    @property
+    def capacity(self) -> float:
+        return len(self.topology.hosts) * self.devices_per_host or math.inf
 
     def hosts(self, workers: int) -> list[str]:
         needed = -(-workers // self.devices_per_host)
@@ -91,42 +98,54 @@ class Study:
     weak: Curve
 
 
+class _Timing(NamedTuple):
+    cut: Decomposition
+    seconds: float
+    simulated: bool
+
+
 # The seconds of a step for a grid's shape on some workers, or None where that cannot be measured.
 Measure = Callable[[tuple[int, ...], int], float | None]
 
 
-def study(problem: Problem, workers: int, cluster: Cluster | None = None, measure: Measure | None = None) -> Study:
+def study(
+    problem: Problem, workers: int, cluster: Cluster | None = None, measure: Measure | None = None
+) -> Study:
     """Each kind of decomposition on `workers`, and the curves up to there.
 
-    On the weak curve each worker keeps the piece that it has on `workers`, so the two curves end alike.
+    On the weak curve each worker keeps the piece that it has on `workers`, so the two curves meet there.
+    While the strong one is still efficient, both go on doubling as far as the cluster allows.
     """
-    cluster, shape = cluster or Cluster(), problem.shape
+    cluster = cluster or Cluster()
 
     def best(count: int, kind: str = "auto") -> Decomposition:
-        return best_decomposition(shape, count, problem.halo, kind, problem.periodic)
+        return best_decomposition(problem.shape, count, problem.halo, kind, problem.periodic)
 
-    def curve(cuts: Sequence[Decomposition], weak: bool) -> Curve:
-        timings = [measure(cut.shape, math.prod(cut.counts)) if measure else None for cut in cuts]
-        seconds = [timing or predict_step(problem, cut, cluster).seconds for timing, cut in zip(timings, cuts)]
-        return _curve(cuts, seconds, [timing is None for timing in timings], weak)
+    def timed(cut: Decomposition) -> _Timing:
+        measured = measure(cut.shape, math.prod(cut.counts)) if measure else None
+        return _Timing(cut, measured or predict_step(problem, cut, cluster).seconds, measured is None)
 
     kinds = dict.fromkeys(best(workers, kind) for kind in KINDS)
     steps = [predict_step(problem, cut, cluster) for cut in kinds]
-    strong = [best(count) for count in sorted({workers, *(1 << n for n in range(workers.bit_length()))})]
-    piece = strong[-1].piece
-    weak = [cut._replace(shape=tuple(map(math.prod, zip(piece, cut.counts)))) for cut in strong]
-    return Study(problem, workers, steps, curve(strong, weak=False), curve(weak, weak=True))
+    strong = [timed(best(n)) for n in sorted({workers, *(1 << k for k in range(workers.bit_length()))})]
+    piece, count = strong[-1].cut.piece, 2 * workers
+    while count <= min(cluster.capacity, _FURTHEST) and not _curve(strong, weak=False).inefficient_from:
+        strong.append(timed(best(count)))
+        count *= 2
+    weak = [timed(cut._replace(shape=tuple(map(math.prod, zip(piece, cut.counts))))) for cut, _, _ in strong]
+    return Study(problem, workers, steps, _curve(strong, weak=False), _curve(weak, weak=True))
 
 
 def predict_step(problem: Problem, cut: Decomposition, cluster: Cluster) -> Step:
-    """The interior hides the exchange as far as it can; the rim follows both."""
+    """After packing, the interior hides the exchange as far as it can; the rim follows both."""
     hosts = cluster.hosts(math.prod(cut.counts))
     group = locate(hosts, cluster.topology)
     network = network_of(group, cluster.costs)
-    places = arrange(cut, group_sizes(hosts, [cluster.topology.path(host) for host in hosts]))
+    places = arrange(cut, [(*cluster.topology.path(host), host) for host in hosts])
     sizes = np.meshgrid(*map(cut.sizes, range(len(cut.shape))), indexing="ij")
+    places = places[tuple(map(slice, sizes[0].shape))]
 
-    local, remote, neighbours, messages = np.zeros((4, *cut.counts))
+    local, remote, neighbours, messages = np.zeros((4, *places.shape))
     loads = [np.zeros(len(bandwidths)) for bandwidths in network.bandwidths]
     latency = 0.0
     for axis in range(len(cut.shape)):
@@ -153,13 +172,15 @@ def predict_step(problem: Problem, cut: Decomposition, cluster: Cluster) -> Step
     between = latency + messages.max() * costs.message + max(remote.max() / network.rank_bandwidth, *links)
     communication, compute = float(max(within, between)), math.prod(cut.piece) / problem.rate
     rim = min(float(received.max()) / problem.itemsize / problem.rate, compute)
+    packing = float(neighbours.max() * costs.call + received.max() / costs.reduce_bandwidth)
     return Step(
         *(cut.kind, cut.counts, int(received.max()), int(received.sum()), int(neighbours.max())),
-        *(compute, communication, communication / compute, max(compute - rim, communication) + rim),
+        *(compute, communication, communication / compute, packing + max(compute - rim, communication) + rim),
     )
 
 
-def _curve(cuts: Sequence[Decomposition], seconds: Sequence[float], simulated: Sequence[bool], weak: bool) -> Curve:
+def _curve(timings: Sequence[_Timing], weak: bool) -> Curve:
+    cuts, seconds, simulated = zip(*timings)
     workers = np.array([math.prod(cut.counts) for cut in cuts])
     speedups = seconds[0] / np.array(seconds) * (workers if weak else 1)
     # Both laws are linear in the serial fraction s: S = n - s(n - 1), and n/S = 1 + s(n - 1).
@@ -170,4 +191,6 @@ def _curve(cuts: Sequence[Decomposition], seconds: Sequence[float], simulated: S
         Point(int(count), cut.shape, time, float(speedup), float(speedup / count), float(law), guess)
         for count, cut, time, speedup, law, guess in zip(workers, cuts, seconds, speedups, laws, simulated)
     ]
-    return Curve(points, serial, next((point.workers for point in points if point.efficiency < EFFICIENT), None))
+    return Curve(
+        points, serial, next((point.workers for point in points if point.efficiency < EFFICIENT), None)
+    )

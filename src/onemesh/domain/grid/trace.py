@@ -8,10 +8,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from onemesh.domain.grid.boundaries import boundary_of
+from onemesh.protocol.expression import COMPARISONS
 from onemesh.protocol.stencil import Scheme
 from onemesh.protocol.tracing import CannotCompile, Scalar, Symbol, Tracer
+from onemesh.tensors.tensor import Tensor
+
+# A plain tensor this small along every axis may be a table of weights that happens to have the grid's shape.
+_LARGEST_TABLE = 9
 
 
 class Field:
@@ -58,24 +64,25 @@ class Field:
 
 for _name in ("add", "sub", "mul", "truediv", "pow"):
     setattr(Field, f"__r{_name}__", functools.partialmethod(Field._refuse, _name))
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "pow",
-    "neg",
-    "abs",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-    "iter",
-    "bool",
-):
+for _name in ("add", "sub", "mul", "truediv", "pow", "neg", "abs", *COMPARISONS, "iter", "bool"):
     setattr(Field, f"__{_name}__", functools.partialmethod(Field._refuse, _name))
+
+
+class _NoStrayFields(TorchFunctionMode):
+    """Refuses `k[0, 0]` for a grid `k` that is no argument: it would mean one corner, in every cell."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        self._shape = shape
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        indexed = args[0] if getattr(func, "__name__", None) == "__getitem__" else None
+        is_grid = isinstance(indexed, torch.Tensor) and indexed.shape == self._shape
+        if is_grid and (isinstance(indexed, Tensor) or max(self._shape) > _LARGEST_TABLE):
+            raise CannotCompile(
+                f"cannot compile an index into a tensor of the grid's shape, {tuple(self._shape)}, that is "
+                "not a field: pass it as an argument of its own."
+            )
+        return func(*args, **(kwargs or {}))
 
 
 class Traced(NamedTuple):
@@ -91,6 +98,8 @@ def trace(function: Callable[..., Any], arguments: inspect.BoundArguments, bound
     tracer, fields, names = Tracer(), [], []
 
     def symbolic(name: str, value: Any) -> Any:
+        if isinstance(value, Field):
+            raise CannotCompile("cannot compile one stencil inside another: call a plain function there.")
         if isinstance(value, np.ndarray) and value.ndim:
             value = torch.tensor(np.ascontiguousarray(value))
         if not isinstance(value, torch.Tensor) or not value.ndim:
@@ -118,7 +127,8 @@ def trace(function: Callable[..., Any], arguments: inspect.BoundArguments, bound
     if isinstance(boundary, Mapping) and (unknown := set(boundary) - set(names)):
         raise ValueError(f"boundary names {sorted(unknown)}, but the stencil's fields are {names}.")
 
-    result = function(*arguments.args, **arguments.kwargs)
+    with _NoStrayFields(fields[0].shape):
+        result = function(*arguments.args, **arguments.kwargs)
     results = list(result) if isinstance(result, tuple | list) else [result]
     if result is None or not results:
         raise CannotCompile("a stencil must return the new value of a cell, or a tuple of them.")

@@ -1,4 +1,4 @@
-"""Gradients of stencils: each step is differentiated by torch, and its halos' gradients go back to their owners."""
+"""Gradients of stencils: torch differentiates each step, and halos' gradients go back to their owners."""
 
 import math
 from collections.abc import Sequence
@@ -18,9 +18,10 @@ from onemesh.worker.stencil.torch_engine import step
 def differentiate(
     comm: Communicator | None,
     run: Run,
+    steps: int,
     fields: Sequence[torch.Tensor],
     scalars: Sequence[float | torch.Tensor],
-    gradients: Sequence[torch.Tensor],
+    gradients: Sequence[torch.Tensor | None],
     wanted: Sequence[bool],
 ) -> list[torch.Tensor]:
     """The gradients of those fields and scalars, in that order, that are `wanted`.
@@ -28,34 +29,34 @@ def differentiate(
     States are computed again from checkpoints, so about twice the root of the number of steps are held.
     """
     scheme, count, rank = run.scheme, run.scheme.num_outputs, comm.rank if comm else 0
-    state = [field.to(scheme.dtype) for field in fields]
+    state = [field.detach().to(scheme.dtype) for field in fields]
     values = state[0].new_empty(len(scalars))
     set_scalars(values, scalars)
     totals = [
-        *gradients,
+        *(torch.zeros_like(like) if given is None else given for given, like in zip(gradients, state)),
         *map(torch.zeros_like, state[count:]),
         torch.zeros_like(values, dtype=torch.float64),
     ]
 
     def advanced(state: list[torch.Tensor], steps: int) -> list[torch.Tensor]:
-        return advance(comm, run._replace(steps=steps), state, scalars) + state[count:]
+        return advance(comm, run, steps, state, scalars) + state[count:]
 
-    if run.steps and state[0].numel():
+    if steps and state[0].numel():
         back = _Step(
             run, rank, values, [*[True] * count, *wanted[count : len(fields)]], any(wanted[len(fields) :])
         )
-        stride = math.isqrt(run.steps)
-        starts, checkpoints = range(0, run.steps, stride), [state]
+        stride = math.isqrt(steps)
+        starts, checkpoints = range(0, steps, stride), [state]
         for _ in starts[1:]:
             checkpoints.append(advanced(checkpoints[-1], stride))
         for start in reversed(starts):
             states = [checkpoints.pop()]
-            for _ in range(min(stride, run.steps - start) - 1):
+            for _ in range(min(stride, steps - start) - 1):
                 states.append(advanced(states[-1], 1))
             while states:
                 totals = back(comm, states.pop(), totals)
     else:
-        totals[:count] = [gradient.clone() for gradient in gradients]
+        totals[:count] = [gradient.clone() for gradient in totals[:count]]
 
     if comm is not None and any(wanted[len(fields) :]):
         if run.tiling.copies[rank]:

@@ -133,7 +133,8 @@ def _compute(scheme: Scheme, shape: Shape) -> str:
     return f"""
 enum {{
     FIELDS = {len(scheme.boundaries)}, OUTPUTS = {scheme.num_outputs}, COMPUTED = {len(scheme.computed)},
-    READS = {len(reads)}, PLANES = {shape.planes}, PREFETCHES = {shape.prefetches}, TILED = {1 if scheme.ndim == 3 else 2}
+    READS = {len(reads)}, PLANES = {shape.planes}, PREFETCHES = {shape.prefetches},
+    TILED = {1 if scheme.ndim == 3 else 2}
 }};
 /* The field and the plane of each input row. */
 static const int READ[READS + 1][2] = {{{"".join(f"{{{field}, {plane}}}, " for field, plane in reads)}}};
@@ -143,7 +144,8 @@ typedef struct {{
     int64_t ahead_row[PREFETCHES];
 }} Rows;
 
-static __attribute__((noinline)) void compute(const Rows *rows, const real *scalars, int64_t height, int64_t width) {{
+static __attribute__((noinline))
+void compute(const Rows *rows, const real *scalars, int64_t height, int64_t width) {{
 {newline.join(setup)}
 for (int64_t y = 0; y < height; y++) {{
 {newline.join(per_row)}

@@ -1,4 +1,4 @@
-"""Plans passes for the generated CUDA: one streaming kernel for the core of a block, and steps for the rest."""
+"""Plans passes for the generated CUDA: one streaming kernel for a block's core, and steps for the rest."""
 
 import ctypes
 import functools

@@ -1,7 +1,7 @@
 """Generates the two CUDA kernels of a stencil.
 
-`stream` takes many steps in one pass, far from any edge. Each thread keeps a few cells of a few planes of each
-version in registers, and gets its neighbours' along x by shuffle and along y through shared memory.
+`stream` takes many steps in one pass, far from any edge. Each thread keeps a few cells of a few planes of
+each version in registers, and gets its neighbours' along x by shuffle and along y through shared memory.
 `step` takes one step anywhere, for the thin blocks that are left.
 """
 
@@ -57,7 +57,7 @@ __device__ __forceinline__ void store(real *address, Range range, offset x, cons
 
 
 class Tile(NamedTuple):
-    """A thread holds `height` by `width` cells of a plane. In 3-D a block's warps lie along y, else along x."""
+    """A thread holds `height` by `width` cells of a plane. Warps lie along y in 3-D, else along x."""
 
     height: int
     width: int
@@ -100,7 +100,8 @@ def step_source(scheme: Scheme) -> str:
     lines = [_head(scheme)]
     for field in scheme.reaches:
         lines.append(
-            f"__device__ __forceinline__ real read{field}(const Arguments &a, offset z, offset y, offset x) {{"
+            f"__device__ __forceinline__ real read{field}"
+            "(const Arguments &a, offset z, offset y, offset x) {"
         )
         sides = as_zyx(scheme.sides[field], ("periodic", "periodic"))
         # At a corner, the last axis decides.
@@ -118,7 +119,8 @@ def step_source(scheme: Scheme) -> str:
         lines.append(f"return *cell(a.sources[{field}], z, y, x); }}")
     lines += [
         'extern "C" __global__ void step(const Arguments a, const real *__restrict__ scalars) {',
-        "const offset width = a.block[2].stop - a.block[2].start, height = a.block[1].stop - a.block[1].start;",
+        "const offset width = a.block[2].stop - a.block[2].start;",
+        "const offset height = a.block[1].stop - a.block[1].start;",
         "const offset index = (offset)blockIdx.x * blockDim.x + threadIdx.x, row = index / width;",
         "const offset x = a.block[2].start + index % width, y = a.block[1].start + row % height;",
         "const offset z = a.block[0].start + row / height;",
@@ -144,7 +146,7 @@ def stream_source(pipeline: Pipeline, tile: Tile) -> str:
         "stream(const Arguments a, const real *__restrict__ scalars) {",
         f"__shared__ real shared[2][{slots}][{tile.warps}][WIDTH][32];",
         "const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;",
-        f"const offset tile = {'blockIdx.x' if scheme.ndim == 3 else f'(offset)blockIdx.x * {tile.warps} + warp'};",
+        f"const offset tile = (offset)blockIdx.x{'' if scheme.ndim == 3 else f' * {tile.warps} + warp'};",
         f"const offset x0 = a.first + tile % a.tiles[1] * {useful_columns};",
         f"const offset y0 = a.block[1].start + tile / a.tiles[1] % a.tiles[0] * {useful_rows};",
         "const offset z0 = a.block[0].start + tile / a.tiles[1] / a.tiles[0] * a.planes;",

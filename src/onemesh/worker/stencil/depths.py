@@ -4,8 +4,7 @@ import functools
 import math
 
 from onemesh.layout import blocks
-from onemesh.layout.halos import Tiling
-from onemesh.protocol.stencil import Scheme
+from onemesh.protocol.stencil import Run
 
 # Seconds: for one operation on one cell, for one byte of a pass over memory, and to set an exchange going.
 _COSTS = {"cpu": (3e-11, 5e-11, 1.5e-4), "cuda": (5e-14, 3.5e-13, 3e-4)}
@@ -15,10 +14,9 @@ _LIMITS = {"cpu": {1: (64, 32), 2: (16, 16), 3: (8, 4)}, "cuda": {1: (16, 8), 2:
 
 
 @functools.lru_cache(maxsize=256)
-def choose_depths(
-    scheme: Scheme, tiling: Tiling, device_type: str, halo_depth: int | None, steps_per_pass: int | None
-) -> tuple[int, int]:
+def choose_depths(run: Run, device_type: str) -> tuple[int, int]:
     """The halo's depth, and the steps per pass, where those given are None."""
+    scheme, tiling, halo_depth, steps_per_pass = run
     if not scheme.can_fuse_steps:
         return 1, 1
     reach = blocks.widest(((0, 0),) * scheme.ndim, *scheme.reaches.values())

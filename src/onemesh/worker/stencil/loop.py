@@ -1,6 +1,5 @@
 """The halo loop. Each round sends its halos, computes the interior, waits, and computes the rim."""
 
-import functools
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -9,7 +8,6 @@ import torch
 from onemesh.comm.communicator import Communicator
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
-from onemesh.layout.halos import Tiling
 from onemesh.protocol.stencil import Run, Scheme
 from onemesh.worker.kernel_cache import NoCompiler
 from onemesh.worker.stencil.cpu_engine import CpuEngine
@@ -23,7 +21,10 @@ from onemesh.worker.stencil.torch_engine import TorchEngine
 
 # Up to this size, copying fields into a loop that is already planned is quicker than planning another.
 _REUSED_BYTES = 2 << 20
+_MOST_IDLE = 32
 _INPUT = -1
+
+idle_loops: dict[tuple[Run, int, torch.device, int], "Loop"] = {}
 
 
 class Engine(Protocol):
@@ -33,28 +34,41 @@ class Engine(Protocol):
         """The task that writes the results of `pipeline` on `block` into `targets`."""
 
 
+def hold(comm: Communicator, run: Run) -> Run:
+    return run
+
+
 def advance(
     comm: Communicator | None,
     run: Run,
+    steps: int,
     fields: Sequence[torch.Tensor],
     scalars: Sequence[float | torch.Tensor],
 ) -> list[torch.Tensor]:
-    """This worker's pieces of the outputs after `run.steps` steps. The fields are left as they are."""
+    """This worker's pieces of the outputs after `steps` steps. The fields are left as they are."""
     scheme, device, rank = run.scheme, fields[0].device, comm.rank if comm else 0
-    if not run.steps or not fields[0].numel():
+    if not steps or not fields[0].numel():
         return [field.to(scheme.dtype, copy=True) for field in fields[: scheme.num_outputs]]
-    depths = choose_depths(scheme, run.tiling, device.type, run.halo_depth, run.steps_per_pass)
-    reused = len(fields) * fields[0].numel() * scheme.dtype.itemsize <= _REUSED_BYTES
-    if reused:
-        loop = _reusable_loop(scheme, run.tiling, rank, depths, device, torch.get_num_threads())
-        for patch, field in zip(loop.inputs, fields):
-            patch.data.copy_(field)
-    else:
-        fields = [field.to(scheme.dtype).contiguous() for field in fields]
-        loop = Loop(scheme, run.tiling, rank, depths, fields)
-    set_scalars(loop.scalars, scalars)
-    outputs = loop.run(comm, run.steps)
-    return [output.clone() for output in outputs] if reused else outputs
+    if any(field.device != device for field in fields):
+        raise ValueError(f"The fields must be on one device, not on {[str(x.device) for x in fields]}.")
+    if len(fields) * fields[0].numel() * scheme.dtype.itemsize > _REUSED_BYTES:
+        fields = [field.to(scheme.dtype).resolve_neg().contiguous() for field in fields]
+        return Loop(run, rank, fields).run(comm, steps, scalars)
+
+    # A running loop is out of the table: no other thread shares it, and one that fails is not used again.
+    key = (run, rank, device, torch.get_num_threads())
+    if (loop := idle_loops.pop(key, None)) is None:
+        with torch.inference_mode(False):
+            loop = Loop(
+                run, rank, [blank(run.tiling.pieces[rank], scheme.dtype, device).data for _ in fields]
+            )
+    for patch, field in zip(loop.inputs, fields):
+        patch.data.copy_(field)
+    outputs = [output.clone() for output in loop.run(comm, steps, scalars)]
+    idle_loops[key] = loop
+    for oldest in list(idle_loops)[:-_MOST_IDLE]:
+        idle_loops.pop(oldest, None)
+    return outputs
 
 
 def set_scalars(target: torch.Tensor, scalars: Sequence[float | torch.Tensor]) -> None:
@@ -65,15 +79,6 @@ def set_scalars(target: torch.Tensor, scalars: Sequence[float | torch.Tensor]) -
             target[index].copy_(value.reshape(()))
 
 
-@functools.lru_cache(maxsize=32)
-def _reusable_loop(
-    scheme: Scheme, tiling: Tiling, rank: int, depths: tuple[int, int], device: torch.device, threads: int
-) -> "Loop":
-    with torch.inference_mode(False):
-        fields = [blank(tiling.pieces[rank], scheme.dtype, device).data for _ in scheme.boundaries]
-        return Loop(scheme, tiling, rank, depths, fields)
-
-
 def engine_for(scheme: Scheme, scalars: torch.Tensor, width: int) -> Engine:
     return CpuEngine(scheme, scalars, width) if scalars.is_cpu else CudaEngine(scheme, scalars)
 
@@ -81,16 +86,10 @@ def engine_for(scheme: Scheme, scalars: torch.Tensor, width: int) -> Engine:
 class Loop:
     """Steps one piece. The state starts in the inputs, and then lives in one buffer, or two in turn."""
 
-    def __init__(
-        self,
-        scheme: Scheme,
-        tiling: Tiling,
-        rank: int,
-        depths: tuple[int, int],
-        fields: Sequence[torch.Tensor],
-    ) -> None:
+    def __init__(self, run: Run, rank: int, fields: Sequence[torch.Tensor]) -> None:
+        scheme, tiling = run.scheme, run.tiling
         self.scheme, self.tiling, self.rank, self.piece = scheme, tiling, rank, tiling.pieces[rank]
-        self.halo_depth, self.steps_per_pass = depths
+        self.halo_depth, self.steps_per_pass = choose_depths(run, fields[0].device.type)
         self.inputs = [Patch(field, self.piece) for field in fields]
         self.scalars = fields[0].new_empty(scheme.program.num_scalars)
         self.engine = engine_for(scheme, self.scalars, fields[0].shape[-1])
@@ -98,7 +97,10 @@ class Loop:
         self._rounds: dict[tuple[int, int], _Round] = {}
         self._exchanges: dict[int, tuple[Exchange, Exchange]] = {}
 
-    def run(self, comm: Communicator | None, steps: int) -> list[torch.Tensor]:
+    def run(
+        self, comm: Communicator | None, steps: int, scalars: Sequence[float | torch.Tensor]
+    ) -> list[torch.Tensor]:
+        set_scalars(self.scalars, scalars)
         full, rest = divmod(steps, self.halo_depth)
         at, previous = _INPUT, 0
         for index in range(full + bool(rest)):

@@ -1,0 +1,130 @@
+"""`onemesh scaling`: what each decomposition of a grid costs, and how a stencil on it scales."""
+
+import argparse
+import json
+import math
+import os
+import re
+from dataclasses import asdict, replace
+
+from onemesh.cli.cluster_options import MAX_RANKS, count
+from onemesh.collectives.calibration import load_calibration
+from onemesh.domain.grid.drawing import check_picture, draw
+from onemesh.domain.grid.scaling import Cluster, Curve, Problem, Step, Study, study
+from onemesh.errors import InputError
+from onemesh.topology.model import Topology
+from onemesh.topology.readers import read_topology, topology_files
+from onemesh.topology.units import format_duration, format_size
+
+_ITEMSIZES = {"float32": 4, "float64": 8}
+_WIDEST_HALO = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--shape", type=_shape, default=(16384, 16384), help="such as 512x512x512 (default: 16384x16384)")
+    add("--workers", type=count, metavar="N", help="default: all in the topology, or 64")
+    add("--halo", type=count, default=1, metavar="CELLS", help="the stencil's radius (default: 1)")
+    add("--dtype", choices=_ITEMSIZES, default="float64", help="default: float64")
+    add("--periodic", action="store_true", help="the grid wraps round")
+    add("--rate", type=_rate, metavar="GCELLS", help="a worker's billions of cells a second (default: 2)")
+    add("--topology", action="append", metavar="FILE", help="may be repeated (default: ONEMESH_TOPOLOGY)")
+    add("--calibration", metavar="FILE", help="from `onemesh calibrate` (default: ONEMESH_CALIBRATION)")
+    add("--devices-per-host", type=count, metavar="N", help="default: the host's GPUs or slots, or 1")
+    add("--measure", nargs="?", const="cpu", choices=["cpu", "cuda"], help="time what this host can run")
+    add("--plot", metavar="FILE", help="draw the curves, as PNG, SVG or PDF")
+    add("--json", action="store_true", help="print JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    topology = read_topology(arguments.topology or topology_files())
+    path = arguments.calibration or os.environ.get("ONEMESH_CALIBRATION")
+    devices = arguments.devices_per_host or _devices(topology)
+    cluster = Cluster(topology, devices, load_calibration(path).costs if path else None)
+    workers = arguments.workers or len(topology.hosts) * devices or 64
+    if workers > MAX_RANKS:
+        raise InputError(f"{workers:,} workers are past the limit of {MAX_RANKS:,}")
+    if arguments.halo > _WIDEST_HALO:
+        raise InputError(f"--halo is {arguments.halo:,}, but can be at most {_WIDEST_HALO}")
+    cluster.hosts(workers)
+    if arguments.plot:
+        check_picture(arguments.plot)
+
+    problem = Problem(arguments.shape, arguments.halo, _ITEMSIZES[arguments.dtype], arguments.periodic)
+    measure = None
+    if arguments.measure:
+        from onemesh.domain.grid.measuring import Stopwatch  # It needs torch, which takes seconds to load.
+
+        measure = Stopwatch(problem, workers, arguments.measure)
+        problem = replace(problem, rate=measure.rate())
+    result = study(replace(problem, rate=arguments.rate or problem.rate), workers, cluster, measure)
+    if arguments.plot:
+        draw(result, arguments.plot)
+    print(json.dumps(asdict(result)) if arguments.json else _describe(result, arguments.dtype))
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = tuple(map(count, re.split(r"\s*[xX×,]\s*", text.strip())))
+    if len(sizes) > 3 or math.prod(sizes) > 1 << 50:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} must have 1 to 3 sizes, and at most 2^50 cells")
+    return sizes
+
+
+def _rate(text: str) -> float:
+    try:
+        if 1e-9 <= float(text) <= 1e9:
+            return float(text) * 1e9
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text[:20]!r} is not a number from 1e-9 to 1e9")
+
+
+def _devices(topology: Topology) -> int:
+    """The fewest that any host has."""
+    machines = {name: topology.machine_of(name) for name in topology.hosts} or {"": topology.machine}
+    slots = {name: host.slots for name, host in topology.hosts.items()}
+    return min(
+        (machine and len(machine.gpus or ())) or slots.get(name) or 1 for name, machine in machines.items()
+    )
+
+
+def _describe(result: Study, dtype: str) -> str:
+    problem = result.problem
+    return "\n".join(
+        [
+            f"{_times(problem.shape)} in {dtype}, halo {problem.halo}, on {result.workers:,} worker(s) "
+            f"at {problem.rate / 1e9:.3g} Gcell/s each",
+            "",
+            "One step; bytes and neighbours are those of the busiest worker, and times are simulated",
+            f"{'kind':<7}{'pieces':>12}{'halo':>12}{'all halos':>12}{'neighbours':>12}{'compute':>11}"
+            f"{'exchange':>11}{'ratio':>9}",
+            *map(_step_row, result.decompositions),
+            *_curve_rows("Strong", "Amdahl", result.strong),
+            *_curve_rows("Weak", "Gustafson", result.weak),
+        ]
+    )
+
+
+def _step_row(step: Step) -> str:
+    sizes = "".join(f"{format_size(size):>12}" for size in (step.halo_bytes, step.total_bytes))
+    times = "".join(f"{format_duration(t):>11}" for t in (step.compute_seconds, step.communication_seconds))
+    ratio = step.communication_over_compute
+    return f"{step.kind:<7}{_times(step.counts):>12}{sizes}{step.neighbours:>12}{times}{ratio:>9.3g}"
+
+
+def _curve_rows(kind: str, law: str, curve: Curve) -> list[str]:
+    rows = ["", f"{kind} scaling"]
+    rows.append(f"{'workers':>7}{'grid':>20}{'step':>11}{'speed-up':>10}{law:>11}{'efficiency':>12}")
+    for point in curve.points:
+        rows.append(
+            f"{point.workers:>7}{_times(point.shape):>20}{format_duration(point.seconds):>11}"
+            f"{point.speedup:>10.2f}{point.law:>11.2f}{point.efficiency:>12.0%}"
+            f"  {'simulated' if point.simulated else 'measured'}"
+        )
+    limit = curve.inefficient_from
+    verdict = f"falls below 80% at {limit:,} workers" if limit else "stays at 80% or more on these counts"
+    return [*rows, f"The fitted serial fraction is {curve.serial_fraction:.2g}. Efficiency {verdict}."]
+
+
+def _times(sizes: tuple[int, ...]) -> str:
+    return "x".join(map(str, sizes))

@@ -193,3 +193,38 @@ class PythonGroup:
 
     def _end_coalescing(self: Any, device: torch.device) -> Any:
         return self.calls_in_flight()
+
+
+def swap(a: torch.Tensor, b: torch.Tensor) -> None:
+    """As `torch.utils.swap_tensors`, but also while an old autograd graph still refers to `a`."""
+    torch._C._swap_tensor_impl(a, b)
+    a.__class__, b.__class__ = b.__class__, a.__class__
+    a.__dict__, b.__dict__ = b.__dict__, a.__dict__
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dictionaries of a module's own parameters and buffers. Entries may be None."""
+    return module._parameters, module._buffers
+
+
+def drop_forward_hooks(module: torch.nn.Module) -> None:
+    module._forward_hooks.clear()
+    module._forward_pre_hooks.clear()
+
+
+def watching(watch: Callable[[Any, Sequence[Any], Any], None]) -> contextlib.AbstractContextManager[Any]:
+    """Inside the block, call `watch(op, args, result)` after each op."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            watch(func, args, result)
+            return result
+
+    return Watching()
+
+
+def suggested_format(tensor: torch.Tensor) -> torch.memory_format:
+    """The order in memory that torch's kernels read off a tensor's strides."""
+    return torch._prims_common.suggest_memory_format(tensor)

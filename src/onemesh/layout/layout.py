@@ -37,6 +37,16 @@ class Split:
         """Whether each part is one range, and the parts follow one another."""
         return spans.joined(pair for part in self.parts for pair in part) == spans.between(0, self.size)
 
+    @property
+    def edges(self) -> list[int]:
+        """Where the parts begin, and the last one ends, if they are in order."""
+        return [0, *itertools.accumulate(map(spans.length, self.parts))]
+
+    def in_units(self, unit: int) -> "Split":
+        """The nearest split that cuts only between whole units. This one must be in order."""
+        edges = [(edge + unit // 2) // unit * unit for edge in self.edges]
+        return Split(self.axes, tuple(map(spans.between, edges, edges[1:])))
+
     def over(self, mesh: DeviceMesh, axes: tuple[int, ...], unit: int = 1) -> "Split":
         """The nearest split along other axes: merged along the axes that go, balanced along the new."""
         if axes == self.axes:

@@ -55,6 +55,14 @@ def shifted(span: Span, offset: int) -> Span:
     return tuple((start + offset, stop + offset) for start, stop in span)
 
 
+def rolled_back(span: Span, shift: int, size: int) -> Span:
+    """Where a span's indices come from in a roll by `shift`, from 0 up to `size`. The result is not sorted."""
+    ranges = []
+    for start, stop in shifted(span, -shift):
+        ranges += [(start + size, min(stop, 0) + size), (max(start, 0), stop)]
+    return joined(ranges)
+
+
 def count_below(span: Span, index: int) -> int:
     return sum(min(stop, index) - start for start, stop in span if start < index)
 

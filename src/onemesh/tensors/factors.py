@@ -53,6 +53,7 @@ class Factors:
     kernel: Callable[[Place], Kernel] | None = None
     probe: bool = False  # learn dtypes and strides from the real op on tiny tensors, not from its meta kernel
     sizes: dict[Hashable, int] = field(default_factory=dict)
+    units: Mapping[Hashable, int] = field(default_factory=dict)  # ordered factors that are cut in whole units
 
 
 def aligned(ndim: int, labels: Labels) -> list[Hashable]:
@@ -148,6 +149,8 @@ def _assignments(
             splits = list(dict.fromkeys(split.over(mesh, axes) for split in seen[label]))
             if label in factors.ordered:
                 splits = [split.ordered(mesh) for split in splits]
+            if label in factors.units:
+                splits = [split.in_units(factors.units[label]) for split in splits]
             candidates[label] = splits + (
                 _between(*splits) if len(splits) == 2 and splits[0].skew * splits[1].skew < 0 else []
             )

@@ -2,12 +2,14 @@
 
 from onemesh.tensors.rules import (  # noqa: F401
     attention,
+    convolution,
     creation,
     foreach,
     indexing,
     joining,
     losses,
     normalization,
+    padding,
     pointwise,
     products,
     random,

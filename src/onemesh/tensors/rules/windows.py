@@ -1,0 +1,83 @@
+"""Plans for ops whose results read a window of an input, so that only the window's overhang moves."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from onemesh import torch_private
+from onemesh.layout import spans
+from onemesh.layout.layout import Layout, Region
+from onemesh.layout.windows import Range, Window
+from onemesh.tensors.calls import Call, Local, Operand
+from onemesh.tensors.factors import Factors, Place, solve
+
+
+def windowed(call: Call, factors: Factors, windows: Mapping[Any, Mapping[int, Window]]) -> Local:
+    """Solve `factors`, where some operands see the factor of a dimension through a window.
+
+    The solver is shown stand-ins that have the factor's size. Each worker then gets the inputs that its share of
+    the factor reaches.
+    """
+    stand_ins = {x: _stand_in(x, windows[x]) for x in call.operands if x in windows}
+    shown = replace(call, operands=[stand_ins.get(x, x) for x in call.operands])
+    shown.result = call.result
+    labels = {factors.inputs[x][dim] for x in stand_ins for dim in windows[x]}
+    inputs = {stand_ins.get(x, x): own for x, own in factors.inputs.items()}
+    local = solve(shown, replace(factors, inputs=inputs, ordered={*factors.ordered, *labels}))
+    needs = [
+        _reached(x, target, windows[x]) if x in stand_ins and isinstance(target, Layout) else target
+        for x, target in zip(call.operands, local.inputs)
+    ]
+    return replace(local, inputs=needs)
+
+
+def _stand_in(x: Operand, windows: Mapping[int, Window]) -> Operand:
+    layout = x.layout
+    for dim, window in windows.items():
+        layout = layout.with_split(dim, window.placed(layout.splits[dim], layout.mesh))
+    return replace(x, layout=layout)
+
+
+def _reached(x: Operand, target: Layout, windows: Mapping[int, Window]) -> Layout | Region:
+    if not any(target.splits[dim].axes for dim in windows):
+        whole = x.layout.gathered(*windows).splits
+        return target.with_splits([whole[d] if d in windows else s for d, s in enumerate(target.splits)])
+    boxes = tuple(
+        tuple(
+            spans.between(*windows[dim].reach(*ends(span))) if dim in windows else span
+            for dim, span in enumerate(box)
+        )
+        for box in target.boxes
+    )
+    stays = boxes == x.layout.boxes and target.partial == x.layout.partial
+    return x.layout if stays else Region(target.mesh, boxes)
+
+
+def ends(span: spans.Span) -> Range:
+    return span[0] if span else (0, 0)
+
+
+def shares(place: Place, labels: Sequence[Hashable]) -> list[Range]:
+    """A worker's range of each of some ordered factors."""
+    return [ends(place.spans[label]) for label in labels]
+
+
+def each(values: int | Sequence[int], count: int) -> list[int]:
+    """One number for each dimension, where torch lets one stand for all."""
+    values = [values] if isinstance(values, int) else list(values)
+    return values * count if len(values) == 1 else values
+
+
+def image_format(*images: Operand | torch.Tensor) -> torch.memory_format:
+    """The order in memory that torch gives a result: channels last, if one of these has them last."""
+    for image in images:
+        meta = image.meta() if isinstance(image, Operand) else image
+        if (found := torch_private.suggested_format(meta)) != torch.contiguous_format:
+            return found
+    return torch.contiguous_format
+
+
+def blank(shape: Sequence[int], dtype: torch.dtype, order: Any = torch.contiguous_format) -> torch.Tensor:
+    return torch.empty(tuple(shape), dtype=dtype, device="meta", memory_format=order)

@@ -11,10 +11,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 
-from harness import report
+from harness import medians, report
 
 SIZES = {
     "8 B": 8,
@@ -25,21 +24,24 @@ SIZES = {
     "128 MiB": 1 << 27,
 }
 FORCED = ("naive", "ring", "tree", "halving_doubling", "direct", "hierarchical")
-BATCH_SECONDS, ROUNDS = 0.01, 11
+BATCH_SECONDS = 0.003
 
 
 def compare(contenders, buffer, comm):
-    """Median seconds of a call of each contender, on the slower rank."""
+    """Median seconds of a call of each contender. Short calls are timed in batches."""
     import torch
 
-    def batch(call, calls):
-        comm.barrier()
-        start = time.perf_counter()
+    def batch(prepare, calls):
+        call = prepare()
         for _ in range(calls):
             call()
-        seconds = torch.tensor((time.perf_counter() - start) / calls, dtype=torch.float64)
+        comm.barrier()
+
+    def fitting_calls(prepare):
+        """As many on both ranks."""
+        seconds = torch.tensor(medians({"": partial(batch, prepare, 1)}, rounds=3)[""])
         comm.all_reduce(seconds, "max")
-        return seconds.item()
+        return max(1, int(BATCH_SECONDS / seconds))
 
     pattern, calls = torch.arange(len(buffer), dtype=torch.int32).remainder_(1009).float(), {}
     for name, prepare in contenders.items():
@@ -48,12 +50,10 @@ def compare(contenders, buffer, comm):
         if not torch.equal(buffer.div_(3), pattern):
             raise SystemExit(f"{name} gave a wrong sum at {buffer.nbytes} bytes")
         buffer.zero_()
-        calls[name] = max(1, int(BATCH_SECONDS / min(batch(prepare(), 1) for _ in range(2))))
-    times = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
-        for name, prepare in contenders.items():
-            times[name].append(batch(prepare(), calls[name]))
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+        calls[name] = fitting_calls(prepare)
+    batches = {name: partial(batch, prepare, calls[name]) for name, prepare in contenders.items()}
+    seconds = medians(batches, rounds=15 if buffer.nbytes > 1 << 24 else 61)
+    return {name: seconds[name] / calls[name] for name in contenders}
 
 
 def rank_main(store_file, rank):
@@ -67,6 +67,8 @@ def rank_main(store_file, rank):
         from mpi4py import MPI
 
         rank = MPI.COMM_WORLD.rank
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[rank::2] or cores)  # as `onemesh bench` does; it holds for all contenders
     torch.set_num_threads(1)
     store = dist.FileStore(store_file, 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)

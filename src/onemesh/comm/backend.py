@@ -90,7 +90,8 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
         super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type]
         self._ranks, self._name, self._description, self._store = ranks, name, "", store
         self._endpoint = meet(store, rank, ranks)
-        self._watchdog = Watchdog(self._endpoint, timeout.total_seconds())
+        self.set_timeout(timeout)
+        self._watchdog = Watchdog(self._endpoint)
         self._completer = Completer()
         self._finished = TorchWork(None, (), self._completer)
         self._cpu = self._endpoint.group(ranks, CPU, checked=True)
@@ -191,7 +192,7 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
         return TorchWork(work, [_one(tensors)], self._completer, lambda: peer)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
-        work, source = self._pairs.receive_from_any(_one(tensors), tag, self._watchdog.timeout)
+        work, source = self._pairs.receive_from_any(_one(tensors), tag)
         return TorchWork(work, [_one(tensors)], self._completer, source.result)
 
     # Torch 2.11 and 2.12 call these by other names.
@@ -217,7 +218,7 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
         self._endpoint.close(_EXIT_SECONDS)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._watchdog.timeout = timeout.total_seconds()
+        self._endpoint.timeout = timeout.total_seconds()
 
     def get_group_store(self) -> dist.Store:
         return self._store

@@ -74,7 +74,7 @@ class Pairs:
         with self._receiving:
             return joined([self._meetings[comm], comm.exchange([], both, async_op=True)], compare)
 
-    def receive_from_any(self, tensor: Tensor, tag: int, timeout: float) -> tuple[Work, "Future[int]"]:
+    def receive_from_any(self, tensor: Tensor, tag: int) -> tuple[Work, "Future[int]"]:
         """The call, and the rank that it turns out to be from. A thread looks for the first to send."""
         if tensor.device != CPU:
             raise ValueError("A receive on a GPU needs its source: give `src`.")
@@ -82,7 +82,7 @@ class Pairs:
 
         def find() -> None:
             try:
-                peer, work = self._first_sender(tensor, tag, time.monotonic() + timeout)
+                peer, work = self._first_sender(tensor, tag)
                 if work is not None:
                     work.wait()
                 source.set_result(peer)
@@ -95,11 +95,11 @@ class Pairs:
         threading.Thread(target=find, name="onemesh-any-source", daemon=True).start()
         return Work(source.done, wait), source
 
-    def _first_sender(self, tensor: Tensor, tag: int, deadline: float) -> tuple[int, Work | None]:
+    def _first_sender(self, tensor: Tensor, tag: int) -> tuple[int, Work | None]:
         lanes = {
             peer: self._lane(peer, tag) for peer in range(len(self._ranks)) if peer != self._everyone.rank
         }
-        nap, alone_since = 1e-5, None
+        nap, alone_since, deadline = 1e-5, None, time.monotonic() + self._endpoint.timeout
         while True:
             with self._receiving:
                 for peer, (comm, there) in lanes.items():

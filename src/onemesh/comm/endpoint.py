@@ -1,6 +1,7 @@
 """A process's door to the others: it makes and keeps its groups."""
 
 import hashlib
+import math
 import os
 import threading
 import time
@@ -45,6 +46,7 @@ class Endpoint:
         noun: str = "worker",
     ) -> None:
         self.worker_id = worker_id
+        self.timeout = math.inf  # for a silent member: when a group is made, and in calls under a Watchdog
         self._settings = complete(topology, calibration)
         self._noun = noun
         self._mailbox = None if bind is None else Mailbox(bind)
@@ -179,10 +181,12 @@ class Endpoint:
     def _segment(self, workers: tuple[int, ...], first: int, key: bytes, seats: int) -> int:
         if first == self.worker_id:
             return self._segments.take(key, self.worker_id, seats)
-        server = self._peers[first].segments
-        segment = fetch_segment(
-            server, key, self.worker_id, seats, lambda: not self._lost.isdisjoint(workers)
-        )
+        deadline = time.monotonic() + self.timeout
+
+        def give_up() -> bool:
+            return not self._lost.isdisjoint(workers) or time.monotonic() > deadline
+
+        segment = fetch_segment(self._peers[first].segments, key, self.worker_id, seats, give_up)
         if segment is not None:
             return segment
         if self._lost.isdisjoint(workers):

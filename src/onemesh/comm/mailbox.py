@@ -84,21 +84,26 @@ class Mailbox:
         self._readers: dict[bytes, Callable[[Note], None]] = {}
         self._closed_boxes: OrderedDict[bytes, None] = OrderedDict()
         self._lock = threading.Lock()
-        self._outgoing: dict[Address, socket.socket] = {}
-        self._sending: dict[Address, threading.RLock] = {}
+        self._outgoing: dict[Address, tuple[socket.socket, float]] = {}
         threading.Thread(target=self._serve, name="onemesh-mailbox", daemon=True).start()
 
     def post(self, to: Address, note: bytes) -> None:
         """Raises OSError if the other process is gone."""
-        with self._sending.setdefault(to, threading.RLock()):
-            self._connection(to).sendall(note)
+        self.reachable(to)  # forgets a broken connection
+        with self._lock:
+            connection = self._connection(to)[0]
+        connection.sendall(note)
 
     def reachable(self, to: Address) -> bool:
-        try:
+        """False once a connection has been refused, has broken, or has taken too long. It does not wait."""
+        with self._lock, suppress(OSError):
+            connection, deadline = self._connection(to)
             # Nothing is ever sent back but the connection's end.
-            return not has_event(self._connection(to), select.POLLIN)
-        except (OSError, ValueError):
-            return False
+            ended = has_event(connection, select.POLLIN)
+            if not ended and (time.monotonic() < deadline or has_event(connection, select.POLLOUT)):
+                return True
+            self._outgoing.pop(to)[0].close()
+        return False
 
     def open_box(self, box: bytes, read: Callable[[Note], None]) -> None:
         with self._lock:
@@ -117,19 +122,16 @@ class Mailbox:
     def close(self) -> None:
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # ends the thread
-        for connection in list(self._outgoing.values()):
-            connection.close()
+        with self._lock:
+            while self._outgoing:
+                self._outgoing.popitem()[1][0].close()
 
-    def _connection(self, to: Address) -> socket.socket:
-        with self._sending.setdefault(to, threading.RLock()):
-            if to not in self._outgoing:
-                connection = dial(to)
-                if not has_event(connection, select.POLLOUT, _CONNECT_SECONDS) or has_event(connection, 0):
-                    connection.close()
-                    raise ConnectionError(f"{to.host} cannot be reached")
-                connection.settimeout(_CONNECT_SECONDS)
-                self._outgoing[to] = connection
-            return self._outgoing[to]
+    def _connection(self, to: Address) -> tuple[socket.socket, float]:
+        """With the time by which it should have connected."""
+        if to not in self._outgoing:
+            self._outgoing[to] = dial(to), time.monotonic() + _CONNECT_SECONDS
+            self._outgoing[to][0].settimeout(_CONNECT_SECONDS)
+        return self._outgoing[to]
 
     def _serve(self) -> None:
         with selectors.DefaultSelector() as selector:

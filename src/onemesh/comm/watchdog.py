@@ -1,6 +1,5 @@
 """Notices dead members where no controller does: under torch.distributed."""
 
-import math
 import threading
 import time
 
@@ -12,10 +11,9 @@ _TICK_SECONDS = 0.25
 
 
 class Watchdog:
-    """Looks only at groups whose oldest call has stood still. `timeout` is how long one may."""
+    """Looks only at groups whose oldest call has stood still."""
 
-    def __init__(self, endpoint: Endpoint, timeout: float = math.inf) -> None:
-        self.timeout = timeout
+    def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._stalled: dict[Transport, tuple[int, float]] = {}
         self._stopped = threading.Event()
@@ -41,5 +39,5 @@ class Watchdog:
         for rank in transport.suspects():
             if not self._endpoint.is_alive(transport.members.workers[rank]):
                 transport.depart(rank)
-        if time.monotonic() - before[1] > self.timeout:
+        if time.monotonic() - before[1] > self._endpoint.timeout:
             transport.fail(Failure(TIMED_OUT, transport.rank if awaited is None else awaited, transport.rank))

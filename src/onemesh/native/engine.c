@@ -17,6 +17,9 @@
 #define POLITE_NS 4000
 /* The thread shares its core with the work that it overlaps. */
 #define THREAD_SPIN_NS 10000
+/* Waking the thread costs more than this many passes, in which a small call does all that it can. */
+#define EAGER_PASSES 4
+#define NAP_NS 200000000
 
 static size_t control_bytes(size_t size) {
     size_t bytes = sizeof(struct header) + size * sizeof(struct seat) + LANES * size * size * sizeof(struct counters);
@@ -37,7 +40,6 @@ int engine_open(struct engine *e, int fd, int seat, int size, size_t ring_bytes,
     e->rings = memory + control_bytes(size);
     e->last = &e->first;
     pthread_mutex_init(&e->lock, NULL);
-    pthread_cond_init(&e->work, NULL);
     pthread_cond_init(&e->news, NULL);
     e->ends = calloc(LANES * 2 * size, sizeof *e->ends);
     e->gone = calloc(size, sizeof *e->gone);
@@ -47,9 +49,10 @@ int engine_open(struct engine *e, int fd, int seat, int size, size_t ring_bytes,
 void ring_bell(struct engine *e, int seat) {
     struct seat *s = &e->seats[seat];
     /* Clearing the flag makes one system call do for all that happens until the sleeper is back. */
-    if (atomic_load(&s->sleepers) && atomic_exchange(&s->sleepers, 0)) {
+    uint32_t sleepers;
+    if (atomic_load(&s->sleepers) && (sleepers = atomic_exchange(&s->sleepers, 0))) {
         atomic_fetch_add(&s->bell, 1);
-        syscall(SYS_futex, &s->bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+        syscall(SYS_futex, &s->bell, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, sleepers);
     }
 }
 
@@ -85,6 +88,24 @@ void give_way(struct engine *e) {
     for (int tries = 0; e->entering && tries < 64; tries++) sched_yield();
 }
 
+/* Lets go of the lock until the bell is no longer `bell`. True if a waiter's nap ended with no news. */
+static bool doze(struct engine *e, enum sleeper who, uint32_t bell) {
+    pthread_mutex_unlock(&e->lock);
+    int64_t end = now_ns() + NAP_NS;
+    struct timespec until = {end / 1000000000, end % 1000000000};
+    bool quiet = syscall(SYS_futex, &e->seats[e->seat].bell, FUTEX_WAIT_BITSET, bell, who == WAITER ? &until : NULL,
+                         NULL, who) && errno != EAGAIN;
+    pthread_mutex_lock(&e->lock);
+    return quiet && who == WAITER;
+}
+
+/* Leaves the calls in flight to the thread, which sleeps on until one of them can move. */
+static void hand_over(struct engine *e) {
+    if (!e->first) return;
+    atomic_fetch_or(&e->seats[e->seat].sleepers, THREAD);
+    if (advance_calls(e)) ring_bell(e, e->seat);
+}
+
 /* Whether there is more to do for a waiter on `call`, or with none for the thread. */
 static bool wanted(struct engine *e, struct call *call) {
     return call ? call->state == RUNNING : e->first && !e->waiters && !e->closing;
@@ -93,9 +114,10 @@ static bool wanted(struct engine *e, struct call *call) {
 /* Entered and left with the lock. A waiter gives up after one quiet sleep, to look for signals. */
 static void drive(struct engine *e, struct call *call, int64_t spin_ns) {
     struct seat *own = &e->seats[e->seat];
+    enum sleeper who = call ? WAITER : THREAD;
     int64_t idle_since = 0;
     for (unsigned tries = 0; wanted(e, call);) {
-        bool moved = advance_calls(e), quiet = false;
+        bool moved = advance_calls(e);
         if (moved) idle_since = tries = 0;
         int64_t idle = 0;
         if (!moved && ++tries > 16) {
@@ -108,19 +130,13 @@ static void drive(struct engine *e, struct call *call, int64_t spin_ns) {
             if (idle > POLITE_NS) sched_yield();
             else if (!moved) relax();
             give_way(e);
+            pthread_mutex_lock(&e->lock);
         } else {
             uint32_t bell = atomic_load(&own->bell);
-            atomic_store(&own->sleepers, 1);
-            if (advance_calls(e)) {
-                idle_since = tries = 0;
-                continue;
-            }
-            pthread_mutex_unlock(&e->lock);
-            struct timespec patience = {.tv_nsec = 200000000};
-            quiet = syscall(SYS_futex, &own->bell, FUTEX_WAIT, bell, call ? &patience : NULL, NULL, 0) && errno != EAGAIN;
+            atomic_fetch_or(&own->sleepers, who);
+            if (advance_calls(e)) idle_since = tries = 0;
+            else if (doze(e, who, bell)) return;
         }
-        pthread_mutex_lock(&e->lock);
-        if (quiet && call) return;
     }
 }
 
@@ -129,7 +145,7 @@ static void *progress(void *argument) {
     pthread_mutex_lock(&e->lock);
     while (!e->closing) {
         if (wanted(e, NULL)) drive(e, NULL, e->spin_ns < THREAD_SPIN_NS ? e->spin_ns : THREAD_SPIN_NS);
-        else pthread_cond_wait(&e->work, &e->lock);
+        else doze(e, THREAD, atomic_load(&e->seats[e->seat].bell));
     }
     pthread_mutex_unlock(&e->lock);
     return NULL;
@@ -169,9 +185,8 @@ int engine_start(struct engine *e, struct call *call, bool background) {
         e->last = &call->next;
     }
     if (!error && background) {
-        /* A small send is often over at once, and then wakes no thread. */
-        advance_calls(e);
-        if (e->first) ring_bell(e, e->seat), pthread_cond_signal(&e->work);
+        for (int pass = 0; pass < EAGER_PASSES && advance_calls(e); pass++) continue;
+        hand_over(e);
     }
     pthread_mutex_unlock(&e->lock);
     return error;
@@ -180,10 +195,11 @@ int engine_start(struct engine *e, struct call *call, bool background) {
 void engine_wait(struct engine *e, struct call *call) {
     e->waiters++; /* before the lock: it tells the thread to let go */
     enter(e);
+    _Atomic uint32_t *sleepers = &e->seats[e->seat].sleepers;
+    if (*sleepers & THREAD) atomic_fetch_and(sleepers, ~THREAD);
     drive(e, call, e->spin_ns);
     e->waiters--;
-    if (e->first && call->state != RUNNING) ring_bell(e, e->seat);
-    if (e->first) pthread_cond_signal(&e->work);
+    hand_over(e);
     pthread_mutex_unlock(&e->lock);
 }
 
@@ -225,7 +241,7 @@ void engine_close(struct engine *e) {
     if (!e->header) return;
     enter(e);
     e->closing = true;
-    pthread_cond_signal(&e->work);
+    atomic_fetch_or(&e->seats[e->seat].sleepers, THREAD);
     ring_bell(e, e->seat);
     pthread_mutex_unlock(&e->lock);
     if (e->has_thread) pthread_join(e->thread, NULL);

@@ -15,6 +15,7 @@
 enum kind { SEND, RECEIVE, COPY, SEND_FAR, RECEIVE_FAR };
 enum lane { COLLECTIVE, POINT_TO_POINT, LANES };
 enum cause { ABORTED = 1, LOST, OUT_OF_STEP, BY_RANK = 8 }; /* a failure names seats, unless BY_RANK */
+enum sleeper { WAITER = 1, THREAD = 2 };
 enum wait { NOT_AWAITED, AWAITED, IN_VAIN };
 enum state { RUNNING, DONE, FAILED, DISAGREED };
 
@@ -60,7 +61,7 @@ struct call {
 
 struct posting { _Atomic uint64_t turn; int64_t signature[SIGNATURE_WORDS]; };
 struct seat {
-    APART _Atomic uint32_t bell, sleepers;
+    APART _Atomic uint32_t bell, sleepers; /* a futex, and who wants it rung: WAITER, THREAD or both */
     APART struct posting postings[2];
 };
 struct counters { APART _Atomic uint64_t written; APART _Atomic uint64_t read; };
@@ -93,7 +94,7 @@ struct engine {
     _Atomic int waiters, entering;
 
     pthread_mutex_t lock; /* guards all below, and `ends` */
-    pthread_cond_t work, news;
+    pthread_cond_t news;
     struct call *first, **last;
     uint64_t passes, turns, calls_ended;
     pthread_t thread, server;

@@ -26,17 +26,13 @@ def test_between_meshes_with_gradients(make_mesh, device_type):
     ]
     x = torch.randn(2, 5)
     for step, (here, there) in enumerate(itertools.permutations(meshes, 2)):
+        after = placements_of(x, there)[step % 3]
+
+        def doubled(t, there=there, after=after):
+            return (t.redistribute(there, after) if isinstance(t, om.Tensor) else t) * 2
+
         for before in placements_of(x, here, partial=True)[step % 2 :: 2]:
-            after = placements_of(x, there)[step % 3]
-            assert (
-                check(
-                    lambda t: t.redistribute(there, after) * 2 if isinstance(t, om.Tensor) else t * 2,
-                    [x],
-                    here,
-                    [before],
-                ).device_mesh
-                is there
-            )  # noqa: B023
+            assert check(doubled, [x], here, [before]).device_mesh is there
 
 
 @pytest.mark.parametrize("op", ["sum", "mean", "min", "max", "product"])

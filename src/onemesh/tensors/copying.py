@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+from onemesh.tensors.loans import Loan
 from onemesh.tensors.storage import Node, Storage, View
 from onemesh.tensors.tensor import Tensor, wrap
 from onemesh.tensors.transfers import move
@@ -13,6 +14,9 @@ def deep_copy(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
         raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy.")
     result = wrap(_copied(tensor._node, memo.setdefault(Storage, {}))).requires_grad_(tensor.requires_grad)
     memo[id(tensor)] = result
+    source, target = tensor._node.storage, result._node.storage
+    if source.value.spec.lent and not target.value.spec.lent:
+        Loan(target, source.loan.layout, copy.deepcopy(source.loan.unit, memo))
     if tensor.grad is not None:
         result.grad = copy.deepcopy(tensor.grad, memo)
     result.__dict__.update(copy.deepcopy({k: v for k, v in tensor.__dict__.items() if k != "_node"}, memo))

@@ -4,6 +4,7 @@ An op that computes with such a parameter gets a gathered view of it. An op that
 optimizer's do, gets the stored pieces. Either gives the right answer; the choice is about cost alone.
 """
 
+import copy
 import threading
 import weakref
 from collections import deque
@@ -97,6 +98,9 @@ class Unit:
         self.place = len(order.units)
         order.units.append(self)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Unit":
+        return copy.deepcopy(self.order, memo).units[self.place]
+
     def _storages(self) -> list[Storage]:
         self.loans = [loan for loan in self.loans if loan.storage() is not None]
         return [storage for loan in self.loans if (storage := loan.storage()) is not None]
@@ -125,6 +129,13 @@ class Order:
         self._after: dict[Any, Unit | None] = {}  # what followed two units the last time
         self._backward = False
         self.held: set[Unit] = set()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Order":
+        """Empty units: each parameter joins its own as it is copied."""
+        order = Order()
+        for unit in self.units:
+            Unit(order, unit.kept)
+        return order
 
     def reach(self, unit: Unit) -> None:
         backward = torch_private.backward_id() >= 0

@@ -9,7 +9,7 @@ import torch
 
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.failure import CommError
-from onemesh.protocol.commands import Failure, Input, Task
+from onemesh.protocol.commands import Input, Task
 from onemesh.worker.peers import Peers
 from onemesh.worker.values import Values, conformed, memory_of
 

@@ -1,0 +1,51 @@
+"""Splits what a model is called with: the batch over `dp` and `fsdp`, and the sequence over `cp`."""
+
+from typing import Any
+
+import torch
+
+from onemesh.controller.runtime import current_pool
+from onemesh.layout.layout import Layout
+from onemesh.layout.mesh import DeviceMesh, count_along
+from onemesh.nn.plan import axes_named
+from onemesh.tensors.calls import leaves, mapped
+from onemesh.tensors.tensor import Tensor, layout_of, relaid
+
+
+def split_inputs(arguments: Any, mesh: DeviceMesh) -> Any:
+    """The batch is the first dimension of the first tensor. Tensors that do not share it stay as they are."""
+    tensors = [leaf for leaf in leaves(arguments) if _is_dense(leaf)]
+    if not tensors:
+        return arguments
+    batch = len(max(tensors[:1] if tensors[0].ndim > 1 else tensors, key=torch.Tensor.dim))
+    placed = {
+        id(tensor): _placed(tensor, mesh)
+        for tensor in {id(t): t for t in tensors}.values()
+        if len(tensor) == batch
+    }
+    return mapped(arguments, lambda leaf: placed.get(id(leaf), leaf))
+
+
+def _is_dense(leaf: Any) -> bool:
+    return (
+        isinstance(leaf, torch.Tensor)
+        and leaf.ndim > 0
+        and leaf.layout == torch.strided
+        and not leaf.is_nested
+    )
+
+
+def _placed(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    ours = layout_of(tensor) if isinstance(tensor, Tensor) else None
+    layout = ours.on(mesh) if ours else Layout.replicated(mesh, tensor.shape)
+    # Images and masks have their positions after a dimension of channels or heads.
+    sequence = 2 if tensor.ndim > 3 else 1
+    for dim, axes in ((0, axes_named(mesh, "dp", "fsdp")), (sequence, axes_named(mesh, "cp"))):
+        free = tuple(axis for axis in axes if axis not in layout.split_axes)
+        if free and dim < tensor.ndim and (dim == 0 or tensor.shape[dim] >= count_along(mesh, axes)):
+            split = layout.splits[dim]
+            layout = layout.with_split(dim, split.over(mesh, tuple(sorted((*split.axes, *free)))))
+    if ours.reduced().holds(layout) if ours else not layout.split_axes:
+        # With nothing to split, a plain tensor stays plain: the model's checks of it then wait for no worker.
+        return tensor
+    return relaid(tensor, layout, current_pool())

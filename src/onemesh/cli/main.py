@@ -17,6 +17,7 @@ COMMANDS = {
     "calibrate": "fit the cost model to nccl-tests logs, or to this machine",
     "bench": "time a collective on real workers",
     "scaling": "price a grid's halos, and draw its strong and weak scaling",
+    "worker": "join a controller on another host, as one of its workers",
     "partition": "split a graph, a matrix or a mesh into balanced parts",
     "report": "draw the cluster, its collectives, a grid and a profile as one HTML page",
 }

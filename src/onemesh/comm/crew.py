@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from onemesh.comm.endpoint import Endpoint
 from onemesh.comm.failure import CommError
-from onemesh.comm.planner import complete
 from onemesh.comm.rendezvous import meet
+from onemesh.comm.settings import complete
 from onemesh.comm.watchdog import Watchdog
 from onemesh.errors import InputError, WorkerError, WorkerLost
 

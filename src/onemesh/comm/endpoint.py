@@ -17,8 +17,9 @@ from onemesh.comm.cpu import CPU, CpuTransport
 from onemesh.comm.failure import LOST, Failure
 from onemesh.comm.mailbox import Mailbox
 from onemesh.comm.network import Network
-from onemesh.comm.planner import Planner, complete
+from onemesh.comm.planner import Planner
 from onemesh.comm.segments import SegmentServer, fetch_segment, is_served
+from onemesh.comm.settings import complete
 from onemesh.comm.spanning import SpanningTransport
 from onemesh.comm.transport import Members, Transport
 from onemesh.topology.model import Topology

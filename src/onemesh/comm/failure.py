@@ -12,6 +12,8 @@ BY_RANK = 8  # marks a cause in the engine that names ranks, not seats
 class CommError(RuntimeError):
     """A call could not finish: its group was aborted, a member was lost, or the members disagree."""
 
+    lost = -1  # the worker, if one was lost
+
 
 class Failure(NamedTuple):
     cause: int

@@ -1,9 +1,6 @@
 """Picks the schedule for a request, and takes one rank's share of it."""
 
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from onemesh.collectives.choice import choose
 from onemesh.collectives.group import locate
@@ -11,36 +8,8 @@ from onemesh.collectives.schedule import Schedule
 from onemesh.comm.address import Address
 from onemesh.comm.lowering import Lowered, Transfer, lower
 from onemesh.comm.request import Request
-from onemesh.topology.model import Topology, with_racks
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What decides the choice of schedule. It must be the same on all members of a group."""
-
-    topology: Topology | None = None
-    calibration: Any = None
-    algorithm: str | None = None
-
-
-def topology_files() -> list[str]:
-    return [path for path in os.environ.get("ONEMESH_TOPOLOGY", "").split(os.pathsep) if path]
-
-
-def complete(topology: Topology | None, calibration: Any) -> Settings:
-    """Fill in what was not given from the environment."""
-    # The readers are imported only if needed: every worker comes through here as it starts.
-    if topology is None and topology_files():
-        from onemesh.topology.readers import read_topology
-
-        topology = read_topology(topology_files())
-    if calibration is None and (path := os.environ.get("ONEMESH_CALIBRATION")):
-        from onemesh.collectives.calibration import load_calibration
-
-        calibration = load_calibration(path)
-    if algorithm := os.environ.get("ONEMESH_ALGORITHM") or None:
-        choose("all_reduce", ["host"], 1, algorithm=algorithm)  # refuses an unknown name
-    return Settings(topology, calibration, algorithm)
+from onemesh.comm.settings import Settings
+from onemesh.topology.model import with_racks
 
 
 class Planner:

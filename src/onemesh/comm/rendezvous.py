@@ -13,7 +13,7 @@ import torch.distributed as dist
 from onemesh.comm.address import Address, address_towards, host_name, machine_id
 from onemesh.comm.endpoint import Endpoint
 from onemesh.comm.failure import CommError
-from onemesh.comm.planner import topology_files
+from onemesh.comm.settings import topology_files
 from onemesh.errors import InputError
 
 

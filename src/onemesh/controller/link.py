@@ -3,13 +3,12 @@
 import contextlib
 import sys
 import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from onemesh.protocol.channel import Channel
-from onemesh.protocol.commands import Hello, LastWords, Lost, Printed, Reply
+from onemesh.controller.launcher import Arrival
+from onemesh.protocol.commands import Goodbye, Hello, LastWords, Lost, Pace, Printed, Reply, Start
 
 # Importing torch from a cold network disk can take minutes.
 _START_SECONDS = 300.0
@@ -19,32 +18,43 @@ class Link:
     def __init__(
         self,
         worker_id: int,
-        channels: tuple[Channel, Channel],
+        arrival: Arrival,
         timeout: float,
         on_reply: Callable[[int, int, Any], None],
         on_loss: Callable[[int, str], None],
     ) -> None:
-        self.id = worker_id
-        self.channel, self._health = channels
+        self.id, self.arrival = worker_id, arrival
+        self.channel, self._health = arrival.channel, arrival.health
         self.hello: Future[Hello] = Future()
+        self.ended = threading.Event()
         self.device = "cpu"
         self._timeout, self._on_reply, self._on_loss = timeout, on_reply, on_loss
+        self._interval = min(1.0, timeout / 8)
+        self._unwatched = threading.Event()
+        self._own_words = self._guards_words = ""
 
-    def listen(self) -> None:
-        for job in (self._read, self._watch):
-            threading.Thread(target=job, name=f"onemesh-worker-{self.id}", daemon=True).start()
+    def listen(self, start: Start) -> None:
+        self._tell(Pace(self._interval))
+        for job, args in ((self._read, [start]), (self._watch, [])):
+            threading.Thread(target=job, args=args, name=f"onemesh-worker-{self.id}", daemon=True).start()
 
     def tell_of_loss(self, worker_id: int) -> None:
-        with contextlib.suppress(ConnectionError):
-            self._health.send(Lost(worker_id))
+        self._tell(Lost(worker_id))
+
+    def dismiss(self) -> None:
+        self._tell(Goodbye())
 
     def close(self) -> None:
         self.channel.close()
         self._health.close()
 
-    def _read(self) -> None:
-        cause = "its process has ended"
+    def _tell(self, notice: Any) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._health.send(notice)
+
+    def _read(self, start: Start) -> None:
         try:
+            self.channel.send(start)
             while True:
                 message = self.channel.receive()
                 if type(message) is Reply:
@@ -53,24 +63,34 @@ class Link:
                     with contextlib.suppress(OSError, ValueError):
                         print(message.text, end="", file=getattr(sys, message.stream), flush=True)
                 elif isinstance(message, Hello):
-                    self.hello.set_result(message)
+                    with contextlib.suppress(InvalidStateError):
+                        self.hello.set_result(message)
                 elif isinstance(message, LastWords):
-                    cause = f"it ended on an error.\n\n{message.text}"
+                    self._own_words = message.text
                 message = None
         except ConnectionError:
             pass
         except Exception as error:
-            cause = f"its reply could not be read ({error!r})"
-        self._on_loss(self.id, cause)
+            self._own_words = f"its reply could not be read ({error!r})"
+        self._mourn(self.ended, self._unwatched)
 
     def _watch(self) -> None:
-        limit = _START_SECONDS
+        # Silence is counted in intervals, not by the clock, so a job that is suspended whole loses nobody.
+        silence, limit = 0.0, self._timeout if self.arrival.ip else _START_SECONDS
         try:
-            while self._health.ready(limit):
-                self._health.receive()
-                limit = self._timeout
-            cause = f"it has not answered for {limit:g} s"
+            while silence < limit:
+                step = min(self._interval, limit - silence)
+                silence += step
+                if self._health.ready(step):
+                    if isinstance(message := self._health.receive(), LastWords):
+                        self._guards_words = message.text
+                    silence, limit = 0.0, self._timeout
+            self._on_loss(self.id, f"it has not answered for {limit:g} s: it is frozen, or cannot be reached")
         except ConnectionError:
-            time.sleep(0.5)  # The reader knows more, if the worker had last words.
-            cause = "its process has ended"
-        self._on_loss(self.id, cause)
+            self._mourn(self._unwatched, self.ended)
+
+    def _mourn(self, own: threading.Event, other: threading.Event) -> None:
+        """One of the two channels has ended. The other may yet bring the cause."""
+        own.set()
+        other.wait(0.5)
+        self._on_loss(self.id, self._own_words or self._guards_words or "its process has ended")

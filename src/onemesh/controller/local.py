@@ -1,32 +1,24 @@
 """The launcher for workers on this host."""
 
-import json
 import os
 import socket
 import subprocess
 import sys
 from importlib import import_module
-from typing import Protocol
 
+from onemesh.comm.address import host_name
+from onemesh.controller.launcher import Arrival
 from onemesh.protocol.channel import Channel
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from onemesh.worker import nursery; nursery.serve(int(sys.argv[1]))"
 _LEAST_LIMIT = 64
 
 
-class Launcher(Protocol):
-    def start(self, ids: range, beat_interval: float) -> list[tuple[Channel, Channel]]:
-        """Start workers, and give each one's command channel and health channel."""
-
-    def stop(self) -> None:
-        """End every worker that was started."""
-
-    def disown(self) -> None:
-        """In a forked copy of the controller: let go of the workers without ending them."""
-
-
 class LocalLauncher:
     def __init__(self) -> None:
+        self._open()
+
+    def _open(self) -> None:
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             # A session of its own keeps Ctrl-C, which the terminal sends to a whole group, from the workers.
@@ -37,22 +29,26 @@ class LocalLauncher:
                 start_new_session=True,
             )
 
-    def start(self, ids: range, beat_interval: float) -> list[tuple[Channel, Channel]]:
+    def start(self, count: int, running: int) -> list[Arrival]:
         limit = max(_LEAST_LIMIT, 2 * len(os.sched_getaffinity(0)))
-        if ids.stop > limit:
-            raise ValueError(f"The mesh needs {ids.stop} workers, but this host runs at most {limit}.")
-        channels = []
-        for worker_id in ids:
+        if running + count > limit:
+            raise ValueError(f"The mesh needs {running + count} workers, but this host runs at most {limit}.")
+        if self._nursery.poll() is not None:
+            self._requests.close()
+            self._open()
+        arrivals = []
+        for _ in range(count):
             (commands, their_commands), (health, their_health) = socket.socketpair(), socket.socketpair()
             with their_commands, their_health:
-                request = json.dumps([worker_id, beat_interval]).encode()
-                socket.send_fds(self._requests, [request], [their_commands.fileno(), their_health.fileno()])
-            channels.append((Channel(commands), Channel(health)))
+                socket.send_fds(self._requests, [b"."], [their_commands.fileno(), their_health.fileno()])
+            rack = os.environ.get("RACK_ID") or None
+            arrivals.append(Arrival(Channel(commands), Channel(health), host_name(), rack))
         import_module("torch")  # It takes seconds, which the workers are spending on the same.
-        return channels
+        return arrivals
 
     def stop(self) -> None:
         self._requests.close()
+        self._nursery.terminate()
         try:
             self._nursery.wait(2)
         except subprocess.TimeoutExpired:

@@ -1,28 +1,38 @@
 """The running workers: starting them, asking them, and noticing when one is lost."""
 
+import contextlib
 import itertools
-import os
 import threading
+import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import InvalidStateError
 from typing import Any, TypeVar
 
+from onemesh.comm.settings import Settings
 from onemesh.controller.answers import Answers, Future, worker_error
+from onemesh.controller.launcher import Arrival, Launcher
 from onemesh.controller.link import Link
-from onemesh.controller.local import Launcher
+from onemesh.controller.seating import take_seat, thread_counts
 from onemesh.controller.stream import Stream
 from onemesh.errors import WorkerLost
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.protocol.channel import Channel
-from onemesh.protocol.commands import ASK, BIND, MEET, Command, Failure, mask_of
+from onemesh.protocol.commands import ASK, BIND, MEET, Command, Failure, Start, mask_of
+from onemesh.topology.model import Topology, with_racks
+from onemesh.topology.placement import order_workers
 
 T = TypeVar("T")
 
+_PARTING_SECONDS = 2.0
+
 
 class Pool:
-    def __init__(self, launcher: Launcher, timeout: float) -> None:
+    def __init__(self, launcher: Launcher, timeout: float, settings: Settings) -> None:
         self.launcher = launcher
+        self.topology = settings.topology or Topology()  # the files', and the racks that workers report
+        self._settings = settings
         self.links: list[Link] = []
         self.lost: dict[int, str] = {}
         self.closed = False
@@ -36,29 +46,62 @@ class Pool:
         self._requests: dict[int, Answers[Any]] = {}
         self._raised: set[str] = set()
         self._lock = threading.Lock()
+        self._bereaved = threading.Condition(self._lock)
         self._mourned: set[int] = set()
+        self._lost_at = 0.0
+        self._cpus: dict[int, frozenset[int]] = {}  # of the workers that are pinned
+        self._cards: dict[int, str] = {}
 
     @property
     def alive(self) -> list[int]:
         return [link.id for link in self.links if link.id not in self.lost]
 
     def grow(self, count: int) -> None:
-        """Have at least `count` workers, lost ones included."""
+        """Have at least `count` workers, lost ones included. New ones get their ids in topology order."""
         if count > len(self.links):
-            ids = range(len(self.links), count)
-            for worker, channels in zip(ids, self.launcher.start(ids, min(1.0, self._timeout / 4))):
-                link = Link(worker, channels, self._timeout, self._answered, self._lose)
-                self.links.append(link)
-                self._channels[worker] = link.channel
-                link.listen()
+            try:
+                arrivals = self.launcher.start(count - len(self.links), len(self.alive))
+            except ValueError:
+                self._raise_unseen_loss()
+                raise
+            self.topology = with_racks(self.topology, {arrival.host: arrival.rack for arrival in arrivals})
+            for index in order_workers([arrival.host for arrival in arrivals], topology=self.topology):
+                self._enlist(arrivals[index])
         if self._met < len(self.links):
-            hellos = {worker: self.links[worker].hello.result() for worker in self.alive}
-            addresses = {worker: hello.address for worker, hello in hellos.items()}
-            neighbours = Counter(hello.host for hello in hellos.values())
-            for worker, hello in hellos.items():
-                threads = max(1, len(os.sched_getaffinity(0)) // neighbours[hello.host])
-                self.stream.emit((1 << worker, MEET, addresses, threads))
-            self._met = len(self.links)
+            self._meet()
+
+    def _enlist(self, arrival: Arrival) -> None:
+        link, settings = (
+            Link(len(self.links), arrival, self._timeout, self._answered, self._lose),
+            self._settings,
+        )
+        self.links.append(link)
+        self._channels[link.id] = link.channel
+        link.listen(
+            Start(link.id, arrival.towards, settings.topology, settings.calibration, settings.algorithm)
+        )
+
+    def _meet(self) -> None:
+        """Tell each worker where the others are, and its share of its host's cores."""
+        hellos = {worker: self.links[worker].hello.result() for worker in self.alive}
+        addresses = {worker: hello.address for worker, hello in hellos.items()}
+        cores = {
+            worker: own._replace(
+                cpus=self._cpus.get(worker, own.cpus), quota=min(own.quota, self.links[worker].arrival.quota)
+            )
+            for worker, own in ((worker, hello.cores) for worker, hello in hellos.items())
+        }
+        threads = thread_counts(cores, {worker: hello.host for worker, hello in hellos.items()})
+        self.stream.extend([(1 << worker, MEET, addresses, count) for worker, count in threads.items()])
+        self._met = len(self.links)
+
+    def first(self, count: int) -> list[int]:
+        """The first live workers, started as needed, in topology order. Losses so far count as seen."""
+        self.grow(count + len(self.lost))
+        while len(workers := self.alive[:count]) < count:
+            self.grow(count + len(self.lost))
+        self._mourned.update(self.lost)
+        return [workers[index] for index in order_workers([*map(self.host, workers)], topology=self.topology)]
 
     def attach(self, mesh: DeviceMesh) -> int:
         """Make a mesh's workers ready for commands, and give their mask."""
@@ -72,31 +115,35 @@ class Pool:
     def _bind(self, workers: list[int]) -> None:
         if not workers:
             return
-        counts = self.ask(workers, "gpus").result()
-        for worker, count in zip(workers, counts):
-            if not count:
+        found = dict(zip(workers, self.ask(workers, "gpus").result()))
+        for worker, (cards, _) in found.items():
+            if not cards:
                 raise RuntimeError(
                     f'A "cuda" mesh needs a GPU, but torch finds none on {self.host(worker)} (worker {worker}). '
                     'Use "cpu", or install a CUDA or ROCm build of torch.'
                 )
-        for worker, count in zip(workers, counts):
-            place = [peer for peer in range(len(self.links)) if self.host(peer) == self.host(worker)].index(
-                worker
+        taken = Counter(card for worker, card in self._cards.items() if worker not in self.lost)
+        seats = {}
+        for worker, (cards, machine) in found.items():
+            seats[worker] = take_seat(cards, machine, self.links[worker].hello.result().cores.cpus, taken)
+            taken[seats[worker].uuid] += 1
+        if any(taken[seat.uuid] > 1 for seat in seats.values()):
+            warnings.warn(
+                "There are more workers than GPUs. Sharing a card is right, but slow.", stacklevel=2
             )
-            if place >= count:
-                warnings.warn(
-                    "There are more workers than GPUs. Sharing a card is right, but slow.", stacklevel=2
-                )
-            self.links[worker].device = f"cuda:{place % count}"
-            self.stream.emit((1 << worker, BIND, place % count, place >= count))
+        self._cpus |= {worker: seat.cpus for worker, seat in seats.items()}
+        self.ask(workers, "pin", self._cpus).result()
+        self._meet()
+        for worker, seat in seats.items():
+            self.stream.emit((1 << worker, BIND, seat.index, taken[seat.uuid] > 1))
+            self.links[worker].device, self._cards[worker] = f"cuda:{seat.index}", seat.uuid
 
-    def host(self, worker: int) -> str | None:
-        hello = self.links[worker].hello
-        return None if hello.exception() else hello.result().host
+    def host(self, worker: int) -> str:
+        return self.links[worker].arrival.host
 
-    def path(self, worker: int) -> tuple[str | None, ...]:
+    def path(self, worker: int) -> tuple[str, ...]:
         """The switches from the top down to a worker, and then its host."""
-        return (self.host(worker),)
+        return (*self.topology.path(self.host(worker)), self.host(worker))
 
     def require_open(self) -> None:
         if self.closed:
@@ -132,8 +179,7 @@ class Pool:
         """Wait for all work. Raises for a loss or a failure that the user has not yet seen."""
         news = [failure for failures in self.ask(self.alive, "finish").result() for failure in failures]
         raised, self._raised = self._raised, set()
-        if unseen := [worker for worker in self.lost if worker not in self._mourned]:
-            raise self._loss_of(unseen[0])
+        self._raise_unseen_loss()
         if fresh := [
             failure for failure in news if failure.headline not in raised and not self._follows(failure)
         ]:
@@ -147,9 +193,25 @@ class Pool:
             answers.fail(RuntimeError("The workers were shut down before they answered."))
         self.plans.clear()
         self.stream.close()
+        try:
+            for link in self.links:
+                link.dismiss()
+            deadline = time.monotonic() + _PARTING_SECONDS
+            for link in self.links:
+                if link.hello.done():
+                    link.ended.wait(deadline - time.monotonic())
+        finally:
+            for link in self.links:
+                link.close()
+            self.launcher.stop()
+
+    def disown(self) -> None:
+        """In a forked copy of the controller: let go of the workers, which must end with the original."""
+        self.closed = True
+        self.plans.clear()
         for link in self.links:
-            link.close()
-        self.launcher.stop()
+            link.arrival.disown()
+        self.launcher.disown()
 
     def _answered(self, worker: int, request: int, value: Any) -> None:
         with self._lock:
@@ -164,7 +226,20 @@ class Pool:
 
     def _explain(self, failure: Failure) -> Exception:
         self._raised.add(failure.headline)
-        return self._loss_of(next(reversed(self.lost))) if self._follows(failure) else worker_error(failure)
+        if failure.lost < 0:
+            return worker_error(failure)
+        # A worker's peers often see its end before the controller does.
+        with self._bereaved:
+            self._bereaved.wait_for(lambda: failure.lost in self.lost, 1.0)
+        if failure.lost not in self.lost and self._lost_at < failure.time - self._timeout:
+            self._lose(failure.lost, "it answers the controller, but other workers cannot reach it")
+        if not self.lost:
+            return worker_error(failure)
+        return self._loss_of(failure.lost if failure.lost in self.lost else next(reversed(self.lost)))
+
+    def _raise_unseen_loss(self) -> None:
+        if unseen := [worker for worker in list(self.lost) if worker not in self._mourned]:
+            raise self._loss_of(unseen[0]) from None
 
     def _loss_of(self, worker: int) -> WorkerLost:
         self._mourned.add(worker)
@@ -175,16 +250,17 @@ class Pool:
         with self._lock:
             if self.closed or worker in self.lost:
                 return
-            hello = link.hello.result() if link.hello.done() else None
-            where = f"(pid {hello.pid} on {hello.host})" if hello else "(still starting)"
-            self.lost[worker] = f"Worker {worker} {where} is lost: {cause}"
+            pid = f"pid {link.hello.result().pid}" if link.hello.done() else "still starting"
+            self.lost[worker] = f"Worker {worker} ({pid} on {link.arrival.host}) is lost: {cause}"
+            self._lost_at = time.time()
+            self._bereaved.notify_all()
             waiting = [self._requests.pop(r) for r, a in list(self._requests.items()) if worker in a.workers]
         # Planning checks for lost workers, and running a plan does not.
         self.plans.clear()
         self._channels.pop(worker, None)
         link.close()
-        if not hello:
-            link.hello.set_exception(self._loss_of(worker))
+        with contextlib.suppress(InvalidStateError):
+            link.hello.set_exception(WorkerLost(self.lost[worker], worker))
         for survivor in self.alive:
             self.links[survivor].tell_of_loss(worker)
         for answers in waiting:

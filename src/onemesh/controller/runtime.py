@@ -1,7 +1,9 @@
 """The one pool of this process, and the functions that users call on it."""
 
 import atexit
+import contextlib
 import math
+import numbers
 import operator
 import os
 from collections.abc import Sequence
@@ -9,29 +11,88 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onemesh.comm.settings import complete
+from onemesh.controller.launcher import Launcher
 from onemesh.controller.local import LocalLauncher
 from onemesh.controller.pool import Pool
+from onemesh.errors import WorkerLost
 from onemesh.layout.mesh import DeviceMesh
 
+_File = str | os.PathLike[str]
 _DEFAULT_TIMEOUT = 30.0
+_LEAST_PATIENCE = 20.0
 _pool: Pool | None = None
 
 
 def current_pool() -> Pool:
     global _pool
     if _pool is None:
-        _pool = Pool(LocalLauncher(), _DEFAULT_TIMEOUT)
+        settings = complete(None, None)
+        _pool = Pool(LocalLauncher(), _DEFAULT_TIMEOUT, settings)
     return _pool
 
 
-def init(*, timeout: float = _DEFAULT_TIMEOUT) -> None:
-    """Optional. `timeout` is the seconds without a heartbeat after which a worker counts as lost."""
+def init(
+    *,
+    ray: str | None = None,
+    listen: str | None = None,
+    num_workers: int | None = None,
+    topology: _File | Sequence[_File] | None = None,
+    timeout: float = _DEFAULT_TIMEOUT,
+    join_timeout: float | None = None,
+    cpus_per_worker: int | None = None,
+) -> None:
+    """Optional: say where the workers are to run. Without it they run on this host.
+
+    `ray` is a Ray cluster's address, or "auto"; each worker reserves `cpus_per_worker` there. `listen` is
+    the "host:port" at which `num_workers` join with `onemesh worker`. `topology` is a file, or a list of them.
+    `timeout` is the seconds without a heartbeat after which a worker counts as lost, and `join_timeout` the
+    seconds to wait for the next worker to join: by default twice `timeout`, and at least 20.
+    """
     global _pool
-    if not timeout > 0:
+    if not isinstance(timeout, numbers.Real) or not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    if _pool is not None:
+    patience = max(_LEAST_PATIENCE, 2 * timeout) if join_timeout is None else join_timeout
+    if not isinstance(patience, numbers.Real) or not patience > 0:
+        raise ValueError(f"join_timeout must be a positive number of seconds, not {join_timeout!r}.")
+    for name, count in (("num_workers", num_workers), ("cpus_per_worker", cpus_per_worker)):
+        if count is not None and not (isinstance(count, numbers.Integral) and count > 0):
+            raise ValueError(f"{name} must be an integer of at least 1, not {count!r}.")
+    if ray is not None and listen is not None:
+        raise ValueError("Give ray= or listen=, not both: workers are started either by Ray or by you.")
+    if ray is not None and not isinstance(ray, str):
+        raise ValueError(f'ray must be an address, such as "head:6379", or "auto", not {ray!r}.')
+    if listen is not None and num_workers is None:
+        raise ValueError("listen= needs num_workers=, the number of workers to wait for.")
+    if cpus_per_worker is not None and ray is None:
+        raise ValueError("cpus_per_worker is what Ray reserves, so it needs ray=.")
+    if _pool is not None and _pool.links:
         raise RuntimeError("Workers are already running: call om.init first, or after om.shutdown().")
-    _pool = Pool(LocalLauncher(), timeout)
+    from onemesh.topology.readers import read_topology
+
+    settings = complete(None if topology is None else read_topology(topology), None)
+    shutdown()
+    _pool = Pool(_launcher(ray, listen, cpus_per_worker, timeout, patience), float(timeout), settings)
+    try:
+        _pool.grow(num_workers or 0)
+    except BaseException:
+        shutdown()
+        raise
+
+
+def _launcher(
+    ray: str | None, listen: str | None, cpus: int | None, timeout: float, patience: float
+) -> Launcher:
+    if ray is not None:
+        from onemesh.controller.ray_launcher import RayLauncher
+
+        return RayLauncher(ray, cpus, float(timeout), patience)
+    if listen is not None:
+        from onemesh.controller.lobby import JoinLauncher, Lobby
+        from onemesh.protocol.joining import parse_address, token
+
+        return JoinLauncher(Lobby(*parse_address(listen), token(), float(timeout)), patience)
+    return LocalLauncher()
 
 
 def init_device_mesh(
@@ -47,9 +108,8 @@ def init_device_mesh(
     if not shape or min(shape) < 1:
         raise ValueError(f"mesh_shape must have one or more sizes of at least 1, not {shape}.")
     count = math.prod(shape)
-    lost = _pool.lost if _pool else {}
-    ids = np.setdiff1d(np.arange(count + len(lost)), list(lost))[:count]
-    mesh = DeviceMesh(device_type, ids.reshape(shape), mesh_dim_names)
+    DeviceMesh(device_type, np.zeros([1] * len(shape), int), mesh_dim_names)  # Refuse before starting any.
+    mesh = DeviceMesh(device_type, np.reshape(current_pool().first(count), shape), mesh_dim_names)
     current_pool().attach(mesh)
     return mesh
 
@@ -61,18 +121,23 @@ class WorkerInfo:
     pid: int
     device: str
     memory_bytes: int
+    rack: str | None = None
 
 
 def workers() -> list[WorkerInfo]:
     """The live workers, by id. `memory_bytes` counts their tensors' storage once all work so far is done."""
-    if _pool is None:
-        return []
-    links = [_pool.links[worker] for worker in _pool.alive]
-    memory = _pool.ask([link.id for link in links], "memory").result()
-    return [
-        WorkerInfo(link.id, link.hello.result().host, link.hello.result().pid, link.device, size)
-        for link, size in zip(links, memory)
-    ]
+    while (pool := _pool) is not None:
+        with contextlib.suppress(WorkerLost):  # Then there is one fewer to ask.
+            alive = pool.alive
+            return [_describe(pool, *answer) for answer in zip(alive, pool.ask(alive, "memory").result())]
+    return []
+
+
+def _describe(pool: Pool, worker: int, memory: int) -> WorkerInfo:
+    link, (*switches, host) = pool.links[worker], pool.path(worker)
+    return WorkerInfo(
+        worker, host, link.hello.result().pid, link.device, memory, switches[-1] if switches else None
+    )
 
 
 def synchronize() -> None:
@@ -95,9 +160,7 @@ def _disown() -> None:
     global _pool
     pool, _pool = _pool, None
     if pool is not None:
-        pool.closed = True
-        pool.plans.clear()
-        pool.launcher.disown()
+        pool.disown()
 
 
 os.register_at_fork(after_in_child=_disown)

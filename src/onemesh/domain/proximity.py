@@ -3,10 +3,8 @@
 import numpy as np
 
 from onemesh.comm.address import Address
-from onemesh.comm.planner import complete
 from onemesh.controller.runtime import current_pool
 from onemesh.layout.mesh import DeviceMesh
-from onemesh.topology.model import with_racks
 from onemesh.topology.placement import distance
 
 
@@ -25,7 +23,6 @@ def distances(mesh: DeviceMesh) -> np.ndarray:
     hosts, host_of_rank = np.unique([place.host for place in places], return_inverse=True)
     if len(hosts) == 1:
         return np.zeros((mesh.size, mesh.size))
-    topology = complete(getattr(current_pool(), "topology", None), None).topology
-    topology = with_racks(topology, {place.host: place.rack for place in places if place.rack})
+    topology = current_pool().topology
     between = np.array([[distance(one, other, topology) for other in hosts] for one in hosts], np.float64)
     return between[np.ix_(host_of_rank, host_of_rank)]

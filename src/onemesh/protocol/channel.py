@@ -6,9 +6,13 @@ import select
 import socket
 import struct
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from onemesh.protocol.secure import SecureSocket
 
 _HEADER = struct.Struct("<QQ")  # bytes of pickle, number of raw buffers after it
 _LENGTH = struct.Struct("<Q")
@@ -34,8 +38,9 @@ def encode(message: Any) -> Frames:
 class Channel:
     """Any thread may send; one thread receives. Both raise `ConnectionError` once the other end is gone."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: "socket.socket | SecureSocket") -> None:
         self._socket = connection
+        self._pending: Callable[[], bool] = getattr(connection, "pending", bool)
         self._sending = threading.Lock()
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
@@ -53,7 +58,10 @@ class Channel:
 
     def ready(self, timeout: float) -> bool:
         """Wait for a message to start arriving, or for the end of the stream."""
-        return bool(self._poller.poll(timeout * 1000))
+        return self._pending() or bool(self._poller.poll(timeout * 1000))
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     def receive(self) -> Any:
         size, count = _HEADER.unpack(self._fill(bytearray(_HEADER.size)))
@@ -80,6 +88,10 @@ class Channel:
         """End the stream, which also releases any thread that is blocked on it."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def disown(self) -> None:
+        """After a fork: drop this process's hold on the stream, which goes on in the other."""
+        self._socket.close()
 
     def __del__(self) -> None:
         # Only now can no thread be about to use the descriptor, whose number may be given out again.

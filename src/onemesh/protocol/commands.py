@@ -118,12 +118,36 @@ class Failure(NamedTuple):
     time: float
     headline: str
     details: str
+    lost: int = -1  # the worker that had ended, or could not be reached
+
+
+class Start(NamedTuple):
+    """The first message to a worker."""
+
+    worker: int
+    towards: str | None  # see `controller.launcher.Arrival`
+    topology: Any
+    calibration: Any
+    algorithm: str | None
+
+
+class Cores(NamedTuple):
+    kernel: str  # the same for workers whose CPU numbers mean the same cores
+    cpus: frozenset[int]
+    quota: float  # the cores' worth of time that its container has
+    most_threads: float
+
+
+class Card(NamedTuple):
+    uuid: str
+    bus: str
 
 
 class Hello(NamedTuple):
     pid: int
     host: str
     address: Any
+    cores: Cores
 
 
 class Reply(NamedTuple):
@@ -146,6 +170,16 @@ class Lost(NamedTuple):
     """On the health channel: stop waiting for this worker."""
 
     worker: int
+
+
+class Pace(NamedTuple):
+    """On the health channel: beat this often."""
+
+    seconds: float
+
+
+class Goodbye(NamedTuple):
+    """On the health channel: the job is over."""
 
 
 def mask_of(workers: Sequence[int]) -> int:

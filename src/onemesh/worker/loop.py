@@ -11,7 +11,7 @@ from onemesh.protocol import commands
 from onemesh.protocol.channel import Channel
 from onemesh.protocol.commands import Command, Failure, Piece, Reply, Route, Site, Step, Task
 from onemesh.protocol.pieces import Packed, pack, unpack
-from onemesh.worker import heap
+from onemesh.worker import hardware, heap
 from onemesh.worker.collaboration import Collaboration
 from onemesh.worker.peers import Peers
 from onemesh.worker.recorder import Recorder
@@ -141,5 +141,6 @@ QUESTIONS: dict[str, Callable[..., Any]] = {
     "finish": Worker.finish,
     "profile": Worker.profile,
     "memory": lambda worker: worker.values.memory_bytes(),
-    "gpus": lambda worker: torch.cuda.device_count(),
+    "gpus": lambda worker: hardware.gpus(),
+    "pin": lambda worker, cpus: hardware.pin(cpus[worker.id]),
 }

@@ -1,44 +1,68 @@
-"""Forks local workers from one process that has imported torch, so that each starts in milliseconds."""
+"""Forks local workers from one process that has imported torch, so that each starts in milliseconds.
+
+It stays on as their guard.
+"""
 
 import contextlib
-import ctypes
 import gc
-import json
 import os
 import signal
 import socket
+from typing import NoReturn
 
+import onemesh.worker.loop  # noqa: F401  (for the workers to inherit)
 from onemesh.protocol.channel import Channel
+from onemesh.protocol.commands import LastWords
+from onemesh.worker.guard import Ward, channel_pair, fork_dependant, rest
 from onemesh.worker.process import live
 
-_PR_SET_PDEATHSIG = 1
 
-
-def serve(descriptor: int) -> None:
+def serve(descriptor: int) -> NoReturn:
     """Start a worker for each request, and end them all when the controller's end of the socket closes."""
     requests = socket.socket(fileno=descriptor)
-    children = []
+    wards: list[Ward] = []
     gc.freeze()  # Collections would touch, and so copy, every inherited page.
-    while True:
-        try:
-            message, descriptors, _, _ = socket.recv_fds(requests, 1024, 2)
-        except ConnectionError:
-            break
-        if not message:
-            break
-        if not (pid := os.fork()):
-            requests.close()
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            worker_id, beat_interval = json.loads(message)
-            channel, health = (Channel(socket.socket(fileno=fd)) for fd in descriptors)
-            live(worker_id, channel, health, beat_interval)
-        children.append(pid)
-        for fd in descriptors:
-            os.close(fd)
-    # Children are reaped only here, so none of these ids can have gone to another process.
-    for pid in children:
-        os.kill(pid, signal.SIGKILL)
-    for pid in children:
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(pid, 0)
+    # The controller's SIGTERM is to cut the imports short. From here on there are workers to wait for.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with contextlib.suppress(ConnectionError):
+        while True:
+            if rest(wards, requests):
+                if not (descriptors := socket.recv_fds(requests, 1, 2)[1]):
+                    break
+                wards.append(_start(descriptors, requests, wards))
+            for ward in [ward for ward in wards if not ward.tend()]:
+                wards.remove(ward)
+                _bury(ward)
+    # A child is reaped only when it leaves `wards`, so none of these ids can have gone to another process.
+    for ward in wards:
+        os.kill(ward.pid, signal.SIGKILL)
+    for ward in wards:
+        os.waitpid(ward.pid, 0)
     os._exit(0)
+
+
+def _start(descriptors: list[int], requests: socket.socket, siblings: list[Ward]) -> Ward:
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    channel, health = (Channel(socket.socket(fileno=descriptor)) for descriptor in descriptors)
+    ours, theirs = channel_pair()
+    if pid := fork_dependant():
+        return Ward(pid, health, ours)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    requests.close()
+    for inherited in (health, ours, *(end for ward in siblings for end in (ward.health, ward.notices))):
+        inherited.disown()
+    live(channel, theirs, os._exit)
+
+
+def _bury(ward: Ward) -> None:
+    os.kill(ward.pid, signal.SIGKILL)  # It does not change the status of one that is already ending.
+    status = os.waitstatus_to_exitcode(os.waitpid(ward.pid, 0)[1])
+    cause = f"its process has ended with status {status}"
+    if status == -signal.SIGKILL:
+        cause = "its process was killed (SIGKILL), by someone or for lack of memory"
+    elif status < 0:
+        cause = f"its process has ended on signal {-status} ({signal.strsignal(-status)})"
+    with contextlib.suppress(ConnectionError):
+        ward.health.send(LastWords(cause))
+    ward.health.close()

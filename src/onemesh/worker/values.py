@@ -88,9 +88,8 @@ class Values(dict[int, Any]):
             return error.failure
         cause = "".join(traceback.format_exception_only(error)).strip()
         details = f"on worker {self.worker_id}: {cause}\n\n{''.join(traceback.format_exception(error))}"
-        failure = Failure(
-            isinstance(error, CommError), time.time(), f"{name} at {site[0]}:{site[1]}", details
-        )
+        follows, lost = (True, error.lost) if isinstance(error, CommError) else (False, -1)
+        failure = Failure(follows, time.time(), f"{name} at {site[0]}:{site[1]}", details, lost)
         self.news.setdefault(failure.headline, failure)
         return failure
 

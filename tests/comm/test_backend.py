@@ -193,16 +193,21 @@ def test_ranks_that_disagree_are_named_by_their_global_rank(ranks, tmp_path):
     ranks.run(launched, "onemesh", tmp_path, SIZE, program)
 
 
-def test_a_timeout_that_the_user_gives_names_the_late_rank(ranks, tmp_path):
+@pytest.mark.parametrize("hosts", [None, "abcd"])
+def test_a_timeout_names_the_late_rank_not_one_that_waits_for_it(ranks, tmp_path, hosts):
     def program(rank, size):
-        dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
-        while rank == 1 and not (tmp_path / "raised").exists():
+        aside = dist.new_group()
+        work = None if rank == 3 else dist.all_reduce(torch.ones(1), async_op=True)
+        dist.barrier(aside)
+        if rank == 0:
+            dist.group.WORLD.set_timeout(timedelta(seconds=0.1))
+        while rank == 3 and not (tmp_path / "raised").exists():
             time.sleep(0.05)
-        with pytest.raises(RuntimeError, match="timed out while rank 0 waited for rank 1"):
-            dist.all_reduce(torch.ones(1))
+        with pytest.raises(RuntimeError, match="timed out while rank 0 waited for rank 3"):
+            work.wait() if work else dist.all_reduce(torch.ones(1))
         (tmp_path / "raised").touch()
 
-    ranks.run(launched, "onemesh", tmp_path, 2, program, on=(0, 1))
+    ranks.run(launched, "onemesh", tmp_path, SIZE, program, hosts)
 
 
 def test_a_bad_setting_on_one_rank_stops_all_at_once(ranks, tmp_path):

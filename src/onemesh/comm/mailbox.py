@@ -17,7 +17,7 @@ from typing import NamedTuple
 from onemesh.comm.address import Address
 from onemesh.comm.forks import kept_from_children
 
-FAILURE, STREAM = range(2)
+FAILURE, STREAM, ROLL_CALL, WAITING = range(4)
 _NOTE = struct.Struct("!32s32s4I")  # the receiver's secret, the box, the kind, and three numbers
 _CONNECT_SECONDS = 20
 _CLOSED_BOXES_KEPT = 1024
@@ -60,7 +60,7 @@ def _tuned(connection: socket.socket) -> socket.socket:
     return kept_from_children(connection)
 
 
-def _discard(note: Note) -> None:
+def discard(note: Note) -> None:
     if note.stream is not None:
         note.stream.close()
 
@@ -142,7 +142,7 @@ class Mailbox:
                 key.fileobj.close()  # type: ignore[union-attr]
         while self._early:
             for note in self._early.popitem()[1]:
-                _discard(note)
+                discard(note)
 
     def _handle(self, selector: selectors.BaseSelector, key: selectors.SelectorKey) -> bool:
         if key.fileobj is self._listener:
@@ -172,7 +172,7 @@ class Mailbox:
 
     def _file(self, box: bytes, note: Note) -> None:
         with self._lock:
-            read = _discard if box in self._closed_boxes else self._readers.get(box)
+            read = discard if box in self._closed_boxes else self._readers.get(box)
             if read is None:
                 self._early.setdefault(box, []).append(note)
                 return

@@ -146,6 +146,9 @@ class NcclTransport(Transport):
         if (flight := self._oldest()) is not None and rank in flight.peers:
             self.fail(Failure(LOST, rank))
 
+    def blamed(self, awaited: int) -> int:
+        return self._side.blamed(awaited) if self._side.waiting() else awaited
+
     def waiting(self) -> tuple[int, int | None] | None:
         if (state := self._side.waiting()) is not None:
             return state[0] + self._calls_ended, state[1]

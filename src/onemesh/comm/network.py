@@ -14,7 +14,18 @@ from contextlib import suppress
 
 from onemesh.comm.address import Address
 from onemesh.comm.failure import LOST, Failure, fail
-from onemesh.comm.mailbox import FAILURE, STREAM, Mailbox, Note, dial, has_event, packed
+from onemesh.comm.mailbox import (
+    FAILURE,
+    ROLL_CALL,
+    STREAM,
+    WAITING,
+    Mailbox,
+    Note,
+    dial,
+    discard,
+    has_event,
+    packed,
+)
 from onemesh.native import _lib
 
 _IN_VAIN = 2  # as in native/engine.h
@@ -25,8 +36,10 @@ _NOTICE_SECONDS = 1.0
 class Network:
     def __init__(self, mailbox: Mailbox, box: bytes, addresses: Sequence[Address], rank: int) -> None:
         self._mailbox, self._box, self._addresses, self._rank = mailbox, box, addresses, rank
+        self._others = [other for other in range(len(addresses)) if other != rank]
         self._outgoing: dict[tuple[int, int], socket.socket] = {}
         self._incoming: list[socket.socket] = []
+        self._waiting: set[int] = set()
         self._told = threading.Event()
         self._lock = threading.Lock()
 
@@ -49,12 +62,21 @@ class Network:
             if not self._told.wait(_NOTICE_SECONDS) and (peer := group.awaited().find(_IN_VAIN)) >= 0:
                 fail(group, Failure(LOST, peer))
 
+    def absent(self) -> list[int]:
+        """The ranks that do not say, when asked, that they too are waiting in this group."""
+        self._waiting = {self._rank}
+        self._tell(self._others, ROLL_CALL, self._rank)
+        self._told.wait(_NOTICE_SECONDS)
+        return [rank for rank in self._others if rank not in self._waiting]
+
     def close(self, failure: Failure | None) -> None:
         with self._lock:
             self._group = None
         self._mailbox.close_box(self._box)
         if failure is not None and not self._told.is_set():
-            self._tell_all(failure)
+            deadline = time.monotonic() + _NOTICE_SECONDS
+            for thread in self._tell(self._others, FAILURE, *failure):
+                thread.join(max(0.0, deadline - time.monotonic()))
         for stream in self._incoming:
             stream.close()
         for stream in self._outgoing.values():
@@ -72,29 +94,30 @@ class Network:
 
     def _read(self, note: Note) -> None:
         with self._lock:
-            if note.stream is None:
-                self._told.set()
-                if self._group is not None:
-                    fail(self._group, Failure(*note.numbers))
-            elif self._group is None:
-                note.stream.close()
-            else:
+            if self._group is None:
+                discard(note)
+            elif note.stream is not None:
                 self._incoming.append(note.stream)
                 self._attach(note.numbers[0], False, note.numbers[1], note.stream, b"")
+            elif note.kind == FAILURE:
+                self._told.set()
+                fail(self._group, Failure(*note.numbers))
+            elif note.kind == WAITING:
+                self._waiting.add(note.numbers[0])
+            elif self._group.waiting():
+                self._tell(note.numbers[:1], WAITING, self._rank)
 
-    def _tell_all(self, failure: Failure) -> None:
+    def _tell(self, ranks: Sequence[int], kind: int, *numbers: int) -> list[threading.Thread]:
+        """A thread each, so that a dead host delays no other."""
+
         def tell(to: Address) -> None:
             with suppress(OSError):
-                self._mailbox.post(to, packed(to, self._box, FAILURE, *failure))
+                self._mailbox.post(to, packed(to, self._box, kind, *numbers))
 
-        others = [to for rank, to in enumerate(self._addresses) if rank != self._rank]
-        # A thread each, so that a dead host delays no other.
-        threads = [threading.Thread(target=tell, args=(to,), daemon=True) for to in others]
+        threads = [threading.Thread(target=tell, args=(self._addresses[r],), daemon=True) for r in ranks]
         for thread in threads:
             thread.start()
-        deadline = time.monotonic() + _NOTICE_SECONDS
-        for thread in threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
+        return threads
 
 
 def _has_unsent(stream: socket.socket) -> bool:

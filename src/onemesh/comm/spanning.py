@@ -43,6 +43,10 @@ class SpanningTransport(CpuTransport):
     def suspects(self) -> Sequence[int]:
         return [*self._local, *self._awaited()]
 
+    def blamed(self, awaited: int) -> int:
+        absent = self._network.absent()
+        return absent[0] if absent and awaited not in absent else awaited
+
     def depart(self, rank: int) -> None:
         """A process that ends breaks its streams at once. One that had opened none does not."""
         super().depart(rank)

@@ -32,7 +32,9 @@ class Members:
         if cause == CLOSED:
             return CommError("The group has been closed.")
         if cause == LOST:
-            return CommError(f"The group lost {culprit}: it ended, or cannot be reached.")
+            error = CommError(f"The group lost {culprit}: it ended, or cannot be reached.")
+            error.lost = self.workers[failure.rank]
+            return error
         if cause == TIMED_OUT:
             awaited = "the others" if culprit == other else culprit
             return CommError(f"The group timed out while {other} waited for {awaited}.")
@@ -92,6 +94,10 @@ class Transport(ABC):
     def suspects(self) -> Sequence[int]:
         """The ranks whose death would leave a call waiting, unnoticed."""
         return range(self.size)
+
+    def blamed(self, awaited: int) -> int:
+        """Who holds up a call that waits for that rank, which may itself be waiting for another."""
+        return awaited
 
     def abort(self) -> None:
         self.fail(Failure(ABORTED, self.rank))

@@ -40,4 +40,5 @@ class Watchdog:
             if not self._endpoint.is_alive(transport.members.workers[rank]):
                 transport.depart(rank)
         if time.monotonic() - before[1] > self._endpoint.timeout:
-            transport.fail(Failure(TIMED_OUT, transport.rank if awaited is None else awaited, transport.rank))
+            culprit = transport.rank if awaited is None else transport.blamed(awaited)
+            transport.fail(Failure(TIMED_OUT, culprit, transport.rank))

@@ -29,7 +29,7 @@ else:
 operator = Operator(Eq(u.forward, new), subs=grid.spacing_map)
 
 # Devito searches for its best block sizes, on a copy of the fields.
-tuned = operator.arguments(time_m=0, time_M=steps - 1, autotune=("aggressive", "preemptive"))
+tuned = operator.arguments(time_m=0, time_M=steps - 1, autotune=("basic", "preemptive"))
 sizes = {name: value for name, value in tuned.items() if "_blk" in name and name.endswith("_size")}
 operator.apply(time_m=0, time_M=steps - 1, **sizes)
 np.save(folder / "result.npy", u.data[steps % len(u.data)])

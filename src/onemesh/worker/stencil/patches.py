@@ -9,8 +9,10 @@ import torch
 
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
+from onemesh.worker import heap
 
 _HUGE_PAGE = 2 << 20
+_libc = ctypes.CDLL(None)
 T = TypeVar("T")
 
 # Work whose tensors are fixed, so that it can be repeated without planning it again.
@@ -42,11 +44,20 @@ def as_zyx(entries: Sequence[T], missing: T) -> tuple[T, ...]:
 def blank(block: Block, dtype: torch.dtype, device: torch.device) -> Patch:
     data = torch.empty(blocks.shape_of(block), dtype=dtype, device=device)
     if data.is_cpu and data.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        # First touching small pages takes as long as many steps do.
-        start = -(-data.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        length = data.data_ptr() + data.nbytes - start
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        _make_room(data)
     return Patch(data, block)
+
+
+def _make_room(data: torch.Tensor) -> None:
+    """Prepares for the first writes to a large tensor."""
+    start, middle = ((data.data_ptr() + at) // mmap.PAGESIZE * mmap.PAGESIZE for at in (0, data.nbytes // 2))
+    resident = ctypes.c_ubyte()
+    _libc.mincore(ctypes.c_void_p(middle), ctypes.c_size_t(1), ctypes.byref(resident))
+    if not resident.value & 1:
+        # The freed memory that the heap keeps did not fit, and would add to the peak.
+        heap.give_back()
+        # First touching small pages takes as long as many steps do.
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(data.nbytes), mmap.MADV_HUGEPAGE)
 
 
 def within(patches: Iterable[Patch], block: Block) -> list[Patch]:

@@ -9,6 +9,8 @@ import onemesh as om
 from onemesh.domain.irregular import IrregularTensor
 from onemesh.domain.numbering import Numbering
 
+pytestmark = pytest.mark.filterwarnings("ignore::onemesh.errors.FallbackWarning")
+
 GENERATOR = torch.Generator().manual_seed(0)
 X, Y = torch.randn(2, 11, 3, generator=GENERATOR, dtype=torch.float64)
 LOCAL = [
@@ -34,6 +36,9 @@ ANY = [
     lambda x, y: x.__setitem__(y > 0, 0),
     lambda x, y: x.cumsum_(0),
     lambda x, y: Y.clone().add_(x),
+    lambda x, y: x[3:7].zero_(),
+    lambda x, y: x[4].__setitem__(1, 9),
+    lambda x, y: sum(part.add_(k).sum() for k, part in enumerate([x[:3], x[2:], x.view(-1), *x.T, x.data])),
 ]
 
 
@@ -67,6 +72,15 @@ def test_work_within_rows_moves_nothing(program):
     with om.profile() as profile:
         program(x, y)
     assert profile.bytes_moved == 0
+
+
+def test_a_stale_slice_cannot_undo_a_change():
+    x = scattered(X, 0)
+    part = x[2:5]
+    x += 1
+    with pytest.raises(RuntimeError, match="out of date"):
+        part.zero_()
+    torch.testing.assert_close(x.to_torch(), X + 1)
 
 
 def test_conversions():

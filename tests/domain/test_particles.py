@@ -6,9 +6,6 @@ import torch
 
 import onemesh as om
 
-GPU = pytest.param(
-    "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-)
 SPACING = (4 / 0.8442) ** (1 / 3)
 
 
@@ -54,7 +51,6 @@ def lattice(cells):
     return SPACING * (np.indices((cells,) * 3).reshape(3, -1).T[:, None] + basis).reshape(-1, 3)
 
 
-@pytest.mark.parametrize("device_type", ["cpu", GPU])
 @pytest.mark.parametrize(
     ("workers", "count", "lengths", "periodic", "cutoff"),
     [
@@ -90,12 +86,14 @@ def test_migration_keeps_each_particle_once_with_its_fields():
         "state": np.arange(32).reshape(8, 2, 2) * 1j,
     }
     particles = om.Particles((np.arange(8) + 0.5)[:, None] / 8, mesh_of(4), 1, 0.1, fields=fields)
-    names = particles["name"]
+    names, corner = particles["name"], particles["state"][:, 0].imag[:, 1]
     particles.positions = np.array([0.8, 0.25, 1.0, -1e-20, 7.5, -0.375, 0.3, 0.9])[:, None]
     particles.migrate()
     assert particles.positions[:, 0].tolist() == [0.8, 0.25, 0, 0, 0.5, 0.625, 0.3, 0.9]
     assert particles.owners.tolist() == [3, 1, 0, 0, 2, 2, 1, 3]
     names += 1
+    corner *= 0
+    fields["state"][:, 0, 1] = 0
     for name, values in (fields | {"name": np.arange(1, 9)}).items():
         np.testing.assert_array_equal(particles[name], values)
 

@@ -1,6 +1,8 @@
 import os
+import random
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -49,8 +51,34 @@ def test_a_task_that_raises_is_named_and_stops_the_rest(tmp_path):
     with pytest.raises(om.WorkerError, match=r"task 2 \(item 'w2'\) raised ZeroDivisionError"):
         om.map_tasks(task, [f"w{i}" for i in range(3000)], mesh_of(3))
     assert len(list(tmp_path.iterdir())) < 1000
-    with pytest.raises(om.WorkerError, match="task 0 .* cannot be pickled"):
+    with pytest.raises(om.WorkerError, match=r"task 0 .* cannot be pickled"):
         om.map_tasks(lambda i: (x for x in [i]), [1], mesh_of(3))
     with pytest.raises(TypeError, match="item 1 cannot be sent"):
         om.map_tasks(str, [0, (x for x in [1])], mesh_of(3))
     assert om.map_tasks(str, [1, 2], mesh_of(3)) == ["1", "2"]
+
+
+class Job:
+    def __init__(self, number):
+        self.number = number
+
+
+def doubled(job):
+    return Job(2 * job.number) if isinstance(job, Job) else None
+
+
+def test_items_and_results_keep_the_users_classes():
+    results = om.map_tasks(doubled, [Job(1), Job(2)], mesh_of(2))
+    assert [(type(job), job.number) for job in results] == [(Job, 2), (Job, 4)]
+
+
+def test_random_numbers_differ_by_task_and_follow_the_seed():
+    def draws(workers):
+        return om.map_tasks(
+            lambda _: (random.random(), np.random.rand(), torch.rand(2).sum().item()), "abc", mesh_of(workers)
+        )
+
+    first, second = draws(3), draws(3)
+    assert len({number for task in first + second for number in task}) == 18
+    torch.manual_seed(0)
+    assert draws(2) == first

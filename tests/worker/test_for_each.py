@@ -13,7 +13,7 @@ from onemesh.protocol.tracing import Tracer
 from onemesh.worker import for_each, nvrtc
 from onemesh.worker.particles.pairs import find_neighbours, sum_forces
 from onemesh.worker.sparse.block import build
-from onemesh.worker.sparse.kernels import Csr
+from onemesh.worker.sparse.formats import Csr
 from onemesh.worker.sparse.solvers import solve
 
 
@@ -26,7 +26,7 @@ def comm():
 
 def solves(comm, method, dtype, size=30):
     matrix = sp.diags_array([-1, 4, -1], offsets=[-1, 0, 1], shape=(size, size), dtype=dtype, format="csr")
-    b = matrix @ np.sqrt(np.arange(size, dtype=dtype) - 9 * (dtype == complex))
+    b = matrix @ np.sqrt(np.arange(size, dtype=dtype) - 9 * (dtype is complex))
     block = build(comm, matrix.indptr, matrix.indices, matrix.data, np.zeros(size, np.int32))
     x, _ = solve(comm, method, block, torch.from_numpy(b), None, True, 1e-13, 99)
     np.testing.assert_allclose(matrix @ x.numpy(), b, atol=1e-7)
@@ -58,9 +58,10 @@ def test_the_loops_compile_for_a_gpu(comm, monkeypatch, tmp_path):
     tracer, positions = Tracer(), torch.rand(9, 3)
     program, scalars = tracer.finish([torch.exp(tracer.load(0)) * tracer.load(2, (1,)), 2])
     sum_forces(find_neighbours(positions, 9, 0.5), positions, 3, 0.4, program, scalars)
+    sources = {source for source in sources if "columns[" not in source}  # products are cuSPARSE's there
     spaces = [
         f"namespace n{k} {{\n{source.replace(' loop(', f' loop{k}(')}\n}}" for k, source in enumerate(sources)
     ]
     (tmp_path / "all.cu").write_text("\n".join(spaces))
     subprocess.run(["nvcc", *nvrtc.OPTIONS, "-w", "-arch=sm_90", "--ptx", "all.cu"], cwd=tmp_path, check=True)
-    assert (tmp_path / "all.ptx").read_text().count(".entry loop") == len(sources) >= 10
+    assert (tmp_path / "all.ptx").read_text().count(".entry loop") == len(sources) >= 8

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from onemesh.domain.mirror import mirrored
 from onemesh.domain.numbering import Numbering
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
@@ -34,11 +35,12 @@ class IrregularTensor:
     works on a copy in the user's order, and gives an ordinary `onemesh.Tensor`.
     """
 
-    __slots__ = ("_numbering", "_stored")
+    __slots__ = ("_mirror", "_numbering", "_stored")
     __array_priority__ = 2000  # so that NumPy's operators defer to ours
 
-    def __init__(self, stored: torch.Tensor, numbering: Numbering) -> None:
+    def __init__(self, stored: Any, numbering: Numbering) -> None:
         self._stored, self._numbering = stored, numbering
+        self._mirror: Any = None
 
     def to_tensor(self) -> torch.Tensor:
         """A copy in the user's order, split into ranges over the same mesh."""
@@ -61,15 +63,12 @@ class IrregularTensor:
 
     def __getitem__(self, key: Any) -> Any:
         if _keeps_rows(key, self._stored.ndim):
-            return IrregularTensor(self._stored[key], self._numbering)
-        return self.to_tensor()[_in_user_order(key)]
+            return _RowView(self, operator.itemgetter(key))
+        return mirrored(self)[_in_user_order(key)]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if _keeps_rows(key, self._stored.ndim):
-            view = self[key]
-            view.copy_(value) if isinstance(value, _ARRAYS) else view.copy_(
-                torch.as_tensor(value, dtype=view.dtype)
-            )
+            self[key].copy_(value if isinstance(value, _ARRAYS) else torch.as_tensor(value, dtype=self.dtype))
             return
         whole = self.to_tensor()
         whole[_in_user_order(key)] = _in_user_order(value)
@@ -84,6 +83,9 @@ class IrregularTensor:
     def __bool__(self) -> bool:
         return bool(self._stored)
 
+    def __float__(self) -> float:
+        return float(self._stored)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
@@ -95,6 +97,26 @@ class IrregularTensor:
 
     def __repr__(self) -> str:
         return repr(self.to_tensor())
+
+
+class _RowView(IrregularTensor):
+    """A view that has every row, such as a column. It follows its base when that migrates."""
+
+    __slots__ = ("_base", "_recipe", "_source", "_view")
+
+    def __init__(self, base: IrregularTensor, recipe: Callable[[Any], Any]) -> None:
+        self._base, self._recipe, self._mirror = base, recipe, None
+        self._source, self._view = base._stored, recipe(base._stored)
+
+    @property
+    def _numbering(self) -> Numbering:  # type: ignore[override]
+        return self._base._numbering
+
+    @property
+    def _stored(self) -> Any:
+        if self._source is not (source := self._base._stored):
+            self._source, self._view = source, self._recipe(source)
+        return self._view
 
 
 _ARRAYS = (IrregularTensor, torch.Tensor, np.ndarray)
@@ -130,6 +152,8 @@ def _call(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: 
         keeps_rows = _effect_on_rows(name, args, kwargs, arrays, first)
     if keeps_rows is None or first is None:
         ordered = _in_user_order(args)
+        if in_place and args[0] is first and first is not None:
+            ordered[0] = first.to_tensor()  # unlike a mirror, it can carry a gradient back
         result = function(*ordered, **{key: _in_user_order(value) for key, value in kwargs.items()})
         if not (in_place and args[0] is first and first is not None):
             return result
@@ -147,7 +171,11 @@ def _call(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: 
     result = function(*map(stored, args), **{key: stored(value) for key, value in kwargs.items()})
     if not keeps_rows or result is NotImplemented:
         return result
-    return first if result is first._stored else IrregularTensor(result, first._numbering)
+    if result is first._stored:
+        return first
+    if args and args[0] is first and result._node.storage is first._stored._node.storage:
+        return _RowView(first, lambda base: function(base, *args[1:], **kwargs))
+    return IrregularTensor(result, first._numbering)
 
 
 def _effect_on_rows(
@@ -208,7 +236,9 @@ def _keeps_rows(key: Any, ndim: int) -> bool:
 def _in_user_order(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_in_user_order, value))
-    return as_tensor(value) if isinstance(value, IrregularTensor | np.ndarray) else value
+    if isinstance(value, IrregularTensor):
+        return mirrored(value)
+    return as_tensor(value) if isinstance(value, np.ndarray) else value
 
 
 def _method(name: str) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ import torch
 
 from onemesh.domain.irregular import IrregularTensor, as_tensor, stored_in
 from onemesh.domain.numbering import Numbering, even_counts, row_layout
-from onemesh.domain.proximity import addresses
+from onemesh.domain.proximity import hosts_of
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.protocol.tracing import CannotCompile, Tracer
 from onemesh.tensors.pieces import collect, keep, launch
@@ -38,7 +38,7 @@ class Particles:
         *,
         skin: float | None = None,
     ) -> None:
-        addresses(mesh)
+        hosts_of(mesh)
         positions = as_tensor(positions)
         positions = positions[:, None] if positions.ndim == 1 else positions
         if positions.ndim != 2 or not 1 <= positions.shape[1] <= 3 or positions.is_complex():
@@ -151,20 +151,18 @@ class Particles:
     def migrate(self, partition: Any = None) -> None:
         """Wrap the positions into a periodic box, and take each particle with its fields to its owner.
 
-        Given a partitioner's result, its parts become the workers' regions until the next `rebalance`.
+        A partitioner's result, or a rank for each particle, sets the regions until the next `rebalance`.
         """
         self._has_drifted()
         if partition is None:
             return self._migrate(False)
-        if (len(partition.labels), partition.parts) != (len(self), self.device_mesh.size):
-            raise ValueError(
-                f"the partition has {len(partition.labels)} items in {partition.parts} parts, but there are "
-                f"{len(self)} particles and {self.device_mesh.size} workers."
-            )
+        from onemesh.domain.partition.result import checked_labels  # which needs SciPy
+
+        labels = checked_labels(partition, len(self), self.device_mesh.size)
         positions = cloud.wrapped(self.positions.to_torch(), self._space)
         low, high = (torch.tensor(ends, dtype=torch.float64) for ends in self._space[:2])
         self._limit = math.inf
-        self._migrate(Stretches.fitting(positions, torch.tensor(partition.labels), low, high - low))
+        self._migrate(Stretches.fitting(positions, torch.tensor(labels), low, high - low))
 
     def rebalance(self, weights: Any = None) -> None:
         """Move the regions so that each has the same number of particles, or the same weight, and migrate.

@@ -2,25 +2,23 @@
 
 import numpy as np
 
-from onemesh.comm.address import Address
 from onemesh.controller.runtime import current_pool
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.topology.placement import distance
 
 
-def addresses(mesh: DeviceMesh) -> list[Address]:
+def hosts_of(mesh: DeviceMesh) -> list[str]:
     """By rank. The workers are started, if need be."""
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, such as om.init_device_mesh gives, not {mesh!r}.")
     pool = current_pool()
     pool.attach(mesh)
-    return [pool.links[worker].hello.result().address for worker in mesh.workers]
+    return [pool.host(worker) for worker in mesh.workers]
 
 
 def distances(mesh: DeviceMesh) -> np.ndarray:
     """The links between each two ranks."""
-    places = addresses(mesh)
-    hosts, host_of_rank = np.unique([place.host for place in places], return_inverse=True)
+    hosts, host_of_rank = np.unique(hosts_of(mesh), return_inverse=True)
     if len(hosts) == 1:
         return np.zeros((mesh.size, mesh.size))
     topology = current_pool().topology

@@ -6,12 +6,12 @@ import secrets
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import cloudpickle
-
-from onemesh.domain.proximity import addresses, distances
+from onemesh.controller.shipping import shipped
+from onemesh.domain.proximity import distances
 from onemesh.layout.mesh import DeviceMesh
+from onemesh.tensors.dispatch import draw_key
 from onemesh.tensors.pieces import PerRank, collect
-from onemesh.worker.tasks.stealing import Peer, Task, work
+from onemesh.worker.tasks.stealing import Task, work
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -27,27 +27,23 @@ def map_tasks(
     """
     if not callable(fn):
         raise TypeError(f"map_tasks takes a function, then the items; {fn!r} cannot be called.")
-    places = addresses(mesh)
+    nearness = PerRank(distances(mesh).tolist())
     if start_on is not None and not 0 <= operator.index(start_on) < mesh.size:
         raise ValueError(f"start_on is {start_on}, but {mesh.label()} has ranks 0 to {mesh.size - 1}.")
-    tasks = [_pickled(index, item) for index, item in enumerate(items)]
-    dealt: list[list[Task]] = [[] for _ in places]
+    tasks = [_pickled(index, item, fn) for index, item in enumerate(items)]
+    dealt: list[list[Task]] = [[] for _ in mesh.workers]
     for task in tasks:
         dealt[task[0] * mesh.size // len(tasks) if start_on is None else start_on].append(task)
-    spanning, name = len({place.machine for place in places}) > 1, f"onemesh-tasks-{secrets.token_hex(8)}"
-    peers = [
-        Peer(f"{name}-{rank}", place.machine, place.mailbox[0] if spanning and place.mailbox else None)
-        for rank, place in enumerate(places)
-    ]
     # Tasks on a "cuda" mesh find their worker's GPU as the current device; the bookkeeping needs none.
     team = DeviceMesh("cpu", mesh.workers)
-    nearness = PerRank(distances(mesh).tolist())
-    finished = collect(work, team, fn, PerRank(dealt), peers, nearness, secrets.token_bytes(32)).result()
+    key, seed = secrets.token_bytes(32), draw_key()
+    finished = collect(work, team, fn, PerRank(dealt), nearness, key, seed).result()
     return [pickle.loads(result) for _, result in sorted(task for share in finished for task in share)]
 
 
-def _pickled(index: int, item: Any) -> Task:
+def _pickled(index: int, item: Any, fn: Any) -> Task:
     try:
-        return index, cloudpickle.dumps(item)
+        # An item's class must come out as the one that `fn` knows, so both are shipped in one way.
+        return index, pickle.dumps(item) if type(item) in (int, float, str, bytes) else shipped(item, fn)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"item {index} cannot be sent to a worker: {error}.") from error

@@ -11,6 +11,8 @@ from onemesh.comm.communicator import Communicator
 from onemesh.comm.failure import CommError
 from onemesh.protocol.commands import Input, Task
 from onemesh.worker.peers import Peers
+from onemesh.worker.recorder import Recorder
+from onemesh.worker.stalls import timed, waiting, watched
 from onemesh.worker.values import Values, conformed, memory_of
 
 _running: list[Communicator] = []
@@ -47,27 +49,33 @@ def unshared(tensors: list[Any], inputs: list[Any]) -> list[Any]:
 
 
 class Collaboration:
-    def __init__(self, values: Values, peers: Peers) -> None:
-        self._values, self._peers = values, peers
+    def __init__(self, values: Values, peers: Peers, recorder: Recorder) -> None:
+        self._values, self._peers, self._recorder = values, peers, recorder
         # An aborted group is of no more use, so each failure gives a mesh's tasks a new one.
         self._failures: Counter[tuple[int, ...]] = Counter()
 
     def run(self, task: Task) -> Any:
         """The task's reply, or its failure."""
+        with watched(self._recorder, self._peers.wait_for_device):
+            return self._run(task)
+
+    def _run(self, task: Task) -> Any:
         values, peers = self._values, self._peers
         written = [task.inputs[index] for index in task.writes]
         failure, reply, comm = None, None, None
         try:
             tag = ("task", task.checked, self._failures[task.workers])
-            comm = peers.endpoint.group(task.workers, peers.device(task.device_type), tag, task.checked)
-            reply = self._call(task, comm, written)
+            with waiting("join the group"):
+                comm = peers.endpoint.group(task.workers, peers.device(task.device_type), tag, task.checked)
+            reply = self._call(task, timed(comm), written)
         except BaseException as error:
             # SystemExit too: a user's function must not end the worker.
             failure = values.failure(error, task.name, task.site)
             if comm is not None:
                 comm.abort()
         try:
-            failure = peers.agree(task.workers, failure)
+            with waiting("wait for the others"):
+                failure = peers.agree(task.workers, failure)
         except CommError as error:
             failure = values.failure(error, task.name, task.site)
         if failure is None:

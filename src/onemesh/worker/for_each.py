@@ -10,6 +10,7 @@ from onemesh.worker.kernel_cache import load_c
 from onemesh.worker.nvrtc import load_cuda
 
 C_TYPES = {
+    torch.bool: "unsigned char",
     torch.int32: "int",
     torch.int64: "long long",
     torch.float32: "float",

@@ -10,14 +10,16 @@ from onemesh.comm.endpoint import Endpoint
 from onemesh.protocol import commands
 from onemesh.protocol.channel import Channel
 from onemesh.protocol.commands import Command, Failure, Piece, Reply, Route, Site, Step, Task
+from onemesh.protocol.graphs import Graph
 from onemesh.protocol.pieces import Packed, pack, unpack
 from onemesh.worker import hardware, heap
 from onemesh.worker.collaboration import Collaboration
+from onemesh.worker.graphs.running import Graphs
 from onemesh.worker.peers import Peers
 from onemesh.worker.recorder import Recorder
 from onemesh.worker.routes import Mover
 from onemesh.worker.steps import Runner
-from onemesh.worker.values import Poisoned, Values, allocate
+from onemesh.worker.values import Values, allocate
 
 _IDLE_SECONDS = 1.0
 
@@ -31,7 +33,8 @@ class Worker:
         self.peers = Peers(worker_id, endpoint)
         self.recorder = Recorder(self.values)
         self._mover = Mover(self.values, self.peers, self.recorder)
-        self._collaboration = Collaboration(self.values, self.peers)
+        self._collaboration = Collaboration(self.values, self.peers, self.recorder)
+        self._graphs = Graphs(self.values, self.peers, self._mover, self.recorder, channel.send)
         self.handlers: dict[int, Callable[..., Any]] = {
             commands.RUN: self._run,
             commands.FREE: self.values.free,
@@ -40,7 +43,8 @@ class Worker:
             commands.DEFINE: self._define,
             commands.FORGET: lambda plan: self.plans.pop(plan, None),
             commands.FETCH: self._fetch,
-            commands.TAINT: self._taint,
+            commands.TAINT: self.values.taint,
+            commands.GRAPH: self._graph,
             commands.CALL: self._call,
             commands.ASK: self._ask,
             commands.MEET: self._meet,
@@ -71,7 +75,7 @@ class Worker:
             self.peers.wait_for_device()
             name = self.plans[command[2]].step.name if code == commands.RUN else command[3].name
             self.recorder.ran(name, "compute", start)
-        elif code != commands.FREE and self.recorder.active:
+        elif code not in (commands.FREE, commands.GRAPH) and self.recorder.active:
             self.recorder.ran(
                 "move" if code == commands.MOVE else "controller", _KINDS.get(code, "wait"), start
             )
@@ -104,11 +108,10 @@ class Worker:
             answer = self.values.failure(error, "a fetch", ("<worker>", self.id))
         self.channel.send(Reply(request, answer))
 
-    def _taint(self, source: int, target: int) -> None:
-        try:
-            self.values[source]
-        except Poisoned as poisoned:
-            self.values.fail([target], poisoned.failure)
+    def _graph(self, plan: int, inputs: Sequence[int], outputs: Sequence[int], *rest: Any) -> None:
+        if isinstance(graph := self.plans[plan], Graph):
+            self.plans[plan] = self._graphs.prepared(graph, len(inputs) + len(outputs))
+        self.plans[plan](inputs, outputs, *rest)
 
     def _call(self, request: int | None, task: Task) -> None:
         reply = self._collaboration.run(task)

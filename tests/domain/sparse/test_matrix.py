@@ -35,6 +35,20 @@ def test_the_product_is_scipys(workers, partition):
         torch.testing.assert_close((A @ A.vector(x)).to_torch(), torch.from_numpy(matrix @ x))
 
 
+@pytest.mark.parametrize("shape", [(203, 203), (90, 131), (131, 90)])
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_banded_matrices_with_holes_and_strays(shape, dtype):
+    rng = np.random.default_rng(0)
+    band = np.isin(np.subtract(*np.indices(shape)), [-9, -1, 0, 1, 2, 30])
+    dense = (rng.normal(size=shape) * (band ^ (rng.random(shape) < 0.003))).astype(dtype)
+    x = rng.normal(size=shape[1])
+    for workers in (1, 2):
+        A = om.sparse.distribute(dense, mesh_of(workers), "block")
+        np.testing.assert_allclose(A @ x, dense @ x, atol=1e-12)
+    A.migrate(om.partition.rcb(rng.random(shape[0]), 2))
+    np.testing.assert_allclose(A @ x, dense @ x, atol=1e-12)
+
+
 def test_any_kind_of_operand(tmp_path):
     matrix, mesh, x = random_matrix((30, 30)), mesh_of(3), np.arange(30)
     scipy.io.mmwrite(tmp_path / "a.mtx", matrix)
@@ -48,6 +62,17 @@ def test_any_kind_of_operand(tmp_path):
     np.testing.assert_allclose(A @ (A @ A.vector(1j * x).conj()), matrix @ (matrix @ (-1j * x)))
     np.testing.assert_allclose(A @ np.eye(30, 4), matrix[:, :4].toarray())
     np.testing.assert_allclose(om.sparse.distribute(matrix > 0.5, mesh) @ x, (matrix > 0.5) @ x)
+
+
+def test_any_kind_of_matrix_and_partition():
+    dense = torch.tensor(random_matrix((9, 9)).toarray())
+    labels = [2, 0, 2, 2, 0, 0, 2, 0, 2]
+    for matrix in (dense, dense.tolist(), dense.to_sparse(), sp.dok_matrix(dense.numpy())):
+        A = om.sparse.distribute(matrix, mesh_of(3), labels)
+        assert A.owners.tolist() == labels
+        torch.testing.assert_close((A @ dense[0]).to_torch(), dense @ dense[0])
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        om.sparse.distribute(dense, mesh_of(2), labels)
 
 
 def test_each_ghost_is_sent_once_to_each_reader():

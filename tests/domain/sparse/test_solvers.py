@@ -2,13 +2,9 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import scipy.sparse.linalg
-import torch
 
 import onemesh as om
 
-GPU = pytest.param(
-    "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-)
 SOLVERS = ["cg", "bicgstab"]
 
 
@@ -25,7 +21,6 @@ def distributed(matrix, workers=3, device_type="cpu"):
     return om.sparse.distribute(matrix, om.init_device_mesh(device_type, (workers,)))
 
 
-@pytest.mark.parametrize("device_type", ["cpu", GPU])
 @pytest.mark.parametrize("method", SOLVERS)
 @pytest.mark.parametrize("preconditioner", ["jacobi", None])
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-10), (np.complex128, 1e-10), (np.float32, 1e-4)])

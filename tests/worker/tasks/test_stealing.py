@@ -1,10 +1,10 @@
-import contextlib
-import secrets
+import pickle
+import time
 
 import pytest
 
-from onemesh.worker.tasks.mailbox import Mailbox
-from onemesh.worker.tasks.stealing import Peer, batch_size, victims, work
+from onemesh.worker.tasks.post import Post
+from onemesh.worker.tasks.stealing import batch_size, victims, work
 from tests.ranks import Ranks
 
 
@@ -20,39 +20,40 @@ def test_the_nearest_are_asked_first():
     assert victims(2, [2, 4, 0, 2, 4, 0]) == [5, 3, 0, 1, 4]
 
 
-@pytest.mark.parametrize("bind", [None, "127.0.0.1"])
-def test_only_holders_of_the_key_are_heard(bind):
-    name, heard = secrets.token_hex(8), []
-
-    def mailbox(suffix, key, bind=None):
-        return contextlib.closing(
-            Mailbox(name + suffix, bind, key, lambda question: heard.append(1) or question * 2)
-        )
-
-    with (
-        mailbox("", b"right", bind) as server,
-        mailbox("a", b"right") as friend,
-        mailbox("b", b"wrong") as stranger,
-    ):
-        place = (bind, server.port) if bind else name
-        assert bool(server.port) == bool(bind)
-        with pytest.raises(OSError):
-            stranger.ask(place, b"hello", lambda: None)
-        assert not heard
-        assert friend.ask(place, b"ab" * 500_000, lambda: None) == b"ab" * 1_000_000
+@pytest.fixture(scope="module")
+def two_hosts():
+    with Ranks(2, [{"ONEMESH_HOST": host} for host in "ab"], bind="127.0.0.1") as ranks:
+        yield ranks
 
 
-def test_stealing_between_machines():
-    peers = [Peer(secrets.token_hex(8), machine, "127.0.0.1") for machine in "ab"]
+def test_only_holders_of_the_key_are_heard(two_hosts):
+    def run(endpoint, keys):
+        comm = endpoint.group((0, 1), tag=keys)
+        post = Post(comm, keys[comm.rank].encode())
+        post.send(1 - comm.rank, [comm.rank] * 500_000)  # too large to lie in a buffer
+        try:
+            while not (arrived := list(post.arrivals())):
+                time.sleep(0.001)
+        except ConnectionError as error:
+            return str(error)
+        finally:
+            comm.barrier()
+        return [(rank, sum(message)) for rank, message in arrived]
 
+    assert two_hosts.run(run, ("key", "key")) == [[(1, 500_000)], [(0, 0)]]
+    assert all("wrong signature" in reply for reply in two_hosts.run(run, ("key", "other")))
+
+
+def test_stealing_between_hosts(two_hosts, tmp_path):
     def run(endpoint):
-        import pickle
-        import time
+        def task(item):
+            (tmp_path / str(comm.rank)).touch()
+            while len(list(tmp_path.iterdir())) < 2:
+                time.sleep(0.01)
 
         comm = endpoint.group((0, 1))
-        tasks = [] if comm.rank else [(i, pickle.dumps(0.02)) for i in range(40)]
-        return [index for index, _ in work(comm, time.sleep, tasks, peers, [2, 2], b"key")]
+        tasks = [] if comm.rank else [(i, pickle.dumps(i)) for i in range(40)]
+        return [index for index, _ in work(comm, task, tasks, [2, 2], b"key", 0)]
 
-    with Ranks(2) as ranks:
-        first, second = ranks.run(run)
+    first, second = two_hosts.run(run)
     assert second and sorted(first + second) == list(range(40))

@@ -68,11 +68,15 @@ def row_of_each_entry(matrix: Any) -> np.ndarray:
 
 def as_csr(matrix: Any) -> Any:
     """A sound CSR array with sorted, distinct entries. It may share memory with `matrix`: do not write."""
+    if hasattr(matrix, "to_sparse_coo"):  # a torch tensor, told without importing torch
+        entries = matrix.detach().cpu().to_sparse_coo().coalesce()
+        places = tuple(entries.indices().numpy())
+        matrix = sparse.coo_array((entries.values().numpy(), places), shape=tuple(entries.shape))
+    elif isinstance(matrix, list | tuple):
+        matrix = np.asarray(matrix)
     if not (sparse.issparse(matrix) or isinstance(matrix, np.ndarray)) or matrix.ndim != 2:
         given = f"a {matrix.ndim}-dimensional array" if hasattr(matrix, "ndim") else type(matrix).__name__
-        raise TypeError(
-            f"expected a SciPy sparse matrix, a 2-dimensional NumPy array or a path, not {given}."
-        )
+        raise TypeError(f"expected a SciPy sparse matrix, a 2-dimensional array or a path, not {given}.")
     try:
         # SciPy builds compressed matrices without looking at their indices, and its loops trust them.
         if hasattr(matrix, "check_format"):

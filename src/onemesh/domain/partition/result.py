@@ -87,6 +87,21 @@ def checked_parts(parts: int, items: int, noun: str) -> int:
     return int(parts)
 
 
+def checked_labels(partition: Any, items: int, workers: int) -> np.ndarray:
+    """The labels of a partitioner's result, or labels as they are given."""
+    if isinstance(partition, Partition):
+        if (len(partition.labels), partition.parts) != (items, workers):
+            raise InputError(
+                f"the partition has {len(partition.labels)} items in {partition.parts} parts, "
+                f"but there are {items} items and {workers} workers."
+            )
+        return partition.labels
+    labels = _real_array(partition, "the labels of a partition")
+    if labels.shape != (items,) or not np.isin(labels, np.arange(workers)).all():
+        raise InputError(f"a partition needs {items} labels, each a whole number from 0 to {workers - 1}.")
+    return labels.astype(np.int64)
+
+
 def checked_weights(weights: Any, items: int, several: bool = False) -> np.ndarray:
     """Items by constraints."""
     if weights is None:

@@ -13,40 +13,39 @@ from onemesh.domain.partition import Partition, graph
 from onemesh.domain.partition.graphs import as_csr, row_of_each_entry
 from onemesh.domain.partition.mapping import ranks_of_parts
 from onemesh.domain.partition.readers import read_matrix
-from onemesh.domain.partition.result import ghost_counts
+from onemesh.domain.partition.result import checked_labels, ghost_counts
 from onemesh.domain.proximity import distances
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.tensors.pieces import PerRank, keep, launch
 from onemesh.worker.sparse import block
 
 
-def distribute(matrix: Any, mesh: DeviceMesh, partition: str | Partition = "metis") -> "Matrix":
+def distribute(matrix: Any, mesh: DeviceMesh, partition: Any = "metis") -> "Matrix":
     """Split a SciPy matrix, or a Matrix Market file, by rows.
 
-    `partition` is "metis", "block" for ranges of rows, or the result of a partitioner.
+    `partition` is "metis", "block" for ranges of rows, the result of a partitioner, or a rank for each row.
     """
     apart = distances(mesh)
     matrix = read_matrix(Path(matrix)) if isinstance(matrix, str | os.PathLike) else as_csr(matrix)
     if matrix.dtype.kind not in "biufc":
         raise TypeError(f"the matrix must hold numbers, not {matrix.dtype}.")
     height = matrix.shape[0]
-    if not isinstance(partition, Partition):
-        if not isinstance(partition, str) or partition not in ("metis", "block"):
+    if isinstance(partition, str):
+        if partition not in ("metis", "block"):
             raise ValueError(f'partition is {partition!r}: give "metis", "block" or a partitioner\'s result.')
         if partition == "metis" and height >= mesh.size:
             partition = graph(matrix, mesh.size)
-    if not isinstance(partition, Partition):
-        labels = np.repeat(np.arange(mesh.size), even_counts(height, mesh.size))
-        return Matrix(matrix, mesh, labels, np.arange(mesh.size), None)
-    labels, ranks = _checked_labels(partition, height, mesh), np.arange(mesh.size)
-    if apart.any():
+        else:
+            partition = np.repeat(np.arange(mesh.size), even_counts(height, mesh.size))
+    labels, ranks = checked_labels(partition, height, mesh.size), np.arange(mesh.size)
+    if apart.any() and isinstance(partition, Partition):
         traffic = ghost_counts(matrix, labels, _column_labels(matrix, labels, mesh.size), mesh.size)
         ranks = ranks_of_parts(traffic.toarray(), apart)
     return Matrix(matrix, mesh, labels, ranks, partition)
 
 
 class Matrix:
-    """Made by `distribute`. `partition` is the one that it follows, or None for ranges of rows."""
+    """Made by `distribute`. `partition` is the one that it follows, if a partitioner made it."""
 
     def __init__(
         self,
@@ -54,14 +53,15 @@ class Matrix:
         mesh: DeviceMesh,
         labels: np.ndarray,
         ranks: np.ndarray,
-        partition: Partition | None,
+        partition: Any,
     ) -> None:
         if matrix.dtype not in (np.float32, np.float64, np.complex64, np.complex128):
             matrix = matrix.astype(np.complex128 if matrix.dtype.kind == "c" else np.float64)
         self.shape: tuple[int, int] = matrix.shape
         self.nnz: int = matrix.nnz
         self.dtype = torch.from_numpy(np.empty(0, matrix.dtype)).dtype
-        self.device_mesh, self.partition = mesh, partition
+        self.device_mesh = mesh
+        self.partition = partition if isinstance(partition, Partition) else None
         self._rank_of_part = ranks.astype(np.int32)
         # A column of a rectangular matrix lives with one of the rows that read it, wherever that goes.
         self._readers = None if self.shape[0] == self.shape[1] else _readers(matrix)
@@ -85,11 +85,11 @@ class Matrix:
             launch(block.multiply, self.device_mesh, self._block, x, outputs=outputs)[0], self._rows
         )
 
-    def migrate(self, partition: Partition) -> None:
+    def migrate(self, partition: Any) -> None:
         """Follow a new partition. Only rows whose part has changed move. Older vectors still work."""
-        labels, ids = _checked_labels(partition, self.shape[0], self.device_mesh), self._rows.ids
+        labels, ids = checked_labels(partition, self.shape[0], self.device_mesh.size), self._rows.ids
         self._block = keep(block.migrate, self.device_mesh, self._block, ids, *self._renumber(labels))
-        self.partition = partition
+        self.partition = partition if isinstance(partition, Partition) else None
 
     @property
     def owners(self) -> np.ndarray:
@@ -117,17 +117,6 @@ class Matrix:
         if values.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} requires a gradient, but sparse products have none: detach it.")
         return stored_in(numbering, values.to(torch.promote_types(self.dtype, values.dtype)))
-
-
-def _checked_labels(partition: Partition, height: int, mesh: DeviceMesh) -> np.ndarray:
-    if not isinstance(partition, Partition):
-        raise TypeError(f"expected the result of a partitioner, not {type(partition).__name__}.")
-    if (len(partition.labels), partition.parts) != (height, mesh.size):
-        raise ValueError(
-            f"the partition has {len(partition.labels)} items in {partition.parts} parts, "
-            f"but the matrix has {height} rows and {mesh.label()} has {mesh.size} workers."
-        )
-    return partition.labels
 
 
 def _readers(matrix: Any) -> np.ndarray:

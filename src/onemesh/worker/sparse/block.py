@@ -8,7 +8,7 @@ from torch import Tensor
 
 from onemesh.comm.communicator import Communicator
 from onemesh.worker.shuffles import Shuffle, start_transfer
-from onemesh.worker.sparse.kernels import Csr
+from onemesh.worker.sparse.formats import Csr, Entries, quickest, starts_of
 
 
 class Block:
@@ -28,18 +28,26 @@ class Block:
         self._ghost_ids = ghosts[shuffle.order]
         places = mine.cumsum(0, dtype=index) - 1
         places[self._ghost_ids] = torch.arange(len(ghosts), dtype=index, device=comm.device)
-        # Each owner learns which of its entries the others read. A ghost travels once, however often it is read.
+        # Each owner learns which of its entries the others read: each once, however often it is read.
         self._wanted = places[shuffle.send(comm, ghosts)]
         self._sent, self._received = shuffle.received, shuffle.sent
 
-        starts = _starts(lengths, torch.int64)
+        starts = starts_of(lengths, torch.int64)
         far_lengths = torch.searchsorted(far, starts).diff()
         columns, border = places.index_select(0, columns), far_lengths.nonzero()[:, 0]
-        self.inner = Csr(_starts(lengths - far_lengths, index), columns[near], values[near])
+        inner = Csr(starts_of(lengths - far_lengths, index), columns[near], values[near])
+        self.diagonal = _diagonal(inner)  # of a square matrix, whose rows and columns have the same owners
+        self.inner = quickest(inner)
         # Ghosts are stored by owner, and torch's CSR wants each row's columns in ascending order.
         far = far[(torch.searchsorted(starts, far, right=True) * len(ghosts) + columns[far]).argsort()]
-        self.outer = Csr(_starts(far_lengths[border], index), columns[far], values[far], border)
+        self.outer = Csr(starts_of(far_lengths[border], index), columns[far], values[far], border)
         self.height = len(lengths)
+
+    @property
+    def nbytes(self) -> int:
+        """What `workers` counts as memory."""
+        parts = (self, self.inner, getattr(self.inner, "rest", None), self.outer)
+        return sum(x.nbytes for part in parts if part for x in vars(part).values() if isinstance(x, Tensor))
 
     def bind(
         self, comm: Communicator, x: Tensor, y: Tensor, w: Tensor | None = None, sums: Tensor | None = None
@@ -63,22 +71,10 @@ class Block:
 
         return multiply
 
-    def diagonal(self) -> Tensor:
-        """Of a square matrix, whose rows and columns have the same owners."""
-        rows = torch.repeat_interleave(self.inner.starts.diff())
-        on = (rows == self.inner.columns).nonzero()[:, 0]
-        return self.inner.values.new_zeros(self.height).index_copy_(0, rows[on].long(), self.inner.values[on])
-
-    def entries(self) -> tuple[Tensor, Tensor, Tensor]:
+    def entries(self) -> Entries:
         """The local row, the user's column and the value of every entry."""
-        inner, outer = self.inner, self.outer
-        assert outer.rows is not None
-        rows = [
-            torch.repeat_interleave(inner.starts.diff()),
-            outer.rows.repeat_interleave(outer.starts.diff()),
-        ]
-        columns = [self._own_ids[inner.columns], self._ghost_ids[outer.columns]]
-        return torch.cat(rows), torch.cat(columns), torch.cat([inner.values, outer.values])
+        rows, (near, far), values = zip(self.inner.entries(), self.outer.entries())
+        return torch.cat(rows), torch.cat([self._own_ids[near], self._ghost_ids[far]]), torch.cat(values)
 
 
 def build(
@@ -107,5 +103,7 @@ def migrate(comm: Communicator, block: Block, ids: Tensor, *owners: np.ndarray) 
     return Block(comm, lengths, columns[order], values[order], column_owners)
 
 
-def _starts(lengths: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.cat([lengths.new_zeros(1), lengths]).cumsum(0, dtype=dtype)
+def _diagonal(matrix: Csr) -> Tensor:
+    rows, columns, values = matrix.entries()
+    on = (rows == columns).nonzero()[:, 0]
+    return values.new_zeros(len(matrix.starts) - 1).index_copy_(0, rows[on], values[on])

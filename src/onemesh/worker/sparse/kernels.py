@@ -1,9 +1,7 @@
-"""The passes over memory that a solver makes. Each is one generated loop or, failing that, torch ops."""
+"""A solver's passes over its vectors. Each is one generated loop or, failing that, torch ops."""
 
 import contextlib
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -41,12 +39,10 @@ class Fused:
             names = printer.emit(program, lambda k, _: f"a{k}[{'i' if tensors[k].ndim else 0}]", str)
             lines = printer.lines + [f"a{k}[i] = {name};" for k, name in zip(targets, names)]
             factors = names[len(writes) :]
-            lines += [_dot(k, *factors[2 * k : 2 * k + 2], vector.dtype) for k in range(len(dots))]
+            lines += [add_dot(k, *factors[2 * k : 2 * k + 2], vector.dtype) for k in range(len(dots))]
             arrays = {f"a{k}": tensor for k, tensor in enumerate(tensors)}
             with contextlib.suppress(NoCompiler):
-                return for_each.bind(
-                    "\n".join(lines), len(vector), arrays, _doubles(sums), _prelude(vector.dtype)
-                )
+                return loop("\n".join(lines), len(vector), arrays, sums, vector.dtype)
 
         def by_torch_ops() -> None:
             values = evaluate(program, lambda k, _: tensors[k], [], vector.dtype)
@@ -64,57 +60,18 @@ class Fused:
         return next(k for k, known in enumerate(self._tensors) if known is tensor)
 
 
-@dataclass
-class Csr:
-    """Compressed rows. With `rows` it holds only those rows of a taller matrix, and its product is added."""
-
-    starts: Tensor
-    columns: Tensor
-    values: Tensor
-    rows: Tensor | None = None
-
-    def bind(self, x: Tensor, y: Tensor, w: Tensor | None, sums: Tensor | None) -> Callable[[], None]:
-        """A call that puts the product with x in y, and its dot product with w in `sums[0]`."""
-        count, values, rows = len(self.starts) - 1, self.values.to(x.dtype), self.rows
-        if x.is_cpu:
-            arrays = {"starts": self.starts, "columns": self.columns, "values": values, "x": x, "y": y}
-            row = "i" if rows is None else "rows[i]"
-            body = f"""value total = 0;
-                for (long long k = starts[i], stop = starts[i + 1]; k < stop; k++)
-                    total += values[k] * x[columns[k]];
-                y[{row}] {"=" if rows is None else "+="} total;"""
-            if rows is not None:
-                arrays["rows"] = rows
-            if w is not None:
-                arrays |= {} if w is x else {"w": w}
-                body += _dot(0, f"{'x' if w is x else 'w'}[{row}]", "total", x.dtype)
-            with contextlib.suppress(NoCompiler):
-                return for_each.bind(body, count, arrays, _doubles(sums), _prelude(x.dtype))
-        with warnings.catch_warnings(action="ignore"):  # that torch's CSR is in beta
-            size = (count, len(x))
-            matrix = torch.sparse_csr_tensor(self.starts, self.columns, values, size, check_invariants=False)
-        product = y if rows is None else y.new_empty(count)
-
-        def by_torch_ops() -> None:  # On a GPU, this is cuSPARSE.
-            torch.mv(matrix, x, out=product) if len(values) else product.zero_()
-            if rows is not None:
-                y.index_add_(0, rows, product)
-            if w is not None and sums is not None:
-                sums.copy_(torch.vdot(w if rows is None else w[rows], product))
-
-        return by_torch_ops
+def loop(
+    body: str, count: int, arrays: Mapping[str, Tensor], sums: Tensor | None, dtype: torch.dtype
+) -> Callable[[], None]:
+    """As `for_each.bind`, with the C type of `dtype` as `value`, and sums that may be complex."""
+    doubles = torch.view_as_real(sums).view(-1) if sums is not None and sums.is_complex() else sums
+    return for_each.bind(body, count, arrays, doubles, f"typedef {for_each.C_TYPES[dtype]} value;")
 
 
-def _prelude(dtype: torch.dtype) -> str:
-    return f"typedef {for_each.C_TYPES[dtype]} value;"
-
-
-def _dot(k: int, a: str, b: str, dtype: torch.dtype) -> str:
+def add_dot(k: int, a: str, b: str, dtype: torch.dtype) -> str:
+    """C that adds the conjugate of a, times b, to sum k."""
     if not dtype.is_complex:
         return f"sum{k} += (double){a} * {b};"
     a_re, a_im, b_re, b_im = (f"(double)__{part}__ {name}" for name in (a, b) for part in ("real", "imag"))
-    return f"sum{2 * k} += {a_re} * {b_re} + {a_im} * {b_im}; sum{2 * k + 1} += {a_re} * {b_im} - {a_im} * {b_re};"
-
-
-def _doubles(sums: Tensor | None) -> Tensor | None:
-    return torch.view_as_real(sums).view(-1) if sums is not None and sums.is_complex() else sums
+    real, imaginary = f"{a_re} * {b_re} + {a_im} * {b_im}", f"{a_re} * {b_im} - {a_im} * {b_re}"
+    return f"sum{2 * k} += {real}; sum{2 * k + 1} += {imaginary};"

@@ -1,8 +1,8 @@
 """Conjugate gradients and BiCGStab, whole on the workers.
 
-A method is a generator: before each update of x it yields the squared residual, and why it has broken down, if
-it has. Coefficients stay on the device, and the residual is read only once the next product is under way, so
-that a GPU never waits for the host.
+A method is a generator: before each update of x it yields the squared residual, and why it has broken down,
+if it has. Coefficients stay on the device, and the residual is read only once the next product is under way,
+so that a GPU never waits for the host.
 """
 
 import itertools
@@ -34,7 +34,7 @@ class System:
         self.comm, self.block, self.x, self.r = comm, block, x, torch.empty_like(x)
         self.inverse: Tensor | None = None
         if jacobi:
-            diagonal = block.diagonal().to(x.dtype)
+            diagonal = block.diagonal.to(x.dtype)
             self.inverse = torch.where(diagonal == 0, 1, diagonal).reciprocal()
 
     def preconditioned(self, fused: Fused, value: Symbol) -> Symbol:
@@ -151,7 +151,8 @@ def solve(
     scale = 2.0 ** min(max(math.frexp(largest.item())[1], -bound), bound)
     if x0 is not None:
         x.copy_(x0).div_(scale)
-    outcome = _iterate(System(comm, block, x, jacobi), METHODS[method], b / scale, rtol, limit)
+    system = System(comm, block, x, jacobi)
+    outcome = _iterate(system, METHODS[method], b / scale, rtol, limit)
     return x.mul_(scale), outcome
 
 

@@ -3,26 +3,28 @@
 import contextlib
 import math
 import pickle
+import random
 import reprlib
-import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 import torch
 
-from onemesh.comm.communicator import CommError, Communicator
-from onemesh.worker.tasks.mailbox import Mailbox, Place
+from onemesh.comm.communicator import Communicator
+from onemesh.worker.stalls import waiting
+from onemesh.worker.tasks.post import Post
 
 Task = tuple[int, bytes]  # an index, and the pickled item or result
 
-_QUESTION = struct.Struct("!d")  # the seconds that the thief's quickest question took
 _BYTES_A_SECOND = 2e8  # a modest guess, which covers signing and unpickling as well as the wire
 _PAYBACK = 2  # a batch holds at least this many times more work than its fetch costs
-_CHECK_SECONDS = 0.05
+_POLL_SECONDS = 0.003
+_PATIENCE = 0.02  # seconds, after which a thief that has had no answer asks the next worker too
 
 
 class TaskFailed(Exception):
@@ -34,6 +36,7 @@ class Offer(NamedTuple):
     waiting: int
     given: int
     taken: int
+    over: bool = False
 
 
 class Stock:
@@ -44,6 +47,9 @@ class Stock:
         self._given = self._taken = self._finished = 0
         self._mean = 0.0
         self._began: float | None = None
+
+    def __len__(self) -> int:
+        return len(self._tasks)
 
     def next(self) -> Task | None:
         with self._lock:
@@ -71,12 +77,12 @@ class Stock:
             return Offer(batch, len(self._tasks), self._given, self._taken)
 
 
-def batch_size(waiting: int, task_seconds: float, task_bytes: int, latency: float) -> int:
-    """Half of what waits, or more if it takes more to pay for the fetch; none if all would not."""
+def batch_size(count: int, task_seconds: float, task_bytes: int, latency: float) -> int:
+    """Half of the `count` that wait, or more if it takes more to pay for the fetch; none if all would not."""
     gain = task_seconds - _PAYBACK * task_bytes / _BYTES_A_SECOND
-    if gain <= 0 or gain * waiting < _PAYBACK * latency:
+    if gain <= 0 or gain * count < _PAYBACK * latency:
         return 0
-    return min(max((waiting + 1) // 2, math.ceil(_PAYBACK * latency / gain)), waiting)
+    return min(max((count + 1) // 2, math.ceil(_PAYBACK * latency / gain)), count)
 
 
 def victims(rank: int, distances: Sequence[float]) -> list[int]:
@@ -85,87 +91,128 @@ def victims(rank: int, distances: Sequence[float]) -> list[int]:
     return sorted(others, key=lambda peer: (distances[peer], abs(peer - rank), peer))
 
 
-class Peer(NamedTuple):
-    name: str
-    machine: str
-    bind: str | None  # given only if the mesh spans machines
-
-
 def work(
     comm: Communicator,
     function: Callable[[Any], Any],
     tasks: list[Task],
-    peers: Sequence[Peer],
     distances: Sequence[float],
     key: bytes,
+    seed: int,
 ) -> list[Task]:
     """The results of the tasks that this worker ran."""
-    stock, me, results, checked = Stock(tasks), peers[comm.rank], [], time.monotonic()
-
-    def check() -> None:
-        comm.exchange([], [])  # raises once a worker has failed or is lost
-
-    def answer(question: bytes) -> bytes:
-        return pickle.dumps(stock.offer(*_QUESTION.unpack(question)))
-
-    with contextlib.closing(Mailbox(me.name, me.bind, key, answer)) as mailbox:
-        ports = torch.empty(comm.size, dtype=torch.int32)
-        comm.all_gather(ports, ports.new_tensor([mailbox.port]))
-        places: list[Place] = [
-            peer.name if peer.machine == me.machine else (str(peer.bind), port)
-            for peer, port in zip(peers, ports.tolist())
-        ]
-        thief = Thief(mailbox, [places[peer] for peer in victims(comm.rank, distances)], check)
+    stock, results = Stock(tasks), []
+    trader = Trader(Post(comm, key), stock, victims(comm.rank, distances))
+    with trader.answering():
         while True:
             while task := stock.next():
+                _seed(seed + task[0])
                 results.append(_run(function, task))
-                if time.monotonic() - checked > _CHECK_SECONDS:
-                    check()
-                    checked = time.monotonic()
-            if not thief.refill(stock):
-                break
-        comm.barrier()
+                # A task that never lets go of the interpreter's lock shuts the answering thread out.
+                trader.serve(unless_within=_POLL_SECONDS)
+            with waiting("steal tasks"):
+                if not trader.refill():
+                    break
+        with waiting("wait for the last tasks"):
+            trader.serve_until(comm.barrier(async_op=True).done)
+    comm.barrier()  # so that nobody takes a message of the next command for a question
     return results
 
 
-class Thief:
-    def __init__(self, mailbox: Mailbox, victims: list[Place], check: Callable[[], None]) -> None:
-        self._mailbox, self._check = mailbox, check
-        self._latencies = dict.fromkeys(victims, math.inf)
+class Trader:
+    """Answers other workers' questions, and asks its own. A question is the seconds that a fetch takes."""
 
-    def refill(self, stock: Stock) -> bool:
-        """Steal a batch. False once no task waits anywhere.
+    def __init__(self, post: Post, stock: Stock, victims: list[int]) -> None:
+        self._post, self._stock, self._victims = post, stock, victims
+        self._lock = threading.RLock()
+        self._latencies = dict.fromkeys(victims, _POLL_SECONDS)
+        self._asked: dict[int, float] = {}  # when, for each question that has no answer yet
+        self._offers: dict[int, Offer] = {}
+        self._over = False  # no task waits anywhere
+        self._served = 0.0
+        self._error: Exception | None = None
 
-        One empty round does not show that: a batch may have slipped from a worker not yet asked to one already
-        asked. Two equal rounds do, if every batch given has been taken (Mattern's four counters).
+    @contextlib.contextmanager
+    def answering(self) -> Iterator[None]:
+        """Meanwhile a thread serves, so that nobody has to wait for a task to end."""
+        stop = threading.Event()
+
+        def keep_serving() -> None:
+            try:
+                while not stop.wait(_POLL_SECONDS):
+                    self.serve()
+            except Exception as error:
+                self._error = error
+
+        thread = threading.Thread(target=keep_serving, name="onemesh-tasks", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+    def serve(self, unless_within: float = 0.0) -> None:
+        if self._error is not None:
+            raise self._error
+        if time.perf_counter() - self._served < unless_within:
+            return
+        with self._lock:
+            for rank, message in self._post.arrivals():
+                if not isinstance(message, Offer):
+                    self._post.send(rank, self._stock.offer(message)._replace(over=self._over))
+                    continue
+                if message.batch:
+                    self._stock.add(message.batch)
+                self._latencies[rank] = min(self._latencies[rank], time.perf_counter() - self._asked[rank])
+                self._offers[rank] = message._replace(batch=[])
+                self._over |= message.over
+                del self._asked[rank]
+            self._served = time.perf_counter()
+
+    def serve_until(self, done: Callable[[], object], seconds: float = math.inf) -> None:
+        deadline, nap = time.perf_counter() + seconds, _POLL_SECONDS / 64
+        while not done() and time.perf_counter() < deadline:
+            time.sleep(nap := min(2 * nap, _POLL_SECONDS))
+            self.serve()
+
+    def refill(self) -> bool:
+        """Steal a batch. False once no task waits anywhere, and every question has its answer.
+
+        One empty round does not show that: a batch may have slipped from a worker not yet asked to one
+        already asked. Two equal rounds do, if every batch given has been taken (Mattern's four counters).
         """
-        before, pause = None, 0.0005
+        stock, before, pause = self._stock, None, _POLL_SECONDS / 8
         while True:
-            offers = [stock.offer(math.inf)]
-            for place in self._latencies:
-                offers.append(self._ask(place))
-                if offers[-1].batch:
-                    stock.add(offers[-1].batch)
-                    return True
-            settled = not any(o.waiting for o in offers) and sum(o.given - o.taken for o in offers) == 0
-            if settled and offers == before:
-                return False
-            if not settled:
-                self._check()
-                time.sleep(pause)
-                pause = min(2 * pause, 0.02)
+            own = stock.offer(math.inf)
+            for rank in self._victims:
+                self._ask(rank)
+            self.serve_until(lambda: not self._asked or stock)
+            with self._lock:
+                if stock or self._over:
+                    return bool(stock)
+                offers = [own, *map(self._offers.__getitem__, self._victims)]
+            if any(offer.waiting for offer in offers) or sum(offer.given - offer.taken for offer in offers):
+                self.serve_until(lambda: False, pause := min(2 * pause, _PATIENCE))
+            elif offers == before:
+                self._over = True
             before = offers
 
-    def _ask(self, place: Place) -> Offer:
-        quickest, began = self._latencies[place], time.perf_counter()
-        try:
-            answer = self._mailbox.ask(
-                place, _QUESTION.pack(quickest if quickest < 0.05 else 1e-3), self._check
-            )
-        except OSError as error:
-            raise CommError(f"A worker stopped answering for its tasks: {error}.") from error
-        self._latencies[place] = min(quickest, time.perf_counter() - began)
-        return pickle.loads(answer)
+    def _ask(self, rank: int) -> None:
+        with self._lock:
+            if self._stock or self._over or rank in self._asked:
+                return
+            self._asked[rank] = time.perf_counter()
+            self._post.send(rank, self._latencies[rank])
+        self.serve_until(lambda: rank not in self._asked or self._stock, _PATIENCE)
+
+
+def _seed(seed: int) -> None:
+    """What a task draws then depends neither on its worker nor on the tasks before it."""
+    random.seed(seed)
+    np.random.seed((seed + 2**31) % 2**32)  # torch's generator is the same algorithm
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
 
 
 def _run(function: Callable[[Any], Any], task: Task) -> Task:

@@ -9,6 +9,9 @@ from onemesh.comm.autoload import register_with_torch
 __version__ = "0.1.0"
 
 _HOMES = {
+    "export": "checkpoint.ordinary",
+    "load": "checkpoint.loading",
+    "save": "checkpoint.saving",
     "parallel_plan": "nn.parallelize",
     "parallelize": "nn.parallelize",
     "pipeline_step": "nn.pipeline",

@@ -25,7 +25,7 @@ class _Abandoned(BaseException):
 class _MicroBatch:
     def __init__(self, job: Callable[[], torch.Tensor]) -> None:
         self.stage, self.backward = 0, False
-        self.crossings = 0  # on the way forward
+        self.depth = self.deepest = 0  # in crossings from the first stage
         self.ready = 0  # when its input will be there, in units of one stage's forward pass
         self.loss: torch.Tensor | None = None
         self.error: BaseException | None = None
@@ -52,8 +52,9 @@ class _MicroBatch:
 
     def pause(self, stage: int, backward: bool) -> None:
         if (stage, backward) != (self.stage, self.backward):
+            self.depth += (stage != self.stage) * (-1 if backward else 1)
+            self.deepest = max(self.deepest, self.depth)
             self.stage, self.backward = stage, backward
-            self.crossings += not backward
             self._paused.release()
             self._wait()
 
@@ -124,16 +125,23 @@ def _interleaved(jobs: list[Callable[[], torch.Tensor]]) -> list[Any]:
     try:
         while True:
             flying = [batch for batch in batches if not batch.done]
-            # As many in flight as the way forward has stages: more would only hold memory.
-            room = len(flying) < 1 + (batches[0].crossings if batches else 0)
-            if room and len(batches) < len(jobs):
+            deepest = batches[0].deepest if batches else 0
+            if len(flying) <= deepest and len(batches) < len(jobs):
                 batches.append(_MicroBatch(jobs[len(batches)]))
-            elif not flying:
+                continue
+            if not flying:
                 return [batch.loss for batch in batches]
-            else:
-                batch = min(flying, key=lambda b: (max(b.ready, free[b.stage]), not b.backward))
-                batch.ready = free[batch.stage] = max(batch.ready, free[batch.stage]) + 1 + batch.backward
-                batch.resume()
+            # A stage holds as many micro-batches as there are stages from it to the end: more only cost memory.
+            allowed = (
+                batch
+                for place, batch in enumerate(flying)
+                if batch.backward
+                or sum(older.depth >= batch.depth for older in flying[:place])
+                <= max(deepest - batch.depth, 0)
+            )
+            batch = min(allowed, key=lambda b: (max(b.ready, free[b.stage]), not b.backward))
+            batch.ready = free[batch.stage] = max(batch.ready, free[batch.stage]) + 1 + batch.backward
+            batch.resume()
     finally:
         for batch in batches:
             batch.abandon()

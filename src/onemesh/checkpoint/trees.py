@@ -1,0 +1,93 @@
+"""Plain values as JSON, with no pickle. What JSON lacks is an object with one key, which names the kind."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from onemesh.checkpoint.index import dtype_named
+
+_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+def encoded(value: Any, where: str, store: Callable[[torch.Tensor, str], str]) -> Any:
+    """`store(tensor, where)` gives the key of a tensor's data."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if isinstance(value, torch.Tensor):
+        return {"tensor": store(value, where)}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return {"array": store(torch.from_numpy(value.copy()), where)}
+    if isinstance(value, torch.optim.Optimizer):
+        shapes = [[list(p.shape) for p in group["params"]] for group in value.param_groups]
+        return {"optimizer": [type(value).__name__, shapes, encoded(value.state_dict(), where, store)]}
+    if isinstance(value, torch.Generator):
+        return {"generator": store(value.get_state(), where)}
+    if is_stateful(value):
+        return encoded(value.state_dict(), where, store)
+    if isinstance(value, Mapping):
+        pairs = [[encoded(k, where, store), encoded(v, inside(where, k), store)] for k, v in value.items()]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [encoded(item, inside(where, place), store) for place, item in enumerate(value)]
+        return next(({name: items} for name, kind in _COLLECTIONS.items() if isinstance(value, kind)), items)
+    for name, (kind, write, _) in _SIMPLE.items():
+        if isinstance(value, kind):
+            return {name: write(value)}
+    raise TypeError(
+        f"{where} is a {type(value).__name__}, which a checkpoint cannot hold: it takes tensors, plain values, "
+        "and objects with state_dict and load_state_dict."
+    )
+
+
+_SIMPLE: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "float": (float, repr, float),
+    "complex": (complex, repr, complex),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "path": (Path, str, Path),
+    "dtype": (torch.dtype, lambda dtype: str(dtype).removeprefix("torch."), dtype_named),
+}
+
+
+def decoded(tree: Any, read: Callable[[str], torch.Tensor]) -> Any:
+    if isinstance(tree, list):
+        return [decoded(item, read) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    ((kind, content),) = tree.items()
+    if kind in ("tensor", "array", "generator"):
+        return read(content).numpy() if kind == "array" else read(content)
+    if kind == "optimizer":
+        return decoded(content[2], read)
+    if kind in ("dict", "counter"):
+        items = dict(decoded(content, read))
+        return Counter(items) if kind == "counter" else items
+    return _COLLECTIONS[kind](decoded(content, read)) if kind in _COLLECTIONS else _SIMPLE[kind][2](content)
+
+
+def is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def inside(where: str, key: Any) -> str:
+    return f"{where}.{key}" if where else str(key)
+
+
+def random_state() -> dict[str, Any]:
+    """torch's generator gives every random op its key. Data is often shuffled by the other two."""
+    return {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state()}
+
+
+def set_random_state(state: Mapping[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])

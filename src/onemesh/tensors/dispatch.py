@@ -98,7 +98,11 @@ def run(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return wrap(Storage(value))
     if any(type(tensors[index]) is not Tensor for index in plan.writes):
         return run_here(op, args, kwargs)
+    spoilt = writes.overlapping(tensors[plan.writes[0]], tensors, op) if len(plan.writes) == 1 else ()
     held = _in_place(plan, tensors)
+    for index in spoilt:
+        if held[index] is (value := tensors[index]._node.value):
+            held[index] = move(value, value.spec.layout)
     if program is None:
         result = _learn(plan, held, scalars)
     else:
@@ -206,6 +210,7 @@ def _make_view(
     parent = wrap(view.parent) if parent is None else parent
     plan = find_plan(op, (parent, *args), kwargs, [], [])
     source = view.parent.current()
+    itemsize = source.spec.dtype.itemsize
     if plan.gathered_bytes:
         fallback.report(op.name, plan.gathered_bytes)
     if plan.moves:
@@ -215,10 +220,7 @@ def _make_view(
     plan.pool.stream.emit(
         (program.mask, RUN, program.handle, (source.handle,), (value.handle,), (), user_site())
     )
-    view.offset = (
-        view.parent.offset * source.spec.dtype.itemsize // value.spec.dtype.itemsize
-        + plan.result.storage_offset()
-    )
+    view.offset = view.parent.offset * itemsize // value.spec.dtype.itemsize + plan.result.storage_offset()
     view.may_copy, view.value = plan.may_copy, value
 
 

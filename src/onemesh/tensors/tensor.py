@@ -14,6 +14,7 @@ from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.placements import Placement
 from onemesh.protocol.pieces import dense_strides
 from onemesh.tensors import transfers
+from onemesh.tensors.memory import local_copy
 from onemesh.tensors.storage import Node, Storage, settled
 from onemesh.tensors.values import Spec, Value, spec_of
 from onemesh.torch_private import CATCHING_KEYS, make_wrapper
@@ -80,7 +81,19 @@ class Tensor(torch.Tensor):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if copy is False:
             raise ValueError("An onemesh tensor cannot become an array without a copy.")
-        return self.to_torch().requires_grad_(self.requires_grad).__array__(dtype)
+        array = self.to_torch().requires_grad_(self.requires_grad).__array__(dtype)
+        array.flags.writeable = bool(copy) or dtype is not None  # see `numpy`
+        return array
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """A read-only copy of the storage, as it is now."""
+        return super().untyped_storage() if torch_private.tracing() else local_copy(self._node.storage)
+
+    def data_ptr(self) -> int:
+        """The address of the first element in `untyped_storage()`."""
+        if torch_private.tracing() or not self.numel():
+            return 0
+        return local_copy(self._node.storage).data_ptr() + self._node.offset * self.element_size()
 
     def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
         raise BufferError("An onemesh tensor has no memory in this process to share: use .to_torch().")
@@ -119,6 +132,11 @@ class Tensor(torch.Tensor):
         if isinstance(self, torch.nn.Parameter):
             value = torch.nn.Parameter(value, self.requires_grad)
         return value.__reduce_ex__(protocol)
+
+    def __copy__(self) -> "Tensor":
+        result = self.detach().requires_grad_(self.requires_grad)
+        result.__dict__.update(self.__dict__)
+        return result  # type: ignore[return-value]
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "Tensor":
         from onemesh.tensors.copying import deep_copy

@@ -1,9 +1,14 @@
 """Carries a write through a view over to its storage, and from there to every other view."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import torch
 
 from onemesh.controller.sites import user_site
+from onemesh.layout.strides import extent, may_overlap
 from onemesh.protocol.commands import RUN, TAINT, Input, Step
+from onemesh.tensors.ops import Op
 from onemesh.tensors.storage import Node, Storage, View, settle
 from onemesh.tensors.transfers import move
 from onemesh.tensors.values import Program, Value, remember
@@ -11,11 +16,58 @@ from onemesh.worker.kernels import basic
 
 
 def prepare(nodes: Sequence[Node]) -> bool:
-    """Before a write: reduce what is pending under views. Says whether that changed any layout."""
-    pending = [node for node in nodes if type(node) is View and node.storage.value.spec.layout.partial]
-    if pending:
+    """Before a write: make sure that it can reach the storage. Says whether that changed any layout."""
+    views = [node for node in nodes if type(node) is View]
+    if pending := [view for view in views if view.storage.value.spec.layout.partial]:
         settle(pending, [None] * len(pending))
-    return bool(pending)
+    if stranded := [view for view in views if not _leads_back(view)]:
+        from onemesh.tensors.rules.strided import reroute
+
+        reroute(stranded)
+    return bool(pending or stranded)
+
+
+def _leads_back(node: Node) -> bool:
+    """Whether each copy on the way from the storage holds its parent's elements once each, as they are stored."""
+    node.current()
+    while type(node) is View:
+        if node.moved or node.may_copy:
+            spec = node.parent.value.spec  # type: ignore[union-attr]
+            halos = node.moved and not isinstance(node.moved, Value)
+            if halos or spec.bits or may_overlap(spec.shape, spec.strides):
+                return False
+        node = node.parent
+    return True
+
+
+def overlapping(written: Any, tensors: Sequence[Any], op: Op) -> list[int]:
+    """The places of operands that a write would change while they are read.
+
+    It raises where torch does: where both are dense, so that the overlap is certain.
+    """
+    places, node = [], written._node
+    for place, other in enumerate(tensors):
+        if type(other) is type(written) and other._node.storage is node.storage and other._node is not node:
+            (low, high), (start, stop) = _bytes(written), _bytes(other)
+            same = (low, high) == (start, stop) and written.stride() == other.stride()
+            if not same and max(low, start) < min(high, stop):
+                checked = torch.Tag.pointwise in op.tags or op.name == "aten.copy_.default"
+                if checked and _is_dense(written) and _is_dense(other):
+                    raise RuntimeError(
+                        "unsupported operation: some elements of the input tensor and the written-to tensor "
+                        "refer to a single memory location. Please clone() the tensor before performing the "
+                        "operation."
+                    )
+                places.append(place)
+    return places
+
+
+def _bytes(x: Any) -> tuple[int, int]:
+    return x.storage_offset() * x.itemsize, (x.storage_offset() + extent(x.shape, x.stride())) * x.itemsize
+
+
+def _is_dense(x: Any) -> bool:
+    return extent(x.shape, x.stride()) == x.numel() and not may_overlap(tuple(x.shape), x.stride())
 
 
 def finish(nodes: Sequence[Node]) -> None:

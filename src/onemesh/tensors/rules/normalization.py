@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 
-from onemesh.tensors.calls import Call, Composite, Operand
+from onemesh.layout import spans
+from onemesh.tensors.calls import Call, Composite, Kernel, Operand
 from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import aten
+from onemesh.tensors.rules.batch_norm import statistics_dtype
 from onemesh.tensors.rules.reductions import widened
 from onemesh.tensors.rules.registry import dims_of, rule
+from onemesh.tensors.rules.windows import blank, image_format
+from onemesh.worker.kernels import normalization as kernels
 
 
 def _shifted(x: torch.Tensor, dim: int) -> torch.Tensor:
@@ -58,22 +62,135 @@ def _softmax_rule(call: Call, *args: Any) -> Factors | Composite:
     return Factors(dict.fromkeys(call.operands, labels), [labels], dims)
 
 
-def _rows(x: Operand, shape: Sequence[int]) -> tuple[list[int | None], list[None]]:
-    """Labels of a layer norm's input, and of its weight: the normalised dimensions are whole."""
-    inner = [None] * len(shape)
-    return [*range(x.ndim - len(shape)), *inner], inner
+def _standardized(x: torch.Tensor, dims: Sequence[int], eps: float) -> tuple[torch.Tensor, ...]:
+    """`x` with mean 0 and variance 1, the mean and the inverse deviation. Two passes, so that nothing cancels."""
+    x = widened(x)
+    mean = x.mean(dims, keepdim=True)
+    centred = x - mean
+    inverse = (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
+    return centred.mul_(inverse), mean, inverse
+
+
+def _affine(x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+    x = x if weight is None else x.mul_(weight)
+    return x if bias is None else x.add_(bias)
+
+
+def _gradients(
+    gradient: torch.Tensor, unit: torch.Tensor, inverse: Any, weight: Any, dims: Sequence[int], shared: Any
+) -> tuple[torch.Tensor, ...]:
+    """`unit` is the standardized input. The weight is the same along the `shared` dimensions."""
+    gradient = widened(gradient)
+    scaled = gradient if weight is None else gradient * weight
+    along = unit * (scaled * unit).mean(dims, keepdim=True)
+    sums = (terms.sum(shared) if shared else terms for terms in (gradient * unit, gradient))
+    return (scaled - scaled.mean(dims, keepdim=True) - along) * inverse, *sums
+
+
+def _kernel(call: Call, x: Operand, parameters: Sequence[Operand | None], **changes: Any) -> Kernel:
+    """Under autocast a half input meets float32 weights, which CUDA's kernels refuse."""
+    kernel = call.kernel(**changes)
+    if call.mesh.device_type == "cuda" and any(p is not None and p.dtype != x.dtype for p in parameters):
+        return Kernel(kernels.in_float32, kernel.function, *kernel.args)
+    return kernel
+
+
+def _asked(
+    call: Call, x: Operand, weight: Operand | None, shape: Sequence[int], order: Any
+) -> tuple[Any, ...]:
+    """The gradients of input, weight and bias that a backward op is asked for."""
+    dtype = (weight or x).dtype
+    results = blank(x.shape, x.dtype, order), blank(shape, dtype), blank(shape, dtype)
+    return tuple(result if asked else None for result, asked in zip(results, call.argument("output_mask")))
+
+
+def _rows(x: Operand, shape: Sequence[int]) -> tuple[list[int | None], list[int]]:
+    """Labels of a layer norm's input, in which the normalised dimensions are whole; and those dimensions."""
+    outer = x.ndim - len(shape)
+    return [*range(outer), *[None] * len(shape)], [*range(outer, x.ndim)]
 
 
 @rule(aten.native_layer_norm.default)
-def _layer_norm(call: Call, x: Operand, shape: Sequence[int], *rest: Any) -> Factors:
-    rows, _ = _rows(x, shape)
-    # The meta kernel has a GPU's dtypes for the statistics.
-    return Factors({x: rows}, [rows] * 3, probe=call.mesh.device_type == "cpu")
+def _layer_norm(
+    call: Call, x: Operand, shape: Sequence[int], weight: Any, bias: Any, eps: float
+) -> Factors | Composite:
+    given = [x.shape[x.ndim - len(shape) :], *(p.shape for p in (weight, bias) if p is not None)]
+    if not shape or set(given) != {tuple(shape)}:
+        call.result  # noqa: B018 - torch's own error
+    rows, dims = _rows(x, shape)
+    statistic = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+    dtype = statistics_dtype(call, x, (weight, bias))
+    call.result = blank(x.shape, x.dtype), blank(statistic, dtype), blank(statistic, dtype)
+    if not (x.is_split(*dims) and x.numel()):
+        return Factors({x: rows}, [rows] * 3, kernel=lambda place: _kernel(call, x, (weight, bias)))
+
+    def layer_norm(x: torch.Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+        unit, mean, inverse = _standardized(x, dims, eps)
+        return _affine(unit, weight, bias), mean, inverse
+
+    return Composite(layer_norm)
 
 
 @rule(aten.native_layer_norm_backward.default)
 def _layer_norm_backward(
-    call: Call, gradient: Operand, x: Operand, shape: Sequence[int], mean: Operand, rstd: Operand, *rest: Any
-) -> Factors:
-    rows, inner = _rows(x, shape)
-    return Factors(dict.fromkeys((gradient, x, mean, rstd), rows), [rows, inner, inner])
+    call: Call, gradient: Operand, x: Operand, shape: Sequence[int], *args: Any
+) -> Factors | Composite:
+    mean, inverse, weight, bias, _ = args
+    rows, dims = _rows(x, shape)
+    call.result = _asked(call, x, weight or bias, shape, torch.contiguous_format)
+    if not (x.is_split(*dims) and x.numel()):
+        inputs, inner = dict.fromkeys((gradient, x, mean, inverse), rows), [None] * len(dims)
+        return Factors(inputs, [rows, inner, inner], kernel=lambda place: _kernel(call, x, (weight, bias)))
+
+    def backward(gradient: Any, x: Any, shape: Any, mean: Any, inverse: Any, weight: Any, *rest: Any) -> Any:
+        return _gradients(gradient, (widened(x) - mean) * inverse, inverse, weight, dims, [*range(dims[0])])
+
+    return Composite(backward)
+
+
+def _grouped(x: torch.Tensor, groups: int) -> torch.Tensor:
+    return x.unflatten(1, (groups, -1))
+
+
+def _per_channel(parameter: Any, groups: int, ndim: int) -> Any:
+    return None if parameter is None else parameter.view(groups, -1, *[1] * (ndim - 2))
+
+
+def _by_batch(call: Call, x: Operand, parameters: Sequence[Any], outputs: Sequence[Any]) -> Factors:
+    inputs = {o: ["n", *[None] * (o.ndim - 1)] for o in call.operands if o not in parameters}
+    return Factors(
+        inputs, outputs, kernel=lambda place: _kernel(call, x, parameters, N=spans.length(place.spans["n"]))
+    )
+
+
+@rule(aten.native_group_norm.default)
+def _group_norm(call: Call, x: Operand, weight: Any, bias: Any, *args: Any) -> Factors | Composite:
+    *_, groups, eps = args
+    dtype, statistic = statistics_dtype(call, x, (weight, bias)), (x.shape[0], groups)
+    call.result = blank(x.shape, x.dtype, image_format(x)), blank(statistic, dtype), blank(statistic, dtype)
+    if not (x.is_split(*range(1, x.ndim)) and x.numel()):
+        return _by_batch(call, x, (weight, bias), [["n", *[None] * (x.ndim - 1)], ["n", None], ["n", None]])
+
+    def group_norm(x: torch.Tensor, weight: Any, bias: Any, *args: Any) -> Any:
+        unit, mean, inverse = _standardized(_grouped(x, groups), [*range(2, x.ndim + 1)], eps)
+        result = _affine(unit, _per_channel(weight, groups, x.ndim), _per_channel(bias, groups, x.ndim))
+        return result.flatten(1, 2), mean.flatten(1), inverse.flatten(1)
+
+    return Composite(group_norm)
+
+
+@rule(aten.native_group_norm_backward.default)
+def _group_norm_backward(call: Call, gradient: Operand, x: Operand, *args: Any) -> Factors | Composite:
+    _, _, weight, *_, groups, _ = args
+    call.result = _asked(call, x, weight, x.shape[1:2], image_format(x))
+    if not (x.is_split(*range(1, x.ndim)) and x.numel()):
+        return _by_batch(call, x, [weight], [["n", *[None] * (x.ndim - 1)], [None], [None]])
+
+    def backward(gradient: Any, x: Any, mean: Any, inverse: Any, weight: Any, *args: Any) -> Any:
+        mean, inverse = (values.view(*values.shape, *[1] * (x.ndim - 1)) for values in (mean, inverse))
+        unit, weight = (widened(_grouped(x, groups)) - mean) * inverse, _per_channel(weight, groups, x.ndim)
+        dims = [*range(2, x.ndim + 1)]
+        by_input, *sums = _gradients(_grouped(gradient, groups), unit, inverse, weight, dims, [0, *dims[1:]])
+        return by_input.flatten(1, 2), *(total.flatten() for total in sums)
+
+    return Composite(backward)

@@ -1,19 +1,21 @@
 """Views. Each worker takes the same view of its own piece; where that cannot be, the parent moves first."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from onemesh import torch_private
 from onemesh.layout import spans
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.reshape import reshaped, sliced
+from onemesh.layout.windows import Window
 from onemesh.tensors.calls import Call, Kernel, Local, Operand
 from onemesh.tensors.dispatch import alias, run_view
+from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import Op, aten, handler
 from onemesh.tensors.rules.registry import dims_of, rule
+from onemesh.tensors.rules.windows import ends, windowed
 from onemesh.tensors.tensor import Tensor, layout_of
 from onemesh.worker.kernels import basic
 
@@ -138,17 +140,29 @@ def _unbind(op: Op, x: Tensor, dim: int = 0) -> list[torch.Tensor]:
 
 @rule(aten.diagonal.default)
 def _diagonal(call: Call, x: Operand, offset: int, first: int, second: int) -> Local:
-    size = call.result.shape[-1]
-    before, after = _without(x.layout, [first % x.ndim, second % x.ndim])
-    return Local([before], [after.with_splits([*after.splits, Split.whole(size)])])
+    """Whoever holds a row, or else a column, holds the element of the diagonal that is in it."""
+    size, first, second = call.result.shape[-1], first % x.ndim, second % x.ndim
+    if not x.layout.splits[first].axes:
+        first, second, offset = second, first, -offset
+    rows, start = x.layout.splits[first].ordered(call.mesh), max(-offset, 0)
+    before = x.layout.gathered(second).with_split(first, rows)
+    others = [split for dim, split in enumerate(before.splits) if dim not in (first, second)]
+    after = before.with_splits([*others, replace(sliced(rows, start, start + size, 1), skew=0)])
+
+    def kernel(rank: int) -> Kernel:
+        return Kernel(aten.diagonal.default, x, offset + ends(rows.span(call.mesh, rank))[0], first, second)
+
+    return Local([before], [after], kernel)
 
 
 @rule(aten.unfold.default)
 def _unfold(call: Call, x: Operand, dim: int, size: int, step: int) -> Local:
-    shape = call.result.shape
-    before = x.layout.gathered(*dims_of(x.ndim, dim))
-    splits = [split if split.axes else Split.whole(n) for split, n in zip(before.splits, shape)]
-    return Local([before], [before.with_splits([*splits, Split.whole(size)])])
+    shape, labels = call.result.shape, range(x.ndim)
+    if not x.ndim or not size:
+        return Local([x.layout.gathered(*labels)], [x.layout.with_splits([*map(Split.whole, shape)])])
+    dim %= x.ndim
+    window = Window.sliding(shape[dim], x.shape[dim], size, step)
+    return windowed(call, Factors({x: labels}, [[*labels, None]]), {x: {dim: window}})
 
 
 @rule([aten._conj, aten._neg_view])
@@ -171,21 +185,3 @@ def _reinterpret(call: Call, x: Operand, *args: Any) -> Local:
 def _with_bits(call: Call, x: Operand) -> Any:
     bits = x.spec.bits if x.spec else 0
     return lambda rank: Kernel(basic.view_with_bits, call.op.function, bits, *call.args)
-
-
-@handler(aten.as_strided.default)
-def _as_strided(op: Op, x: Tensor, size: Any, stride: Any, offset: int | None = None) -> torch.Tensor:
-    """Strides count in the storage's memory, so the view starts from the storage, not from `x`."""
-    offset = int(x.storage_offset()) if offset is None else offset
-    if (tuple(size), tuple(stride), offset) == (x.shape, x.stride(), x.storage_offset()):
-        return alias(x, x._node)
-    root = alias(x, x._node.storage)
-    if root.dtype != x.dtype or torch_private.lazy_bits(x):
-        order = sorted(range(root.ndim), key=lambda dim: -root.stride(dim))
-        root = aten.view.dtype(aten.view.default(aten.permute(root, order), [-1]), x.dtype)
-        root = aten._conj(root) if x.is_conj() else root
-        root = aten._neg_view(root) if x.is_neg() else root
-    reach = offset + sum((n - 1) * step for n, step in zip(size, stride))
-    if math.prod(size) and reach >= root.numel():
-        raise RuntimeError(f"as_strided reaches element {reach}, but the storage has only {root.numel()}.")
-    return run_view(op, root, size, stride, offset)

@@ -99,7 +99,8 @@ def patches(fine: torch.Tensor, kernel: Sequence[int], fit: Fit, shape: Sequence
 def folded(coarse: torch.Tensor, kernel: Sequence[int], fit: Fit, shape: Sequence[int]) -> torch.Tensor:
     if not coarse.numel():
         return coarse.new_zeros(shape)
-    frame = aten.col2im.default(coarse.flatten(2), fit.frame, kernel, fit.dilation, fit.padding, fit.stride)
+    columns = coarse.flatten(3).flatten(1, 2)
+    frame = aten.col2im.default(columns, fit.frame, kernel, fit.dilation, fit.padding, fit.stride)
     return fit.out_of(frame, shape[2:])
 
 

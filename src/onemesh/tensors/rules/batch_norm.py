@@ -1,0 +1,166 @@
+"""Batch norm, and with it instance norm. Statistics are those of the whole batch, however it is split.
+
+The ops here write nothing: running statistics are results, which are then copied, so they may be plain tensors.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onemesh.layout.layout import Split
+from onemesh.tensors.calls import Call, Composite, Local, Operand
+from onemesh.tensors.dispatch import define
+from onemesh.tensors.factors import Factors
+from onemesh.tensors.ops import aten
+from onemesh.tensors.rules.registry import composite, rule
+from onemesh.tensors.rules.windows import blank, image_format
+from onemesh.worker.kernels import normalization as kernels
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _others(x: Operand) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+def _like(x: Operand | None) -> torch.Tensor | None:
+    return x and blank(x.shape, x.dtype, image_format(x))
+
+
+def _channels(x: Operand, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return blank(x.shape[1:2], dtype or _wide(x.dtype))
+
+
+def _by_channel(call: Call, *results: Any, whole: Sequence[int] = ()) -> Factors:
+    """Images have a factor for each dimension, and vectors that of the channels."""
+    call.result = results if len(results) > 1 else results[0]
+
+    def labels(x: Any) -> Sequence[int]:
+        return [1] if x is None or x.ndim == 1 else range(x.ndim)
+
+    return Factors({x: labels(x) for x in call.operands}, [*map(labels, results)], whole)
+
+
+def _moments_rule(call: Call, x: Operand) -> Local:
+    layout, mesh = x.layout.reduced(), call.mesh
+    axes = tuple(axis for axis in layout.split_axes if axis not in layout.splits[1].axes)
+    pieces = Split.whole(math.prod(mesh.shape[axis] for axis in axes)).over(mesh, axes)
+    call.result = blank((pieces.size, 3, x.shape[1]), _wide(x.dtype))
+    return Local([layout], [layout.with_splits([pieces, Split.whole(3), layout.splits[1]])])
+
+
+def _combined_rule(call: Call, table: Operand, mean: Any, variance: Any, *args: Any) -> Factors:
+    call.result = (*(blank(table.shape[2:], table.dtype) for _ in range(3)), _like(mean), _like(variance))
+    return Factors({table: [None, None, "c"], mean: "c", variance: "c"}, ["c"] * 5)
+
+
+def _trained_rule(
+    call: Call, x: Operand, weight: Any, bias: Any, mean: Any, variance: Any, *args: Any
+) -> Any:
+    saved = _channels(x), _channels(x)
+    return _by_channel(call, _like(x), *saved, _like(mean), _like(variance), whole=_others(x))
+
+
+_moments = define(kernels.moments, _moments_rule)
+_combined = define(kernels.combined, _combined_rule, scalars=(3, 4))
+_trained = define(kernels.trained, _trained_rule, scalars=(5, 6))
+_normalized = define(kernels.normalized, lambda call, x, *args: _by_channel(call, _like(x)), scalars=(5,))
+_sums = define(kernels.sums, lambda call, _, x, *args: _by_channel(call, _channels(x), _channels(x)))
+_input_gradient = define(kernels.input_gradient, lambda call, _, x, *args: _by_channel(call, _like(x)))
+
+
+def _across_pieces(x: Any, weight: Any, bias: Any, old_mean: Any, old_variance: Any, *numbers: float) -> Any:
+    mean, variance, inverse, *running = _combined(_moments(x), old_mean, old_variance, *numbers)
+    return _normalized(x, weight, bias, mean, variance, numbers[1]), mean, inverse, *running
+
+
+def statistics_dtype(call: Call, x: Operand, parameters: Sequence[Operand | None]) -> torch.dtype:
+    """A GPU keeps the statistics of a half input in float32. The CPU does so only if the parameters are."""
+    dtypes = {parameter.dtype for parameter in parameters if parameter is not None}
+    if len(dtypes) > 1 or not dtypes <= {x.dtype, _wide(x.dtype)} or not x.dtype.is_floating_point:
+        names = " and ".join(sorted(map(str, dtypes)))
+        raise RuntimeError(f"{call.op.name} cannot take an input of {x.dtype} with parameters of {names}.")
+    return _wide(x.dtype) if call.mesh.device_type == "cuda" else next(iter(dtypes), x.dtype)
+
+
+@rule(aten.native_batch_norm.default, free=True)
+def _batch_norm(call: Call, x: Operand, *args: Any) -> Composite | None:
+    *parameters, training, _, _ = args
+    if x.ndim < 2 or not x.numel():
+        return None
+    if not training and None in parameters[2:]:
+        raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
+    if wrong := [p.shape for p in parameters if p is not None and p.shape != x.shape[1:2]]:
+        raise RuntimeError(
+            f"Batch norm of {x.shape[1]} channels cannot take a parameter of shape {wrong[0]}."
+        )
+    dtype = statistics_dtype(call, x, parameters)
+    call.result = (_like(x), *(blank([x.shape[1] * training], dtype) for _ in range(2)))
+
+    def evaluate(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+        result = _normalized(x, weight, bias, mean, variance, rest[-1])
+        return result, result.new_empty(0, dtype=dtype), result.new_empty(0, dtype=dtype)
+
+    function = _across_pieces if x.is_split(*_others(x)) else _trained
+
+    def train(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, _: bool, *numbers: float) -> Any:
+        results = function(x, weight, bias, mean, variance, *numbers)
+        for running, new in zip((mean, variance), results[3:]):
+            if running is not None:
+                running.data.copy_(new)  # as in torch, autograd does not count this as a change
+        return results[:3]
+
+    return Composite(train if training else evaluate)
+
+
+composite(aten._native_batch_norm_legit.default)(lambda *args: aten.native_batch_norm(*args))
+
+
+@composite(aten._native_batch_norm_legit.no_stats)
+def _without_statistics(x: Any, weight: Any, bias: Any, *args: Any) -> Any:
+    return aten.native_batch_norm(x, weight, bias, None, None, *args)
+
+
+@composite(aten._native_batch_norm_legit_no_training.default)
+def _in_evaluation(*args: Any) -> Any:
+    return aten.native_batch_norm(*args[:5], False, *args[5:])
+
+
+@composite(aten._native_batch_norm_legit_functional.default)
+def _functional(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *args: Any) -> Any:
+    running = mean.clone(), variance.clone()
+    return *aten.native_batch_norm(x, weight, bias, *running, *args), *running
+
+
+def _backward_rule(call: Call, gradient: Operand, x: Operand, *args: Any) -> Factors:
+    weight, _, _, train, _, wanted = args
+    results = _like(x), _channels(x, weight and weight.dtype), _channels(x, weight and weight.dtype)
+    kept = [result if asked else None for result, asked in zip(results, wanted)]
+    return _by_channel(call, *kept, whole=_others(x) if train else ())
+
+
+_local_backward = define(kernels.backward, _backward_rule, scalars=(6,))
+
+
+@rule(aten.native_batch_norm_backward.default, free=True)
+def _backward(call: Call, gradient: Operand, x: Operand, weight: Operand | None, *args: Any) -> Any:
+    *_, train, _, wanted = args
+    if not x.numel() or not any(wanted):
+        return None
+    dtype = (weight or args[2 if train else 0]).dtype
+    results = _like(x), _channels(x, dtype), _channels(x, dtype)
+    call.result = tuple(result if asked else None for result, asked in zip(results, wanted))
+    across, count = train and x.is_split(*_others(x)), x.numel() // x.shape[1]
+
+    def backward(gradient: Any, x: Any, weight: Any, *args: Any) -> Any:
+        statistics = args[2:4] if train else args[:2]
+        if not across:
+            return _local_backward(gradient, x, weight, *statistics, *args[4:])
+        sums = _sums(gradient, x, *statistics)
+        return _input_gradient(gradient, x, count, weight, *statistics, *sums) if wanted[0] else None, *sums
+
+    return Composite(backward)

@@ -72,3 +72,12 @@ def test_refusals(x):
 def test_what_a_worker_prints_reaches_the_user(x, capsys):
     om.local_map(lambda t: print("rank", om.communicator().rank), None)(x)
     assert sorted(capsys.readouterr().out.splitlines()) == ["rank 0", "rank 1", "rank 2"]
+
+
+def test_ranks_draw_different_numbers_that_follow_the_seed(x):
+    noise = om.local_map(lambda t: torch.rand(1, device=t.device), SHARD)
+    om.manual_seed(3)
+    first = noise(x).tolist() + noise(x).tolist()
+    om.manual_seed(3)
+    om.local_map(torch.neg, SHARD)(x)
+    assert len(set(first)) == 6 and noise(x).tolist() == first[:3]

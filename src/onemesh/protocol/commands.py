@@ -19,14 +19,15 @@ RUN = 0  # plan, input handles, output handles, scalars, site
 FREE = 1  # handle
 MOVE = 2  # plans, input handles, output handles, whether a result may share its input's memory, site
 UPLOAD = 3  # handle, Packed, Piece, device type
-DEFINE = 4  # plan, Step or Route
+DEFINE = 4  # plan, Step, Route or Graph
 FORGET = 5  # plan
-FETCH = 6  # request, handle, mask of the workers that send their piece
+FETCH = 6  # request, handle, mask of the workers that send their piece, whether as a Python number
 TAINT = 7  # handle, the handle that shares its memory and must fail with it
 CALL = 8  # request or None, Task
 ASK = 9  # request, a question of `worker.loop.QUESTIONS`, its arguments
 MEET = 10  # addresses by worker id, threads for each worker
 BIND = 11  # GPU index, whether other workers use it too
+GRAPH = 12  # plan, input handles, output handles, numbers, whether it may free what it was saved for, site
 
 Command = tuple[Any, ...]
 Site = tuple[str, int]  # the user's file and line

@@ -14,6 +14,7 @@ from onemesh.layout.mesh import DeviceMesh, index_along
 from onemesh.layout.placements import Placement
 from onemesh.tensors import pieces, writes
 from onemesh.tensors.calls import leaves, mapped
+from onemesh.tensors.dispatch import draw_key
 from onemesh.tensors.tensor import Tensor, layout_of, relaid, shown_layout, uploaded
 from onemesh.tensors.values import spec_of
 from onemesh.worker.kernels import basic
@@ -53,12 +54,17 @@ def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]
         placed = {id(tensor): _placed(tensor, first) for tensor in tensors}
         local_args, local_kwargs = mapped((args, kwargs), lambda leaf: placed.get(id(leaf), leaf))
         name = getattr(fn, "__name__", "local_map")
+        # Each rank's generator is seeded from ours, which moves on only if `fn` draws a number.
+        key = draw_key(torch.default_generator.clone_state())
         kept, replies = pieces.learn(
-            basic.mapped, mesh, shipped(fn), local_args, local_kwargs, name=name, checked=True
+            basic.mapped, mesh, shipped(fn), key, local_args, local_kwargs, name=name, checked=True
         )
-        for place in set().union(*(written for _, written in replies)):
+        descriptions, written, drew = zip(*replies)
+        if any(drew):
+            draw_key()
+        for place in set().union(*written):
             _carry_write(tensors[place], placed[id(tensors[place])])
-        results = _results(name, kept, [descriptions for descriptions, _ in replies], wanted, mesh)
+        results = _results(name, kept, list(descriptions), wanted, mesh)
         return results[0] if single else tuple(results)
 
     return run

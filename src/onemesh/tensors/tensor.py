@@ -67,7 +67,7 @@ class Tensor(torch.Tensor):
     def item(self) -> Any:
         if self.numel() != 1:
             raise RuntimeError(f"a Tensor with {self.numel()} elements cannot be converted to Scalar")
-        return transfers.fetch(settled(self._node), torch.Tensor.item).result()
+        return transfers.fetch_number(settled(self._node))
 
     def tolist(self) -> Any:
         return self.to_torch().tolist()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -124,5 +125,17 @@ def fetch(value: Value, convert: Callable[[torch.Tensor], T]) -> Future[T]:
 
     senders = mask_of([layout.mesh.workers[rank] for rank in owners])
     return value.pool.request(
-        layout.mesh.workers, lambda request: [(value.mask, FETCH, request, value.handle, senders)], assemble
+        layout.mesh.workers,
+        lambda request: [(value.mask, FETCH, request, value.handle, senders, False)],
+        assemble,
     )
+
+
+def fetch_number(value: Value) -> Any:
+    """`fetch` for one element, with no tensor at either end: training loops wait for this at every step."""
+    layout = value.spec.layout
+    rank = next(rank for rank, shape in enumerate(layout.local_shapes) if 0 not in shape)
+    fields = (value.handle, 1 << layout.mesh.workers[rank], True)
+    return value.pool.request(
+        layout.mesh.workers, lambda request: [(value.mask, FETCH, request, *fields)], itemgetter(rank)
+    ).result()

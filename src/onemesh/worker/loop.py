@@ -99,11 +99,11 @@ class Worker:
     def _define(self, plan: int, part: Step | Route) -> None:
         self.plans[plan] = Runner(part, self.peers.device) if isinstance(part, Step) else part
 
-    def _fetch(self, request: int, handle: int, senders: int) -> None:
-        answer: Packed | Failure | None
+    def _fetch(self, request: int, handle: int, senders: int, number: bool) -> None:
+        answer: Any
         try:
             piece = self.values[handle]
-            answer = pack(piece) if senders >> self.id & 1 else None
+            answer = None if not senders >> self.id & 1 else piece.item() if number else pack(piece)
         except Exception as error:
             answer = self.values.failure(error, "a fetch", ("<worker>", self.id))
         self.channel.send(Reply(request, answer))

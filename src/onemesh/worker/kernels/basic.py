@@ -14,6 +14,8 @@ from onemesh.worker.values import memory_of
 
 
 def neutral_value(op: str, dtype: torch.dtype) -> Any:
+    if op == "sum" and dtype.is_floating_point:
+        return -0.0  # adding 0.0 would turn a -0.0 into 0.0
     if op not in ("min", "max"):
         return int(op == "product")
     if dtype == torch.bool:
@@ -100,13 +102,16 @@ def pick(comm: Any, kept: list[Any]) -> list[torch.Tensor]:
     return [tensor for tensor in kept if tensor is not None]
 
 
-def mapped(comm: Any, function: bytes, args: Sequence[Any], kwargs: Any) -> tuple[Any, Any]:
-    """A user's function. The reply describes its results, and names the inputs that it wrote to."""
+def mapped(comm: Any, function: bytes, key: int, args: Sequence[Any], kwargs: Any) -> tuple[Any, Any]:
+    """A user's function. The reply has its results' descriptions, the inputs it wrote to, and whether it drew."""
     inputs = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, torch.Tensor)]
+    generators = [torch.default_generator]
+    if comm.device.type == "cuda":
+        generators.append(torch.cuda.default_generators[comm.device.index])
+    states = [generator.manual_seed(key + comm.rank).get_state() for generator in generators]
     before = list(map(version, inputs))
     result = resolve(function)(*args, **kwargs)
     kept, descriptions = described(result if isinstance(result, list | tuple) else [result], inputs)
-    return kept, (
-        descriptions,
-        [place for place, tensor in enumerate(inputs) if version(tensor) != before[place]],
-    )
+    written = [place for place, tensor in enumerate(inputs) if version(tensor) != before[place]]
+    drew = not all(generator.get_state().equal(state) for generator, state in zip(generators, states))
+    return kept, (descriptions, written, drew)

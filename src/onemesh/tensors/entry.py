@@ -39,7 +39,7 @@ def _treatment(op: Op) -> Treatment:
         elif torch.Tag.pointwise in op.tags and not op.outs:
             op.rule = pointwise
         elif name.endswith("_") and _has_rule(functional) and not op.is_random:
-            if torch.Tag.pointwise in functional.tags:
+            if torch.Tag.pointwise in functional.tags or RULES.get(functional) is pointwise:
                 op.rule, op.scalars = pointwise, describe(functional).scalars
             else:
                 handler = partial(forms.in_place_form, functional)
@@ -47,7 +47,7 @@ def _treatment(op: Op) -> Treatment:
             handler = partial(forms.copy_form, view)
     if handler is not None:
         return lambda args, kwargs: handler(op, *args, **kwargs)
-    if op.function is None:
+    if op.function is None or (op.outs and op.rule is None):
         return partial(run_here, op)
     if op.is_view:
         return lambda args, kwargs: run_view(op, *args, **kwargs)

@@ -55,6 +55,9 @@ class Factors:
     sizes: dict[Hashable, int] = field(default_factory=dict)
     units: Mapping[Hashable, int] = field(default_factory=dict)  # ordered factors that are cut in whole units
 
+    def __post_init__(self) -> None:
+        self.whole, self.ordered = frozenset(self.whole), frozenset(self.ordered)
+
 
 def aligned(ndim: int, labels: Labels) -> list[Hashable]:
     """The last `ndim` labels, as broadcasting lines dimensions up."""
@@ -128,6 +131,16 @@ def _between(a: Split, b: Split) -> list[Split]:
     return [Split(a.axes, tuple(map(spans.between, edges, edges[1:])), (a.skew + b.skew) // 2)]
 
 
+def _substitutes(call: Call, factors: Factors, labels: list[list[Hashable]], axis: int) -> list[Hashable]:
+    """Where an axis splits a dimension that must be whole: the factors that it could split instead."""
+    found = []
+    for operand, own in zip(call.operands, labels):
+        if any(axis in split.axes and split.size > 1 for split in operand.layout.splits):
+            found += [label for label in own if label is not None and label not in factors.whole]
+    written = [labels[x.index] for x in call.written]
+    return [f for f in dict.fromkeys(found) if factors.sizes[f] > 1 and all(f in own for own in written)]
+
+
 def _assignments(
     call: Call, factors: Factors, labels: list[list[Hashable]], free: list[int]
 ) -> Iterator[Assignment]:
@@ -139,6 +152,11 @@ def _assignments(
             usable = label is not None and label not in factors.whole
             if usable and split.axes and all(label in labels[x.index] for x in call.written):
                 seen.setdefault(label, []).append(split)
+    for axis in free:
+        if not any(axis in split.axes for splits in seen.values() for split in splits):
+            for label in _substitutes(call, factors, labels, axis):
+                known = seen.setdefault(label, [Split.whole(factors.sizes[label])])[0]
+                seen[label].append(known.over(mesh, tuple(sorted((*known.axes, axis)))))
     options = [
         [*(f for f, splits in seen.items() if any(axis in s.axes for s in splits)), None] for axis in free
     ]
@@ -215,7 +233,7 @@ def solve(call: Call, factors: Factors) -> Local:
             raise RuntimeError(
                 f"{call.op.name} gives shape {tuple(result.shape)}, which its rule {own} does not fit."
             )
-        gone = [label for label in assignment if label not in own]
+        gone = [label for label in assignment if label not in own and result.numel()]
         reduced.update(gone)
         axes = sorted([*passing, *(axis for label in gone for axis in assignment[label].axes)])
         outputs.append(_layout(call, assignment, own, result.shape, axes, factors.reduce))

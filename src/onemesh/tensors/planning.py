@@ -71,7 +71,8 @@ def make_plan(call: Call, pool: Pool) -> Plan:
     if isinstance(answer, Factors):
         answer = solve(call, answer)
     plan = Plan(call, pool, writes=[operand.index for operand in call.written])
-    local = answer or _gathering(call, plan)
+    local = answer or _gathering(call)
+    plan.gathered_bytes = _gathered_bytes(call, local, ruled=answer is not None)
     _route(plan, local.inputs)
     if plan.settles:
         return plan
@@ -93,11 +94,24 @@ def make_plan(call: Call, pool: Pool) -> Plan:
     return plan
 
 
-def _gathering(call: Call, plan: Plan) -> Local:
+def _gathered_bytes(call: Call, local: Local, ruled: bool) -> int:
+    """What a fallback gathers. A rule that leaves every worker with all of every operand is one too."""
+    pairs = [(x, target) for x, target in zip(call.operands, local.inputs) if target is not None]
+    if any(
+        isinstance(target, Region) or Layout.replicated(call.mesh, x.shape).boxes != target.boxes
+        for x, target in pairs
+    ):
+        return 0
+    # Nothing less would do for a write into a whole tensor, or for a single row.
+    needless = call.written or [x for x, _ in pairs]
+    if ruled and not any(split.axes and split.size > 1 for x in needless for split in x.layout.splits):
+        return 0
+    return sum(missing_elements(x.layout, target) * x.dtype.itemsize for x, target in pairs)
+
+
+def _gathering(call: Call) -> Local:
     """Every worker runs the op on whole inputs."""
     inputs = [Layout.replicated(call.mesh, operand.shape) for operand in call.operands]
-    for operand, whole in zip(call.operands, inputs):
-        plan.gathered_bytes += missing_elements(operand.layout, whole) * operand.dtype.itemsize
     kernel = call.kernel()
     if call.op.is_random:
         kernel = Kernel(basic.seeded, kernel.function, call.key, *kernel.args, **kernel.kwargs)

@@ -62,3 +62,13 @@ def _elementwise(call: Call, *args: Any, **kwargs: Any) -> Local | None:
     if call.written:
         call.result = None  # A meta run would take longer than the ops, and has nothing to tell.
     return Local(list(inputs.values()), [None] if call.written else layouts)
+
+
+@handler(aten._amp_foreach_non_finite_check_and_unscale_.default)
+def _unscale(op: Op, gradients: list[torch.Tensor], found: torch.Tensor, factor: torch.Tensor) -> None:
+    """The check of a `GradScaler`."""
+    finite = [gradient.isfinite().all() for gradient in gradients]
+    if finite:
+        found.masked_fill_(~torch.stack(finite).all(), 1)
+    for gradient in gradients:
+        gradient.mul_(factor.reshape(()))

@@ -1,28 +1,257 @@
-"""Ops that pick or place elements by index."""
+"""Ops that pick or place elements by index.
 
+Where the indexed dimension is split, each worker serves the indices that it holds: what it reads is `Partial`,
+and what it writes stays in its piece. Only indices and values move.
+"""
+
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-from onemesh.tensors.calls import Call, Kernel, Operand
-from onemesh.tensors.factors import Factors, Place
-from onemesh.tensors.ops import aten
-from onemesh.tensors.rules.registry import rule
+import torch
+
+from onemesh.tensors.calls import Call, Composite, Kernel, Operand
+from onemesh.tensors.factors import Factors, Place, aligned
+from onemesh.tensors.ops import aten, base_name, sibling
+from onemesh.tensors.rules import masks
+from onemesh.tensors.rules.registry import composite, dims_of, rule
 from onemesh.worker.kernels import lookup
 
+Answer = Factors | Composite | None
 
-@rule(aten.embedding.default)
-def _embedding(call: Call, weight: Operand, indices: Operand, *rest: Any) -> Factors:
-    rows, labels = weight.shape[0], range(indices.ndim)
+
+def _holds_all(place: Place, label: Hashable, size: int) -> bool:
+    return not size or place.spans[label] == ((0, size),)
+
+
+def _along(x: Operand, dim: int, label: Hashable) -> list[Hashable]:
+    return [label if d == dim else d for d in range(x.ndim)]
+
+
+def _read(
+    call: Call, function: Any, x: Operand, dim: int, index: Operand, labels: Any, result: Any
+) -> Factors:
+    def kernel(place: Place) -> Kernel:
+        if _holds_all(place, "v", x.shape[dim]):
+            return call.kernel()
+        return Kernel(function, x, dim, index, (place.start("v"), x.shape[dim]))
+
+    return Factors({x: _along(x, dim, "v"), index: labels}, [result], ordered={"v"}, kernel=kernel)
+
+
+def _cut_to(x: torch.Tensor, index: torch.Tensor, but: int | None = None) -> torch.Tensor:
+    """`gather` and `scatter` use only as much of each dimension as the index has."""
+    for dim, size in enumerate(index.shape):
+        x = x if dim == but or size == x.shape[dim] else x.narrow(dim, 0, size)
+    return x
+
+
+def _is_larger(x: Operand, index: Operand, but: int | None = None) -> bool:
+    return any(a != b and dim != but for dim, (a, b) in enumerate(zip(x.shape, index.shape)))
+
+
+@rule(aten.gather.default)
+def _gather(call: Call, x: Operand, dim: int, index: Operand, **options: Any) -> Answer:
+    if not call.result.numel():
+        return Composite(lambda x, dim, index, **options: torch.empty_like(index, dtype=x.dtype))
+    if not (x.ndim and index.ndim):
+        return None
+    dim %= x.ndim
+    if _is_larger(x, index, dim):
+        return Composite(lambda x, _, index, **options: _cut_to(x, index, dim).gather(dim, index))
+    labels = _along(x, dim, "i")
+    return _read(call, lookup.gather, x, dim, index, labels, labels)
+
+
+@rule(aten.index_select.default)
+def _index_select(call: Call, x: Operand, dim: int, index: Operand) -> Answer:
+    if not call.result.ndim or index.dtype not in (torch.int32, torch.int64):
+        return None
+    dim %= x.ndim
+    return _read(call, lookup.index_select, x, dim, index, "i"[: index.ndim], _along(x, dim, "i"))
+
+
+def _summed_apart(call: Call, x: Operand, source: Any) -> Composite | None:
+    """Many split values, added to a small whole tensor: each worker adds its own, and only the sums move."""
+    many = isinstance(source, Operand) and source.is_split() and source.numel() > x.numel()
+    if not (call.written and many and not x.is_split()):
+        return None
+    functional = sibling(call.op.func, base_name(call.op.func).removesuffix("_"))
+    return Composite(lambda x, *args, **kwargs: x.copy_(functional(x, *args, **kwargs)))
+
+
+@rule(
+    [
+        aten.scatter,
+        aten.scatter_,
+        aten.scatter_add,
+        aten.scatter_add_,
+        aten.scatter_reduce,
+        aten.scatter_reduce_,
+    ],
+    free=True,
+)
+def _scatter(
+    call: Call, x: Operand, dim: int, index: Operand, source: Any, *args: Any, **kwargs: Any
+) -> Answer:
+    call.result  # noqa: B018 - checks the arguments
+    if not index.numel():
+        return Composite(lambda x, *args, **kwargs: x if call.written else x.clone())
+    if not (x.ndim and index.ndim and getattr(source, "ndim", 1)):
+        return None
+    dim %= x.ndim
+    if _is_larger(x, index, dim) or (isinstance(source, Operand) and _is_larger(source, index)):
+        op = call.op.func
+        in_place = op if call.written else sibling(op, base_name(op) + "_")
+
+        def into_part(x: Any, _: int, index: Any, source: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+            x = x if call.written else x.clone()
+            source = _cut_to(source, index) if torch.is_tensor(source) else source
+            in_place(_cut_to(x, index, dim), dim, index, source, *args, **kwargs)
+            return x
+
+        return Composite(into_part)
+    adds = "scatter_add" in call.op.name
+    if adds and (apart := _summed_apart(call, x, source)):
+        return apart
 
     def kernel(place: Place) -> Kernel:
-        whole = place.spans["v"] == ((0, rows),) or not rows
-        return call.kernel() if whole else Kernel(lookup.embedding, weight, indices, place.start("v"), rows)
+        if _holds_all(place, "v", x.shape[dim]):
+            return call.kernel()
+        held = (place.start("v"), x.shape[dim])
+        return Kernel(
+            lookup.scatter, call.op.function, held, bool(call.written), x, dim, index, source, *args, **kwargs
+        )
 
-    return Factors({weight: "vd", indices: labels}, [[*labels, "d"]], ordered={"v"}, kernel=kernel)
+    labels, given = _along(x, dim, "v"), _along(x, dim, "i")
+    inputs = {x: labels, index: given, source: given}
+    return Factors(inputs, [labels], () if adds else "i", {"v"}, addends=[x], kernel=kernel)
 
 
-@rule(aten.embedding_dense_backward.default)
-def _embedding_backward(
-    call: Call, gradient: Operand, indices: Operand, rows: int, padding: int, scaled: bool
-) -> Factors:
-    labels = range(indices.ndim)
-    return Factors({gradient: [*labels, "d"], indices: labels}, [[None, "d"]], labels if scaled else ())
+@rule(
+    [
+        *(aten.index_add, aten.index_add_, aten.index_copy, aten.index_copy_),
+        *(aten.index_fill, aten.index_fill_, aten.index_reduce, aten.index_reduce_),
+    ],
+    free=True,
+)
+def _write_slices(
+    call: Call, x: Operand, dim: int, index: Operand, source: Any, *args: Any, **kwargs: Any
+) -> Answer:
+    dims, fills = dims_of(x.ndim, dim), "fill" in call.op.name
+    # The meta kernels let some wrong arguments pass: workers word those errors.
+    if not dims or index.ndim > 1 or index.dtype not in (torch.int32, torch.int64):
+        return None
+    dim = dims[0]
+    if not fills and list(source.shape) != [index.numel() if d == dim else n for d, n in enumerate(x.shape)]:
+        return None
+    adds = "index_add" in call.op.name
+    if adds and (apart := _summed_apart(call, x, source)):
+        return apart
+
+    def kernel(place: Place) -> Kernel:
+        if _holds_all(place, "v", x.shape[dim]):
+            return call.kernel()
+        held = (place.start("v"), x.shape[dim])
+        return Kernel(lookup.write_slices, call.op.function, held, x, dim, index, source, *args, **kwargs)
+
+    labels = _along(x, dim, "v")
+    inputs = {x: labels, index: "i"[: index.ndim], source: [] if fills else _along(x, dim, "i")}
+    return Factors(inputs, [labels], () if adds else "i", {"v"}, addends=[x], kernel=kernel)
+
+
+class _Indexed:
+    """The factors of `x[indices]`, for integer indices. `x`'s are its dimensions."""
+
+    def __init__(self, x: Operand, indices: Sequence[Operand | None]) -> None:
+        metas = [index and index.meta() for index in indices]
+        self.shape = aten.index(x.meta(), metas).shape
+        given = {dim: index for dim, index in enumerate(indices) if index is not None}
+        self.x, self.dims = x, list(given)
+        self.own = [("index", dim) for dim in range(max(index.ndim for index in given.values()))]
+        # The indices' dimensions take the place of those that they index if these are neighbours, or else lead.
+        self.before = self.dims[0] if self.dims[-1] - self.dims[0] < len(given) else 0
+        rest = [dim for dim in range(x.ndim) if dim not in given]
+        self.result = [*rest[: self.before], *self.own, *rest[self.before :]]
+        self.inputs = {x: range(x.ndim), **{i: aligned(i.ndim, self.own) for i in given.values()}}
+
+    def held(self, place: Place) -> list[tuple[int, int]] | None:
+        if all(_holds_all(place, dim, self.x.shape[dim]) for dim in self.dims):
+            return None
+        return [(place.start(dim), size) for dim, size in enumerate(self.x.shape)]
+
+
+@rule([aten.index.Tensor, aten._unsafe_index.Tensor])
+def _index(call: Call, x: Operand, indices: Sequence[Operand | None]) -> Answer:
+    if masks.any_mask(indices):
+        return Composite(masks.index)
+    indexed = _Indexed(x, indices)
+
+    def kernel(place: Place) -> Kernel:
+        held = indexed.held(place)
+        return Kernel(lookup.index, x, indices, held, indexed.before) if held else call.kernel()
+
+    return Factors(indexed.inputs, [indexed.result], ordered=indexed.dims, kernel=kernel)
+
+
+@rule([aten.index_put.default, aten.index_put_.default])
+def _index_put(call: Call, x: Operand, indices: Sequence[Any], values: Operand, accumulate: bool) -> Answer:
+    if values.dtype != x.dtype:
+        raise RuntimeError(
+            f"Index put requires the source and destination dtypes match, got {x.dtype} for the destination and "
+            f"{values.dtype} for the source."
+        )
+    if masks.any_mask(indices):
+        return Composite(masks.index_put_ if call.written else masks.index_put)
+    indexed = _Indexed(x, indices)
+    masks.check_values(values.shape, indexed.shape)
+    if accumulate and (apart := _summed_apart(call, x, values)):
+        return apart
+
+    def kernel(place: Place) -> Kernel:
+        if (held := indexed.held(place)) is None:
+            return call.kernel()
+        return Kernel(
+            lookup.index_put, x, indices, values, accumulate, held, indexed.before, bool(call.written)
+        )
+
+    inputs = {**indexed.inputs, values: aligned(values.ndim, [None] * values.ndim + indexed.result)}
+    whole = () if accumulate else indexed.own
+    return Factors(inputs, [range(x.ndim)], whole, indexed.dims, addends=[x], kernel=kernel)
+
+
+@composite(aten._index_put_impl_.default)
+def _index_put_impl(
+    x: torch.Tensor, indices: Any, values: Any, accumulate: bool, unsafe: bool
+) -> torch.Tensor:
+    return aten.index_put_(x, indices, values, accumulate)
+
+
+composite(aten._unsafe_index_put.default)(aten.index_put.default)
+
+
+def _coordinates(index: torch.Tensor, shape: Sequence[int]) -> list[torch.Tensor]:
+    """An index into the flattened tensor, by dimension. One out of range leaves the first out of range."""
+    found = []
+    for size in reversed(shape[1:]):
+        found.append(index % size)
+        index = index // size
+    return [index, *reversed(found)]
+
+
+@rule(aten.take.default)
+def _take(call: Call, x: Operand, index: Operand) -> Answer:
+    if not (x.ndim and x.numel()) or index.dtype != torch.int64:
+        return None
+    return Composite(lambda x, index: aten.index(x, _coordinates(index, x.shape)))
+
+
+@rule([aten.put.default, aten.put_.default])
+def _put(call: Call, x: Operand, index: Operand, source: Operand, accumulate: bool) -> Answer:
+    if not (x.ndim and x.numel()) or index.dtype != torch.int64 or index.numel() != source.numel():
+        return None
+    put = aten.index_put_ if call.written else aten.index_put
+    return Composite(
+        lambda x, index, source, _: put(
+            x, _coordinates(index, x.shape), source.reshape(index.shape), accumulate
+        )
+    )

@@ -1,14 +1,16 @@
 """Losses. A mean is the sum over all workers divided by the whole count, never a mean of means."""
 
+import math
 from typing import Any
 
 import torch
 
 from onemesh.tensors.calls import Call, Composite, Kernel, Operand
 from onemesh.tensors.factors import Factors, Place, aligned
-from onemesh.tensors.ops import aten
+from onemesh.tensors.ops import Op, aten, handler
+from onemesh.tensors.rules.reductions import HALVES, widened
 from onemesh.tensors.rules.registry import rule
-from onemesh.worker.kernels import lookup
+from onemesh.worker.kernels import groups, lookup
 
 NONE, MEAN, SUM = range(3)
 
@@ -36,13 +38,16 @@ def _own_classes(call: Call, x: Operand) -> Any:
 def _nll(
     call: Call, x: Operand, target: Operand, weight: Any, reduction: int, ignored: int
 ) -> Factors | Composite:
-    if reduction == MEAN and (x.is_split() or target.is_split()):
+    in_steps = reduction == MEAN or (reduction == SUM and x.dtype in HALVES)
+    if in_steps and any(operand.is_split() for operand in call.operands):
 
-        def mean(x: torch.Tensor, target: torch.Tensor, weight: Any, *rest: Any) -> Any:
-            total, count = call.op.func(x, target, weight, SUM, ignored)
-            return total / count, count
+        def reduced(x: torch.Tensor, target: torch.Tensor, weight: Any, *rest: Any) -> Any:
+            total, count = call.op.func(
+                widened(x), target, weight if weight is None else widened(weight), SUM, ignored
+            )
+            return total / count if reduction == MEAN else total, count
 
-        return Composite(mean)
+        return Composite(reduced)
     labels, rows = _class_labels(x, target)
     loss = aligned(call.outputs[0].ndim, rows)
     whole = labels if reduction == MEAN else ()
@@ -58,3 +63,89 @@ def _nll_backward(
     labels, rows = _class_labels(x, target)
     inputs = {gradient: aligned(gradient.ndim, [None, *rows]), x: labels, target: rows, weight: "c"}
     return Factors(inputs, [labels], ordered={"c"}, kernel=_own_classes(call, x))
+
+
+# A loss for each element, or with "c" for each row of classes: the terms of its operands, in the schema's order.
+_EACH = {
+    aten.mse_loss.default: None,
+    aten.smooth_l1_loss.default: None,
+    aten.huber_loss.default: None,
+    aten.soft_margin_loss.default: None,
+    aten.binary_cross_entropy.default: None,
+    aten.binary_cross_entropy_with_logits.default: None,
+    aten.multi_margin_loss.default: (["nc", "n", "c"], ["n"]),
+    aten.multilabel_margin_loss_forward.default: (["nc", "nc"], ["n", "nc"]),
+}
+_EACH_BACKWARD = {
+    aten.mse_loss_backward.default: None,
+    aten.smooth_l1_loss_backward.default: None,
+    aten.huber_loss_backward.default: None,
+    aten.soft_margin_loss_backward.default: None,
+    aten.binary_cross_entropy_backward.default: None,
+    aten.multi_margin_loss_backward.default: (["n", "nc", "n", "c"], ["nc"]),
+    aten.multilabel_margin_loss_backward.default: (["n", "nc", "nc", "nc"], ["nc"]),
+}
+
+
+def _unreduced(call: Call, terms: Any) -> Factors | None:
+    if terms is None:
+        labels = range(call.result.ndim)
+        return Factors({x: aligned(x.ndim, labels) for x in call.operands}, [labels])
+    if call.argument("self").ndim != 2:
+        return None
+    return Factors({x: term[: x.ndim] for x, term in zip(call.operands, terms[0])}, terms[1], "c")
+
+
+def _with_reduction(call: Call, args: Any, reduction: int) -> list[Any]:
+    return [reduction if name == "reduction" else arg for name, arg in zip(call.op.names, args)]
+
+
+@rule(list(_EACH), free=True)
+def _loss(call: Call, *args: Any) -> Factors | Composite | None:
+    reduction = call.argument("reduction")
+    if reduction == NONE:
+        return _unreduced(call, _EACH[call.op.func])
+
+    def reduced(*args: Any) -> Any:
+        result = call.op.func(*_with_reduction(call, args, NONE))
+        losses, *rest = result if isinstance(result, tuple) else [result]
+        return losses.mean() if reduction == MEAN else losses.sum(), *rest
+
+    return Composite(reduced) if any(x.is_split() for x in call.operands) else None
+
+
+@rule(list(_EACH_BACKWARD), free=True)
+def _loss_backward(call: Call, *args: Any) -> Factors | Composite | None:
+    terms, shape = _EACH_BACKWARD[call.op.func], call.result.shape
+    if call.argument("reduction") != MEAN:
+        return _unreduced(call, terms)
+    count = math.prod(shape if terms is None else shape[:-1])
+
+    def of_a_sum(gradient: torch.Tensor, *args: Any) -> torch.Tensor:
+        return call.op.func(*_with_reduction(call, (gradient / count, *args), SUM))
+
+    return Composite(of_a_sum) if any(x.is_split() for x in call.operands) else None
+
+
+@handler(aten._ctc_loss.Tensor, aten._ctc_loss_backward.Tensor)
+def _ctc_by_lists(op: Op, *args: Any) -> Any:
+    listed = (arg.tolist() if name.endswith("lengths") else arg for name, arg in zip(op.names, args))
+    return op.func.overloadpacket.default(*listed)
+
+
+@rule([aten._ctc_loss.default, aten._ctc_loss_backward.default])
+def _ctc(call: Call, *args: Any) -> Factors:
+    x, targets, lengths = (call.argument(name) for name in ("log_probs", "targets", "target_lengths"))
+    scores, table = [None, "n", None], ["n", None, None]
+    inputs: dict[Any, Any] = {x: scores, targets: ["n", None] if targets.ndim == 2 else [None]}
+    width, forward = 2 * max(lengths, default=0) + 1, call.op.func is aten._ctc_loss.default
+    shapes = [x.shape[1:2], (x.shape[1], x.shape[0], width)] if forward else [x.shape]
+    call.result = tuple(torch.empty(shape, dtype=x.dtype, device="meta") for shape in shapes)
+    if not forward:
+        call.result = call.result[0]
+        inputs.update({args[0]: "n", args[5]: "n", args[6]: table})
+
+    def kernel(place: Place) -> Kernel:
+        return Kernel(groups.ctc, call.op.function, place.spans["n"][0], width, *args)
+
+    return Factors(inputs, ["n", table] if forward else [scores], ordered="n", kernel=kernel)

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import torch
-
 from onemesh import torch_private
 from onemesh.tensors.calls import Call
 from onemesh.tensors.factors import Factors, aligned
-from onemesh.tensors.ops import aten, base_name, handler
+from onemesh.tensors.ops import aten, base_name
 from onemesh.tensors.rules.registry import rule
 
 # Pending sums pass through these, given as many tensors. Not through products: a sum that is used twice would
@@ -26,32 +24,13 @@ def pointwise(call: Call, *args: Any, **kwargs: Any) -> Factors:
     )
 
 
+# Those that torch does not tag as pointwise.
+_UNTAGGED = """
+    _add_relu _dirichlet_grad _prelu_kernel _prelu_kernel_backward _standard_gamma_grad _to_copy complex
+    elu_backward fill fill_ floor_divide hardshrink_backward hardsigmoid_backward hardswish hardswish_backward
+    hardtanh_backward leaky_relu_backward masked_fill masked_fill_ polar rrelu_with_noise_backward rsub
+    softplus_backward softshrink_backward zero zero_
+"""
 rule(
-    [
-        aten.copy_.default,
-        aten.copy.default,
-        aten.fill_,
-        aten.fill,
-        aten.zero_,
-        aten.zero,
-        aten._to_copy,
-        aten.masked_fill_,
-        aten.masked_fill,
-    ],
-    free=True,
+    [aten.copy_.default, aten.copy.default, *(getattr(aten, name) for name in _UNTAGGED.split())], free=True
 )(pointwise)
-
-
-@handler(aten._local_scalar_dense)
-def _item(op: Any, tensor: Any) -> Any:
-    return tensor.item()
-
-
-@handler(aten.equal.default)
-def _equal(op: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and bool((a == b).all())
-
-
-@handler(aten.is_same_size)
-def _same_size(op: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape

@@ -12,6 +12,7 @@ from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors, aligned
 from onemesh.tensors.ops import Op, aten, handler
 from onemesh.tensors.rules.registry import rule
+from onemesh.tensors.rules.shares import required
 from onemesh.tensors.tensor import Tensor
 from onemesh.worker.kernels import creation
 
@@ -147,6 +148,50 @@ def _normal_each(op: Op, mean: Any, std: Any = 1.0, *, generator: Any = None) ->
     like = mean + std
     dtype = (mean if isinstance(mean, torch.Tensor) else std).dtype
     return (draw(like, "normal", dtype, 0, 1, generator) * std + mean).to(dtype)
+
+
+@handler(aten.multinomial.default)
+def _multinomial(
+    op: Op, weights: Tensor, count: int, replacement: bool = False, *, generator: Any = None
+) -> Any:
+    if not weights.is_floating_point():
+        raise RuntimeError(f"multinomial only supports floating-point dtypes for input, got: {weights.dtype}")
+    if weights.ndim not in (1, 2):
+        raise RuntimeError("prob_dist must be 1 or 2 dim")
+    if count <= 0 or (count > weights.shape[-1] and not replacement):
+        raise RuntimeError(f"cannot sample {count} of {weights.shape[-1]} categories with {replacement=}")
+    valid = (weights.amin(-1) >= 0) & ((largest := weights.amax(-1)) > 0) & (largest < math.inf)
+    if replacement and count > 1:
+        edges = weights.double().cumsum(-1)
+        totals = edges[..., -1:].expand(*weights.shape[:-1], count)
+        chosen = torch.searchsorted(
+            edges, draw(totals, "uniform", torch.float64, 0, 1, generator) * totals, right=True
+        )
+    else:
+        # Each category waits an exponential time at its weight's rate, and the first ones win.
+        waits = -torch.log1p(-draw(weights, "uniform", torch.float64, 0, 1, generator))
+        speeds = weights / waits.clamp_(min=1e-20)
+        chosen = speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices
+    return required(
+        chosen, valid, "probability tensor contains either `inf`, `nan` or element < 0, or sums to 0"
+    )
+
+
+@handler(aten.rrelu_with_noise.default, aten.rrelu_with_noise_.default)
+def _rrelu(
+    op: Op,
+    x: Tensor,
+    noise: Any,
+    low: float = 1 / 8,
+    high: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> torch.Tensor:
+    if training:
+        result = x * noise.copy_(torch.where(x <= 0, draw(x, "uniform", x.dtype, low, high, generator), 1))
+    else:
+        result = aten.leaky_relu(x, (low + high) / 2)
+    return x.copy_(result) if op.func is aten.rrelu_with_noise_.default else result
 
 
 @rule(aten.native_dropout.default)

@@ -1,4 +1,7 @@
-"""Reductions. Along a split dimension each worker reduces its piece, and the result stays `Partial`."""
+"""Reductions. Along a split dimension each worker reduces its piece, and the result stays `Partial`.
+
+Where no single op combines the workers' results, each gives a summary from which all of them finish.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +10,15 @@ from typing import Any
 import torch
 
 from onemesh.tensors.calls import Call, Composite, Operand
+from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import aten
-from onemesh.tensors.rules.registry import dims_of, rule
+from onemesh.tensors.rules.registry import composite, dims_of, rule
+from onemesh.tensors.rules.shares import summarised
+from onemesh.worker.kernels import summaries
+
+HALVES = (torch.float16, torch.bfloat16)
+Answer = Factors | Composite
 
 
 def reduction(
@@ -21,28 +30,55 @@ def reduction(
     return Factors({x: range(x.ndim)}, [kept] * len(call.outputs), whole, reduce=op or "sum", **options)
 
 
+def crosses(x: Operand, dims: Sequence[int]) -> bool:
+    """Whether a reduction along `dims` takes elements from several workers."""
+    return bool(dims and x.numel() and x.is_split(*dims))
+
+
 def widened(x: torch.Tensor) -> torch.Tensor:
     """Half types are accumulated in float32, as torch's own kernels do."""
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+    return x.float() if x.dtype in HALVES else x
 
 
-@rule([aten.sum.default, aten.sum.dim_IntList])
-def _sum(call: Call, x: Operand, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Factors:
-    return reduction(call, x, dims_of(x.ndim, dim), keepdim, "sum", linear=call.result.dtype == x.dtype)
+def wide(dtype: torch.dtype, least: torch.dtype = torch.float32) -> torch.dtype:
+    return torch.promote_types(dtype, least) if dtype.is_floating_point or dtype.is_complex else dtype
+
+
+def _dropped(x: torch.Tensor, dims: Sequence[int], keepdim: bool) -> torch.Tensor:
+    return x if keepdim else x.squeeze(tuple(dims))
+
+
+@rule([aten.sum.default, aten.sum.dim_IntList, aten.nansum.default])
+def _sum(call: Call, x: Operand, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Answer:
+    dims, result = dims_of(x.ndim, dim), call.result.dtype
+    add = torch.nansum if call.op.func is aten.nansum.default else torch.sum
+    if result in HALVES and crosses(x, dims):
+        return Composite(lambda x, *args, **kwargs: add(x.to(result), dims, keepdim, dtype=torch.float32))
+    return reduction(call, x, dims, keepdim, "sum", linear=add is torch.sum and result == x.dtype)
 
 
 @rule([aten.mean.default, aten.mean.dim])
-def _mean(
-    call: Call, x: Operand, dim: Any = None, keepdim: bool = False, dtype: Any = None
-) -> Factors | Composite:
+def _mean(call: Call, x: Operand, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Answer:
     dims = dims_of(x.ndim, dim)
     if not x.is_split(*dims):
         return reduction(call, x, dims, keepdim, None)
-    count, wide = (
-        math.prod(x.shape[dim] for dim in dims),
-        torch.promote_types(call.result.dtype, torch.float32),
-    )
-    return Composite(lambda x, *args, **kwargs: x.sum(dims, keepdim, dtype=wide) / count)
+    count, precise = math.prod(x.shape[dim] for dim in dims), wide(call.result.dtype)
+    return Composite(lambda x, *args, **kwargs: x.sum(dims, keepdim, dtype=precise) / count)
+
+
+@rule([aten.prod.default, aten.prod.dim_int])
+def _prod(call: Call, x: Operand, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Answer:
+    dims, result = dims_of(x.ndim, dim), call.result.dtype
+    # One worker's product may overflow where the whole does not.
+    precise = wide(result, torch.float64)
+    if precise != result and crosses(x, dims):
+        return Composite(lambda x, *args, **kwargs: call.op.func(x.to(result), *args, dtype=precise))
+    return reduction(call, x, dims, keepdim, "product")
+
+
+@rule([aten.count_nonzero.default, aten.count_nonzero.dim_IntList])
+def _count(call: Call, x: Operand, dim: Any) -> Factors:
+    return reduction(call, x, dims_of(x.ndim, dim), False, "sum")
 
 
 _EXTREMES = {
@@ -50,6 +86,8 @@ _EXTREMES = {
     aten.max.default: "max",
     aten.amin.default: "min",
     aten.min.default: "min",
+    aten._is_any_true.default: "max",
+    aten._is_all_true.default: "min",
 }
 
 
@@ -58,23 +96,104 @@ def _extreme(call: Call, x: Operand, dim: Any = None, keepdim: bool = False) -> 
     return reduction(call, x, dims_of(x.ndim, dim), keepdim, _EXTREMES[call.op.func])
 
 
+@rule(aten.aminmax.default)
+def _both_extremes(call: Call, x: Operand, dim: int | None = None, keepdim: bool = False) -> Answer:
+    dims = dims_of(x.ndim, dim)
+    if crosses(x, dims):
+        return Composite(lambda x, **kwargs: (x.amin(dims, keepdim), x.amax(dims, keepdim)))
+    return reduction(call, x, dims, keepdim, None)
+
+
+@rule([aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim])
+def _where_extreme(call: Call, x: Operand, dim: int | None, keepdim: bool) -> Answer:
+    dims, largest = dims_of(x.ndim, dim), "max" in call.op.name
+    if not crosses(x, dims):
+        return reduction(call, x, dims, keepdim, None)
+
+    def first(x: torch.Tensor, *args: Any) -> Any:
+        dtypes = (x.dtype, torch.int64)
+        values, places = summarised(x, summaries.best, dims, dtypes, list(x.shape), largest)
+        best = (values.amax if largest else values.amin)(dims, keepdim=True)
+        # A NaN beats every number.
+        place = places.masked_fill_((values != best) & (values == values), x.numel()).amin(dims, keepdim)
+        return place if "arg" in call.op.name else (_dropped(best, dims, keepdim), place)
+
+    return Composite(first)
+
+
 @rule([aten.any.default, aten.any.dim, aten.any.dims, aten.all.default, aten.all.dim, aten.all.dims])
-def _logical(call: Call, x: Operand, dim: Any = None, keepdim: bool = False) -> Factors:
+def _logical(call: Call, x: Operand, dim: Any = None, keepdim: bool = False) -> Answer:
     dims = [] if dim == [] else dims_of(x.ndim, dim)
     if x.dtype == torch.uint8 and x.is_split(*dims):
-        return Composite(lambda x, *args: call.op.func(x.bool(), *args))  # type: ignore[return-value]
+        return Composite(lambda x, *args: call.op.func(x.bool(), *args))
     return reduction(call, x, dims, keepdim, "max" if "any" in call.op.name else "min")
 
 
-@rule(aten.linalg_vector_norm.default)
-def _norm(
-    call: Call, x: Operand, order: float, dim: Any, keepdim: bool, dtype: Any = None
-) -> Factors | Composite:
+@rule(aten.logsumexp.default)
+def _logsumexp(call: Call, x: Operand, dim: Any, keepdim: bool) -> Answer:
     dims = dims_of(x.ndim, dim)
-    if not x.is_split(*dims) or order in (0, math.inf, -math.inf):
-        return reduction(call, x, dims, keepdim, {0: "sum", math.inf: "max", -math.inf: "min"}.get(order))
+    if not crosses(x, dims):
+        return reduction(call, x, dims, keepdim, None)
+    dtype = wide(call.result.dtype)
+    return Composite(
+        lambda x, *args: summarised(x, summaries.log_sum_exp, dims, [dtype], dtype)[0].logsumexp(
+            dims, keepdim
+        )
+    )
 
-    def norm(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return widened(x.to(dtype or x.dtype)).abs().pow(order).sum(dims, keepdim).pow(1 / order)
+
+@rule([aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction])
+def _variance(call: Call, x: Operand, dim: Any, correction: Any = None, keepdim: bool = False) -> Answer:
+    dims = dims_of(x.ndim, dim)
+    if not crosses(x, dims):
+        return reduction(call, x, dims, keepdim, None)
+    count = math.prod(x.shape[dim] for dim in dims)
+    freedom = max(count - (1 if correction is None else correction), 0)
+
+    def pooled(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """The pooling of Chan, Golub and LeVeque: no large sums are subtracted."""
+        dtype = wide(x.dtype, torch.float64)
+        dtypes = (torch.float64, dtype, torch.float64)
+        counts, means, squares = summarised(x, summaries.moments, dims, dtypes, dtype)
+        mean = (counts * means).sum(dims, keepdim=True) / count
+        spread = (squares + counts * (means - mean).abs().square()).sum(dims, keepdim) / freedom
+        spread = spread.sqrt() if "std" in call.op.name else spread
+        return (spread, _dropped(mean, dims, keepdim)) if "mean" in call.op.name else spread
+
+    return Composite(pooled)
+
+
+def _power_sum_rule(call: Call, x: Operand, order: float, dims: Any, keepdim: bool, dtype: Any) -> Factors:
+    return reduction(call, x, dims, keepdim, "sum")
+
+
+_power_sum = define(summaries.power_sum, _power_sum_rule)
+
+
+@rule(aten.linalg_vector_norm.default)
+def _norm(call: Call, x: Operand, order: float, dim: Any, keepdim: bool, dtype: Any = None) -> Answer:
+    dims = dims_of(x.ndim, dim)
+    if not crosses(x, dims) or order in (0, math.inf, -math.inf):
+        return reduction(call, x, dims, keepdim, {0: "sum", math.inf: "max", -math.inf: "min"}.get(order))
+    precise = wide(dtype or x.dtype)
+    return Composite(lambda x, *args, **kwargs: _power_sum(x, order, dims, keepdim, precise).pow(1 / order))
+
+
+@rule([aten.norm.Scalar, aten.norm.ScalarOpt_dtype, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype])
+def _old_norm(call: Call, *args: Any, **kwargs: Any) -> Composite:
+    def norm(x: torch.Tensor, p: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+        return torch.linalg.vector_norm(x, 2 if p is None else p, dim or None, keepdim, dtype=dtype)
 
     return Composite(norm)
+
+
+@composite(aten.dist.default)
+def _distance(a: torch.Tensor, b: torch.Tensor, p: float) -> torch.Tensor:
+    return torch.linalg.vector_norm(a - b, p)
+
+
+@composite(aten.renorm.default)
+def _renorm(x: torch.Tensor, p: float, dim: int, most: float) -> torch.Tensor:
+    others = [d for d in range(x.ndim) if d != dim % x.ndim]
+    norms = torch.linalg.vector_norm(widened(x), p, others, keepdim=True)
+    return x * torch.where(norms > most, most / (norms + 1e-7), 1.0)

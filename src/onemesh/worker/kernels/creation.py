@@ -56,3 +56,8 @@ def below(noise: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
     if not bool(((p >= 0) & (p <= 1)).all()):
         raise RuntimeError("bernoulli expects every probability to be between 0 and 1")
     return noise < p
+
+
+def constant(data: bytes, shape: Sequence[int], dtype: torch.dtype, device: Any) -> torch.Tensor:
+    """A plain tensor that an op of a compiled graph made for itself."""
+    return torch.frombuffer(bytearray(data), dtype=dtype).view(tuple(shape)).to(device)

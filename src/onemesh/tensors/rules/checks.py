@@ -1,0 +1,39 @@
+"""Ops that give no tensor: they answer a question, or raise. Each waits for the little that it needs."""
+
+from typing import Any
+
+import torch
+
+from onemesh.tensors.ops import Op, aten, handler
+from onemesh.tensors.tensor import Tensor
+
+
+@handler(aten._local_scalar_dense)
+def _item(op: Op, tensor: Tensor) -> Any:
+    return tensor.item()
+
+
+@handler(aten.equal.default)
+def _equal(op: Op, a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and bool((a == b).all())
+
+
+@handler(aten.allclose.default)
+def _allclose(op: Op, *args: Any) -> bool:
+    return bool(torch.isclose(*args).all())
+
+
+@handler(aten.is_same_size)
+def _same_size(op: Op, a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape
+
+
+@handler(aten._assert_async, aten._linalg_check_errors)
+def _check_here(op: Op, status: Tensor, *args: Any, **kwargs: Any) -> None:
+    """Run here, the check raises torch's own error, such as `LinAlgError`, at the user's line."""
+    op.func(status.to_torch(), *args, **kwargs)
+
+
+@handler(aten._assert_tensor_metadata)
+def _check_metadata(op: Op, x: Tensor, *args: Any, device: Any = None, **kwargs: Any) -> None:
+    op.func(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), *args, **kwargs)

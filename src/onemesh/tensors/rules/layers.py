@@ -1,0 +1,81 @@
+"""Layers that torch fuses into one op."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onemesh import torch_private
+from onemesh.layout import spans
+from onemesh.tensors.calls import Call, Composite, Kernel, Operand
+from onemesh.tensors.factors import Factors, Place
+from onemesh.tensors.ops import aten
+from onemesh.tensors.rules.reductions import widened
+from onemesh.tensors.rules.registry import composite, dims_of, rule
+
+
+@rule(aten.glu.default)
+def _glu(call: Call, x: Operand, dim: int) -> Factors | Composite:
+    labels = [None if d in dims_of(x.ndim, dim) else d for d in range(x.ndim)]
+    if x.is_split(dim):
+        return Composite(lambda x, dim: (halves := widened(x).chunk(2, dim))[0] * halves[-1].sigmoid())
+    return Factors({x: labels}, [labels])
+
+
+@composite(aten.glu_backward.default)
+def _glu_backward(gradient: torch.Tensor, x: torch.Tensor, dim: int) -> torch.Tensor:
+    value, gate = widened(x).split([x.shape[dim] // 2] * 2, dim)
+    gate = gate.sigmoid()
+    return torch.cat([gradient * gate, gradient * value * gate * (1 - gate)], dim)
+
+
+@composite(aten.log_sigmoid_forward.default)
+def _log_sigmoid(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The second result is scratch space, whose shape differs from one device type to the next."""
+    return -torch.nn.functional.softplus(-x, threshold=50), torch.empty_like(x)
+
+
+@composite(aten.log_sigmoid_backward.default)
+def _log_sigmoid_backward(gradient: torch.Tensor, x: torch.Tensor, scratch: torch.Tensor) -> torch.Tensor:
+    return gradient * torch.sigmoid(-widened(x))
+
+
+def _others(x: torch.Tensor, dim: int) -> Sequence[int]:
+    return [d for d in range(x.ndim) if d != dim % x.ndim]
+
+
+@composite(aten._weight_norm_interface.default)
+def _weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+    v = widened(v)
+    norms = torch.linalg.vector_norm(v, 2, _others(v, dim), keepdim=True) if v.ndim > 1 else v.abs()
+    return v * (g / norms), norms
+
+
+@composite(aten._weight_norm_interface_backward.default)
+def _weight_norm_backward(gradient: Any, v: Any, g: Any, norms: Any, dim: int) -> tuple[Any, Any]:
+    along = widened(gradient) * v
+    along = (along.sum(_others(v, dim), keepdim=True) if v.ndim > 1 else along) / norms
+    return (gradient - v * (along / norms)) * (g / norms), along
+
+
+rule(aten.grid_sampler_2d.default, "nchw,nijk->ncij", whole="hwk")
+rule(aten.grid_sampler_3d.default, "ncdhw,nijkl->ncijk", whole="dhwl")
+rule(aten.grid_sampler_2d_backward.default, "ncij,nchw,nijk->nchw,nijk", whole="hwk")
+rule(aten.grid_sampler_3d_backward.default, "ncijk,ncdhw,nijkl->ncdhw,nijkl", whole="dhwl")
+
+
+@rule(aten.affine_grid_generator.default)
+def _affine_grid(call: Call, theta: Operand, size: Sequence[int], aligned: bool) -> Factors:
+    def kernel(place: Place) -> Kernel:
+        return call.kernel(size=[spans.length(place.spans["n"]), *size[1:]])
+
+    return Factors({theta: ["n", None, None]}, [["n", *[None] * (len(size) - 1)]], kernel=kernel)
+
+
+def _lstm(usual: Any, *args: Any) -> Any:
+    """Step by step, in ops that split by batch. oneDNN's fused layer does not, and GPUs lack it."""
+    with torch_private.without_onednn():
+        return usual(*args)
+
+
+torch_private.catch_whole("lstm.input", _lstm)

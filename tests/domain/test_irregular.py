@@ -89,12 +89,15 @@ def test_conversions():
         x.numpy(),
         np.asarray(x),
         x.tolist(),
+        torch.as_tensor(x),
+        np.concatenate([x, x])[11:],
         list(x),
         pickle.loads(pickle.dumps(x)),
         copy.deepcopy(x),
     ):
         np.testing.assert_array_equal(values, X)
     np.testing.assert_array_equal(Y.numpy() - x, Y - X)
+    assert np.sum(x) == X.numpy().sum()
     assert (len(x), x.shape, x.dtype) == (11, X.shape, X.dtype) and f"{X[0, 0]:.4f}" in repr(x)
 
 

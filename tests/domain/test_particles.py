@@ -98,6 +98,17 @@ def test_migration_keeps_each_particle_once_with_its_fields():
         np.testing.assert_array_equal(particles[name], values)
 
 
+def test_a_checkpoint_resumes_on_other_workers(tmp_path):
+    saved, resumed = (gas(30, [3, 3], mesh_of(workers), 1.0, True) for workers in (2, 3))
+    saved.positions *= -1
+    saved["spin"] += 1
+    om.save({"gas": saved}, tmp_path / "state")
+    om.load({"gas": resumed}, tmp_path / "state")
+    for name in saved:
+        np.testing.assert_array_equal(resumed[name], saved[name])
+    check_forces(resumed, [3, 3], [True] * 2, 1.0)
+
+
 def test_walls():
     particles = om.Particles([[0.5], [0.5], [0.5]], mesh_of(2), 1, 0.1, False, {"v": [[1.0], [-1.0], [2.0]]})
     particles.positions += 0.875 * particles["v"]

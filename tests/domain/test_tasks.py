@@ -58,6 +58,13 @@ def test_a_task_that_raises_is_named_and_stops_the_rest(tmp_path):
     assert om.map_tasks(str, [1, 2], mesh_of(3)) == ["1", "2"]
 
 
+def test_a_row_travels_without_the_rest_of_its_tensor():
+    sizes = om.map_tasks(
+        lambda pair: pair[1].untyped_storage().nbytes(), enumerate(torch.ones(3, 5)), mesh_of(2)
+    )
+    assert sizes == [20] * 3
+
+
 class Job:
     def __init__(self, number):
         self.number = number

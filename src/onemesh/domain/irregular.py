@@ -46,6 +46,19 @@ class IrregularTensor:
         """A copy in the user's order, split into ranges over the same mesh."""
         return self._numbering.user_order(self._stored)
 
+    def to_torch(self) -> torch.Tensor:
+        """The whole value as a plain CPU tensor."""
+        return self._numbering.fetch(self._stored)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Spares `torch.as_tensor` a fetch for each element."""
+        if options.get("copy") is False:
+            raise BufferError("These rows have no memory in this process to share: use .to_torch().")
+        return self.to_torch().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return torch.empty(0).__dlpack_device__()
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -87,7 +100,19 @@ class IrregularTensor:
         return float(self._stored)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.numpy(), dtype)
+        return np.asarray(self.to_torch().numpy(), dtype)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """NumPy would call `sum` and the like as methods, with arguments that torch's do not have."""
+        return function(*_as_arrays(args), **{key: _as_arrays(value) for key, value in kwargs.items()})
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {"values": self.to_tensor()}
+
+    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        if (values := state["values"]).shape != self.shape:
+            raise ValueError(f"the saved values have shape {tuple(values.shape)}, not {tuple(self.shape)}.")
+        self.copy_(values)
 
     def __deepcopy__(self, memo: Any) -> "IrregularTensor":
         return IrregularTensor(self._stored.detach().clone(), self._numbering)
@@ -239,6 +264,16 @@ def _in_user_order(value: Any) -> Any:
     if isinstance(value, IrregularTensor):
         return mirrored(value)
     return as_tensor(value) if isinstance(value, np.ndarray) else value
+
+
+def _as_arrays(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_arrays, value))
+    if not isinstance(value, IrregularTensor):
+        return value
+    array = np.asarray(value)
+    array.flags.writeable = False  # a write to it could not reach the workers
+    return array
 
 
 def _method(name: str) -> Callable[..., Any]:

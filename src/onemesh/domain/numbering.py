@@ -24,7 +24,7 @@ def row_layout(mesh: DeviceMesh, counts: Sequence[int], trailing: Sequence[int] 
     return Layout(mesh, (rows, *map(Split.whole, trailing)))
 
 
-def in_layout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+def in_layout(tensor: torch.Tensor, layout: Layout) -> Tensor:
     """The tensor itself, if it is laid out so already; or else a copy."""
     if isinstance(tensor, Tensor) and layout_of(tensor).holds(layout):
         return tensor
@@ -41,7 +41,7 @@ class Numbering:
 
     mesh: DeviceMesh
     counts: tuple[int, ...]
-    ids: torch.Tensor
+    ids: Tensor
     in_order: bool = False
 
     @staticmethod
@@ -70,6 +70,11 @@ class Numbering:
 
     def user_order(self, stored: torch.Tensor) -> torch.Tensor:
         return _Renumber.apply(stored, self, True)
+
+    def fetch(self, stored: Tensor) -> torch.Tensor:
+        """Stored rows as a plain tensor in the user's order."""
+        rows = stored.to_torch()
+        return rows if self.in_order else rows[shuffles.inverse(self.ids.to_torch())]
 
     def owners(self) -> np.ndarray:
         """The rank that holds each of the user's rows."""

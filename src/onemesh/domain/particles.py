@@ -1,5 +1,6 @@
 """Particles in a box, each owned by the worker in whose region it lies."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -177,6 +178,18 @@ class Particles:
         self._limit = math.inf
         self._migrate(True if weights is None else stored_in(self._numbering, weights))
 
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """The positions and the fields, in the user's order: what `save` and `load` keep."""
+        return {name: field.to_tensor() for name, field in self._fields.items()}
+
+    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        for name, values in state.items():
+            if name in self._fields:
+                self[name].load_state_dict({"values": values})
+            else:
+                self[name] = values
+        self.rebalance()
+
     def _stored(self, name: str) -> torch.Tensor:
         return stored_in(self._numbering, self._fields[name])
 
@@ -234,25 +247,28 @@ class _Side:
 
 def _wants_fields(force: Callable[..., Any]) -> bool:
     try:
-        inspect.signature(force).bind(None)
-    except TypeError:
-        return True
+        signature = inspect.signature(force)
     except ValueError:  # a builtin, such as torch.exp
-        pass
-    return False
+        return False
+    for count in (1, 3):
+        with contextlib.suppress(TypeError):
+            signature.bind(*[None] * count)
+            return count == 3
+    raise TypeError(f"a pair force takes (r), the distance, or (r, a, b) to read fields; not {signature}.")
 
 
 def _checked_space(
     dimensions: int, box: Any, cutoff: float, periodic: Any, skin: float | None
 ) -> cloud.Space:
-    ends = np.asarray(box, np.float64)
+    ends = as_tensor(box).double().numpy(force=True)
     if ends.shape == (2, dimensions) != (2, 2) or (ends.shape == (2,) and dimensions == 1):
         ends = ends.T.reshape(dimensions, 2)  # two corners
     elif ends.shape in ((), (dimensions,)):
         ends = np.stack([np.zeros(dimensions), np.broadcast_to(ends, dimensions)], 1)
     if ends.shape != (dimensions, 2) or not (np.isfinite(ends).all() and (ends[:, 0] < ends[:, 1]).all()):
         raise ValueError(
-            f"box is {box!r}: give a positive length, or for each of the {dimensions} axes a length or (low, high)."
+            f"box is {as_tensor(box).tolist()}: give a positive length, or for each of the {dimensions} axes "
+            "a length or a (low, high) pair."
         )
     wraps = np.asarray(periodic)
     if wraps.shape not in ((), (dimensions,)) or wraps.dtype.kind not in "bi":
@@ -260,11 +276,12 @@ def _checked_space(
             f"periodic is {periodic!r}: give True or False, or one for each of the {dimensions} axes."
         )
     wraps = np.broadcast_to(wraps.astype(bool), dimensions)
-    if not 0 < cutoff < math.inf or not 0 <= (skin := 0.12 * cutoff if skin is None else skin) < math.inf:
+    cutoff, skin = float(cutoff), float(0.12 * cutoff if skin is None else skin)
+    if not (0 < cutoff < math.inf and 0 <= skin < math.inf):
         raise ValueError(f"cutoff must be positive and skin not negative, but they are {cutoff} and {skin}.")
     if (cutoff + skin > 10 * np.diff(ends)[wraps]).any():
         raise ValueError(
             f"cutoff {cutoff} spans ten images of the periodic box {box!r}: are the units the same?"
         )
     low, high = map(tuple, ends.T.tolist())
-    return cloud.Space(low, high, tuple(wraps.tolist()), float(cutoff), float(skin))
+    return cloud.Space(low, high, tuple(wraps.tolist()), cutoff, skin)

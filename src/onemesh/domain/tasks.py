@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import torch
+
 from onemesh.controller.shipping import shipped
 from onemesh.domain.proximity import distances
 from onemesh.layout.mesh import DeviceMesh
@@ -41,9 +43,24 @@ def map_tasks(
     return [pickle.loads(result) for _, result in sorted(task for share in finished for task in share)]
 
 
+def _own(item: Any) -> Any:
+    """Pickled as it is, a row of a tensor would take the whole tensor with it."""
+    if type(item) in (list, tuple):
+        return type(item)(map(_own, item))
+    if (
+        type(item) is torch.Tensor
+        and item.layout == torch.strided
+        and item.untyped_storage().nbytes() > item.nbytes
+    ):
+        return item.detach().clone().requires_grad_(item.requires_grad)
+    return item
+
+
 def _pickled(index: int, item: Any, fn: Any) -> Task:
     try:
         # An item's class must come out as the one that `fn` knows, so both are shipped in one way.
-        return index, pickle.dumps(item) if type(item) in (int, float, str, bytes) else shipped(item, fn)
+        return index, pickle.dumps(item) if type(item) in (int, float, str, bytes) else shipped(
+            _own(item), fn
+        )
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"item {index} cannot be sent to a worker: {error}.") from error

@@ -29,7 +29,7 @@ class Shuffle:
     def answer(self, comm: Communicator, replies: Tensor) -> Tensor:
         """Sends a reply back for each row that arrived. They come in the order of `ranks`."""
         returned = transfer(comm, replies, self.received, self.sent)
-        return returned.index_select(0, _inverse(self.order))
+        return returned.index_select(0, inverse(self.order))
 
 
 def start_transfer(
@@ -50,7 +50,7 @@ def transfer(comm: Communicator, outgoing: Tensor, sent: Sequence[int], received
 def to_user_order(comm: Communicator, rows: Tensor, ids: Tensor, starts: Sequence[int]) -> list[Tensor]:
     """From rows numbered by `ids` to ranges in the user's order, which begin at `starts`."""
     shuffle, places = _homeward(comm, ids, starts)
-    return [shuffle.send(comm, rows).index_select(0, _inverse(places))]
+    return [shuffle.send(comm, rows).index_select(0, inverse(places))]
 
 
 def from_user_order(comm: Communicator, rows: Tensor, ids: Tensor, starts: Sequence[int]) -> list[Tensor]:
@@ -63,6 +63,6 @@ def _homeward(comm: Communicator, ids: Tensor, starts: Sequence[int]) -> tuple[S
     return shuffle, shuffle.send(comm, ids) - starts[comm.rank]
 
 
-def _inverse(permutation: Tensor) -> Tensor:
+def inverse(permutation: Tensor) -> Tensor:
     places = torch.arange(len(permutation), device=permutation.device)
     return torch.empty_like(permutation).index_copy_(0, permutation, places)

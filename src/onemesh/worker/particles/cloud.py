@@ -45,6 +45,12 @@ class Cloud:
         self.halo: Halo | None = None
         self.planned: tuple[Shuffle, Tensor] | None = None
 
+    @property
+    def nbytes(self) -> int:
+        """What `workers` counts as memory."""
+        lists = (*self.halo.neighbours, self.halo.shifts, self.halo.shuffle.rows) if self.halo else ()
+        return sum(tensor.nbytes for tensor in (self.anchors, *lists) if tensor is not None)
+
 
 def survey(comm: Communicator, cloud: Cloud, positions: Tensor, ids: Tensor) -> Survey:
     space = cloud.space
@@ -107,8 +113,8 @@ def pair_forces(
     torch.cat([column.to(table.dtype) for column in columns], 1, out=table[:owned])
     outgoing = table.index_select(0, shuffle.rows)
     outgoing[:, :dimensions] += shifts
-    start_transfer(comm, outgoing, shuffle.sent, table[owned:], shuffle.received).wait()
-    return sum_forces(neighbours, table, dimensions, cloud.space.cutoff, program, scalars)
+    arrival = start_transfer(comm, outgoing, shuffle.sent, table[owned:], shuffle.received)
+    return sum_forces(neighbours, table, dimensions, cloud.space.cutoff, program, scalars, arrival.wait)
 
 
 def wrapped(positions: Tensor, space: Space) -> Tensor:

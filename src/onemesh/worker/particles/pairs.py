@@ -1,7 +1,7 @@
 """Finds the pairs of particles that are close, by cell lists, and sums a user's force over them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ class Neighbours(NamedTuple):
 
     starts: Tensor
     others: Tensor
+    inner: Tensor  # the particles that have no ghost for a neighbour
+    border: Tensor
 
 
 def cell_numbers(positions: Tensor, reach: float) -> tuple[Tensor, list[int]]:
@@ -69,11 +71,15 @@ def find_neighbours(positions: Tensor, owned: int, reach: float) -> Neighbours:
                 const int other = order[j];
                 others[at] = other;
                 at += ({squared} <= within) & (other != i);
-            }}"""
-    for_each.bind(
-        fill, owned, arrays | {"starts": starts, "order": order.int(), "others": others}, None, prelude
-    )()
-    return Neighbours(starts, others)
+            }}
+        int most = 0;
+        SIMD("omp simd reduction(max: most)")
+        for (long long k = starts[i]; k < end; k++) most = others[k] > most ? others[k] : most;
+        last[i] = most;"""
+    last = others.new_empty(owned)
+    arrays |= {"starts": starts, "order": order.int(), "others": others, "last": last}
+    for_each.bind(fill, owned, arrays, None, prelude)()
+    return Neighbours(starts, others, (last < owned).nonzero()[:, 0], (last >= owned).nonzero()[:, 0])
 
 
 def sum_forces(
@@ -83,6 +89,7 @@ def sum_forces(
     cutoff: float,
     program: Program,
     scalars: Sequence[float],
+    wait_for_ghosts: Callable[[], None] = lambda: None,
 ) -> list[Tensor]:
     """The force on each owned particle and, if `program` has a second output, its half of its pairs' energy.
 
@@ -93,7 +100,7 @@ def sum_forces(
     printer = Printer()
     names = printer.emit(
         program,
-        lambda field, at: f"table[{width} * {'ij'[field - 1]} + {at[0]}]" if field else "r",
+        lambda field, at: f"table[{width} * {('own', 'j')[field - 1]} + {at[0]}]" if field else "r",
         lambda index: f"s{index + 1}",
     )
     results = [table.new_empty((owned, dimensions)), table.new_empty(owned)][: len(names)]
@@ -103,11 +110,11 @@ def sum_forces(
         **dict(zip(("forces", "energies"), results)),
     }
     totals = [f"f{a}" for a in axes] + ["energy"]
-    body = f"""
+    body = f"""const long long own = rows[i];
         {"".join(f"const real s{k} = scalars[{k}];" for k in range(len(scalars) + 1))}
-        {"".join(f"const real p{a} = table[{width} * i + {a}];" for a in axes)}
+        {"".join(f"const real p{a} = table[{width} * own + {a}];" for a in axes)}
         real {", ".join(f"{total} = 0" for total in totals)};
-        const long long first = starts[i], stop = starts[i + 1];
+        const long long first = starts[own], stop = starts[own + 1];
         SIMD("omp simd reduction(+: {", ".join(totals)})")
         for (long long k = first; k < stop; k++) {{
             const {"int" if table.numel() < 2**31 else "long long"} j = others[k];
@@ -118,7 +125,13 @@ def sum_forces(
             {"".join(f"f{a} += push * d{a};" for a in axes)}
             {f"energy += SELECT(squared < s0, {names[1]}, 0);" if names[1:] else ""}
         }}
-        {"".join(f"forces[{dimensions} * i + {a}] = f{a};" for a in axes)}
-        {"energies[i] = energy / 2;" if names[1:] else ""}"""
-    for_each.bind(body, owned, arrays, None, scalar_prelude(table.dtype))()
+        {"".join(f"forces[{dimensions} * own + {a}] = f{a};" for a in axes)}
+        {"energies[own] = energy / 2;" if names[1:] else ""}"""
+    inner, border = (
+        for_each.bind(body, len(rows), arrays | {"rows": rows}, None, scalar_prelude(table.dtype))
+        for rows in (neighbours.inner, neighbours.border)
+    )
+    inner()
+    wait_for_ghosts()
+    border()
     return results

@@ -2,32 +2,24 @@
 
 import argparse
 import json
-import math
 import os
-import re
 from dataclasses import asdict, replace
 
 from onemesh.cli.cluster_options import MAX_RANKS, count
+from onemesh.cli.grid_options import add_grid_options, read_problem
 from onemesh.collectives.calibration import load_calibration
 from onemesh.domain.grid.drawing import check_picture, draw
-from onemesh.domain.grid.scaling import Cluster, Curve, Problem, Step, Study, study
+from onemesh.domain.grid.scaling import Cluster, Curve, Step, Study, study
 from onemesh.errors import InputError
 from onemesh.topology.model import Topology
 from onemesh.topology.readers import read_topology, topology_files
 from onemesh.topology.units import format_duration, format_size
 
-_ITEMSIZES = {"float32": 4, "float64": 8}
-_WIDEST_HALO = 64
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--shape", type=_shape, default=(16384, 16384), help="such as 512x512x512 (default: 16384x16384)")
+    add_grid_options(parser, "16384x16384")
     add("--workers", type=count, metavar="N", help="default: all in the topology, or 64")
-    add("--halo", type=count, default=1, metavar="CELLS", help="the stencil's radius (default: 1)")
-    add("--dtype", choices=_ITEMSIZES, default="float64", help="default: float64")
-    add("--periodic", action="store_true", help="the grid wraps round")
-    add("--rate", type=_rate, metavar="GCELLS", help="a worker's billions of cells a second (default: 2)")
     add("--topology", action="append", metavar="FILE", help="may be repeated (default: ONEMESH_TOPOLOGY)")
     add("--calibration", metavar="FILE", help="from `onemesh calibrate` (default: ONEMESH_CALIBRATION)")
     add("--devices-per-host", type=count, metavar="N", help="default: the host's GPUs or slots, or 1")
@@ -44,13 +36,11 @@ def run(arguments: argparse.Namespace) -> None:
     workers = arguments.workers or len(topology.hosts) * devices or 64
     if workers > MAX_RANKS:
         raise InputError(f"{workers:,} workers are past the limit of {MAX_RANKS:,}")
-    if arguments.halo > _WIDEST_HALO:
-        raise InputError(f"--halo is {arguments.halo:,}, but can be at most {_WIDEST_HALO}")
     cluster.hosts(workers)
     if arguments.plot:
         check_picture(arguments.plot)
 
-    problem = Problem(arguments.shape, arguments.halo, _ITEMSIZES[arguments.dtype], arguments.periodic)
+    problem = read_problem(arguments, (16384, 16384))
     measure = None
     if arguments.measure:
         from onemesh.domain.grid.measuring import Stopwatch  # It needs torch, which takes seconds to load.
@@ -61,22 +51,6 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         draw(result, arguments.plot)
     print(json.dumps(asdict(result)) if arguments.json else _describe(result, arguments.dtype))
-
-
-def _shape(text: str) -> tuple[int, ...]:
-    sizes = tuple(map(count, re.split(r"\s*[xX×,]\s*", text.strip())))
-    if len(sizes) > 3 or math.prod(sizes) > 1 << 50:
-        raise argparse.ArgumentTypeError(f"{text[:40]!r} must have 1 to 3 sizes, and at most 2^50 cells")
-    return sizes
-
-
-def _rate(text: str) -> float:
-    try:
-        if 1e-9 <= float(text) <= 1e9:
-            return float(text) * 1e9
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text[:20]!r} is not a number from 1e-9 to 1e9")
 
 
 def _devices(topology: Topology) -> int:

@@ -58,13 +58,13 @@ def test_so_do_they_without_a_compiler(seed, monkeypatch):
 @pytest.mark.parametrize("shape", [(40000,), (50, 2300), (21, 150, 1100)])
 @pytest.mark.parametrize("boundary", ["periodic", "reflect"])
 def test_threads_and_tiles_work_in_place(shape, boundary):
-    ndim = len(shape)
+    ndim, here = len(shape), (0,) * len(shape)
 
-    def wave(u, previous):
+    def wave(u, previous, c):
         ends = sum(u[tuple(by * (a == axis) for a in range(ndim))] for axis in range(ndim) for by in (-2, 1))
-        return 0.1 * ends + 0.1 * u[(1,) * ndim] - 0.5 * previous[(0,) * ndim], u[(0,) * ndim]
+        return c[here] * ends + 0.1 * u[(1,) * ndim] - 0.5 * previous[here], u[here]
 
-    fields = [torch.randn(shape) for _ in range(2)]
+    fields = [torch.randn(shape) for _ in range(3)]
     expected, threads = reference(wave, boundary, *fields, steps=5), torch.get_num_threads()
     torch.set_num_threads(3)
     try:
@@ -72,6 +72,21 @@ def test_threads_and_tiles_work_in_place(shape, boundary):
     finally:
         torch.set_num_threads(threads)
     assert all(map(torch.equal, outputs, expected))
+
+
+@pytest.mark.parametrize("shape", [(300,), (30, 200), (40, 90, 20)])
+def test_a_halo_may_be_deeper_than_a_tile(shape, monkeypatch):
+    monkeypatch.setattr(cpu_engine, "_ROW_BYTES", dict.fromkeys((1, 2, 3), 64))
+    monkeypatch.setattr(cpu_engine, "_RING_BYTES", 0)
+    here = (0,) * len(shape)
+    far = (*here[1:], -5) if len(shape) < 3 else (1, -2, 1)
+
+    def drift(u, previous, c):
+        return u[far] * c[here] - previous[here], u[here]
+
+    fields = [torch.randn(shape) for _ in range(3)]
+    outputs, _ = on_threads(traced(drift, 1, *fields), [1] * len(shape), 15, None, 5)
+    assert all(map(torch.equal, outputs, reference(drift, 1, *fields, steps=15)))
 
 
 def test_a_deep_halo_divides_the_messages():

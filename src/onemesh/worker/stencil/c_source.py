@@ -119,14 +119,19 @@ def _compute(scheme: Scheme, shape: Shape) -> str:
         stores += [
             f"AT(out{index * shape.planes + plane} + at) = {name};" for index, name in enumerate(names)
         ]
+    # A field that is read only in place may be read where it lies, with its own stride.
+    in_place = [not any(map(any, scheme.reaches[field])) for field, _ in reads]
+    table = "".join(f"{{{field}, {plane}, {flag:d}}}, " for (field, plane), flag in zip(reads, in_place))
     setup = [
-        *(f"const real *in{index} = rows->in[{index}];" for index in range(len(reads))),
+        *(f"const real *in{index} = rows->in[{index}];" for index, flag in enumerate(in_place) if not flag),
         *(f"real *out{index} = rows->out[{index}];" for index in range(len(stores))),
         *(f"const value scalar{index} = SPLAT(scalars[{index}]);" for index in range(program.num_scalars)),
     ]
     ahead = range(shape.prefetches)
+    moving = [*(("ahead", i) for i in ahead), *(("in", i) for i, flag in enumerate(in_place) if flag)]
     per_row = [
-        f"const real *ahead{i} = rows->ahead[{i}] + y * (rows->ahead_row[{i}] - {shape.row});" for i in ahead
+        f"const real *{name}{i} = rows->{name}[{i}] + y * (rows->{name}_row[{i}] - {shape.row});"
+        for name, i in moving
     ]
     body = [*(f"__builtin_prefetch(ahead{i} + at, 0, 2);" for i in ahead), *printer.lines, *stores]
     newline = "\n"
@@ -136,12 +141,12 @@ enum {{
     READS = {len(reads)}, PLANES = {shape.planes}, PREFETCHES = {shape.prefetches},
     TILED = {1 if scheme.ndim == 3 else 2}
 }};
-/* The field and the plane of each input row. */
-static const int READ[READS + 1][2] = {{{"".join(f"{{{field}, {plane}}}, " for field, plane in reads)}}};
+/* The field and the plane of each input row, and whether that field is read only in place. */
+static const int READ[READS + 1][3] = {{{table}}};
 typedef struct {{
     const real *in[READS + 1], *ahead[PREFETCHES];
     real *out[OUTPUTS * PLANES];
-    int64_t ahead_row[PREFETCHES];
+    int64_t in_row[READS + 1], ahead_row[PREFETCHES];
 }} Rows;
 
 static __attribute__((noinline))

@@ -33,6 +33,7 @@ class CpuEngine:
 
     def __init__(self, scheme: Scheme, scalars: torch.Tensor, width: int) -> None:
         self._scheme, self._scalars = scheme, scalars
+        self._scratches: dict[int, torch.Tensor] = {}
         self._line = _LINE_BYTES // scheme.dtype.itemsize
         parts = _ceil(width * scheme.dtype.itemsize, _ROW_BYTES[scheme.ndim])
         self._width = _round_up(_ceil(width, parts), 2 * self._line if parts == 1 else self._line)
@@ -58,7 +59,7 @@ class CpuEngine:
             tile = _ceil(height, _ceil(height, max(fitting, 3 * around, 8)))
             plane = row * (tile + around) | line
         # Reads for the lanes that are thrown away run a little past both ends.
-        scratches = [self._blank(((-left, num_planes * plane + right),)) for _ in range(threads)]
+        scratches = self._scratch(threads, left + num_planes * plane + right)
 
         saves: list[tuple[torch.Tensor, torch.Tensor]] = []
         jobs = [self._job(pipeline, sources, targets, part, tile, saves, words) for part in parts]
@@ -78,7 +79,7 @@ class CpuEngine:
             words.array([words.patch(target) for target in targets]),
             *(words.pointer(self._scalars), row, plane, left),
         ]
-        spaces = words.array([words.pointer(scratch.data.zero_()[left:]) for scratch in scratches])
+        spaces = words.array([words.pointer(scratch[left:]) for scratch in scratches])
         arguments = (words.array(description), words.array(jobs), len(jobs), spaces, threads)
         save = copier(saves)
 
@@ -101,7 +102,7 @@ class CpuEngine:
         """A `Job`. What it reads and another job overwrites is added to `saves`, to be copied first."""
         overwritten = {target.data.untyped_storage().data_ptr() for target in targets}
         patches: list[list[Patch]] = [[] for _ in self._scheme.boundaries]
-        carries = [0] * len(patches)
+        delays, carries = [0] * len(targets), [0] * len(targets)
         for field, margins in pipeline.halos.items():
             needed = self._scheme.around(field, part, margins)
             for patch in within(sources[field], needed):
@@ -112,13 +113,13 @@ class CpuEngine:
                 for other in blocks.shell(patch.block, part):
                     patches[field].append(saved := self._blank(other))
                     saves.append((saved.data, patch.view(other)))
-                carried = margins[self._tiled][0]
-                if carried and not carries[field] and blocks.shape_of(part)[self._tiled] > tile:
-                    strip = blocks.with_range(needed, self._tiled, 0, carried)
+                if not delays[field] and blocks.shape_of(part)[self._tiled] > tile:
+                    delays[field] = margins[self._tiled][0]
+                    strip = blocks.with_range(part, self._tiled, 0, delays[field])
                     carries[field] = words.pointer(self._blank(strip).data)
             patches[field].sort(key=lambda patch: -patch.data.numel())
         tables = [words.array([words.patch(patch) for patch in of_field]) for of_field in patches]
-        return [*words.pairs(part, (0, 1)), tile, *map(len, patches), *tables, *carries]
+        return [*words.pairs(part, (0, 1)), tile, *map(len, patches), *tables, *delays, *carries]
 
     def _share_out(self, pipeline: Pipeline, block: Block) -> tuple[list[Block], int]:
         """The threads' blocks, cut so that the least is computed twice."""
@@ -151,11 +152,19 @@ class CpuEngine:
                 *({"periodic": 0, "replicate": 2, "reflect": 3}.get(side, 1) for side in sides),
                 *np.array([0.0 if isinstance(side, str) else side for side in sides]).view(np.int64).tolist(),
                 -1 if version.step else version.field,
+                not (version.step or version in pipeline.results or any(map(any, ghosts[version]))),
                 *words.pairs(ghosts[version], (0, 0)),
                 *(first, depth),
             ]
             first += depth + 2
         return rings, first
+
+    def _scratch(self, threads: int, cells: int) -> list[torch.Tensor]:
+        """Room for each thread's rings. Tasks run in turn, so they share it."""
+        for thread in range(threads):
+            if len(self._scratches.get(thread, ())) < cells:
+                self._scratches[thread] = self._blank(((0, cells),)).data.zero_()
+        return [self._scratches[thread] for thread in range(threads)]
 
     def _blank(self, block: Block) -> Patch:
         return blank(block, self._scheme.dtype, _CPU)

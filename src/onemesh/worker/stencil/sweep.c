@@ -18,6 +18,7 @@ typedef struct {
     int64_t margins[3][2], kinds[3][2];
     double constants[3][2];
     int64_t field;  /* the input that fills it, or -1 */
+    int64_t optional;  /* an input that stages read only in place, so that they can read it where it lies */
     int64_t ghosts[3][2];
     int64_t first, depth;  /* in planes; two more follow, for constants beyond the ends of z */
 } Ring;
@@ -40,7 +41,9 @@ typedef struct {
     Range block[3];
     int64_t tile, num_sources[FIELDS];
     Patch *sources[FIELDS];
-    real *carries[FIELDS];  /* in place, the old values that a tile overwrites and the next one needs */
+    /* In place, the next tile needs the old values in a tile's last `delays` layers: the new wait in `carries`. */
+    int64_t delays[OUTPUTS];
+    real *carries[OUTPUTS];
 } Job;
 
 typedef struct { const Pass *pass; const Job *job; real *origin; Range block[3]; } Tile;
@@ -49,6 +52,8 @@ static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline Range overlap(Range a, Range b) { return (Range){most(a.start, b.start), least(a.stop, b.stop)}; }
 static inline int holds(Range range, int64_t at) { return range.start <= at && at < range.stop; }
+static inline int covers(Range outer, Range inner) { return outer.start <= inner.start && inner.stop <= outer.stop; }
+static inline int64_t length(Range range) { return range.stop - range.start; }
 
 static inline real *cell(const Patch *patch, int64_t z, int64_t y, int64_t x) {
     return patch->data + (z - patch->block[Z].start) * patch->strides[Z]
@@ -136,38 +141,53 @@ static inline void copy(real *to, int64_t to_row, const real *from, int64_t from
     }
 }
 
+/* The source from which stages read a plane, instead of from its ring. Their whole vectors overrun its rows. */
+static inline const Patch *holder(const Tile *tile, const Ring *ring, int64_t z) {
+    if (!ring->optional || !tile->job->num_sources[ring->field]) return NULL;
+    const Patch *source = tile->job->sources[ring->field];
+    const int has_slack = holds(source->block[Z], z - 1) && holds(source->block[Z], z + 1) && source->strides[Z] >= LANES;
+    return has_slack && covers(source->block[Y], extent(tile, ring, Y)) && covers(source->block[X], extent(tile, ring, X))
+        ? source : NULL;
+}
+
 static void load(const Tile *tile, const Ring *ring, int64_t z) {
-    const Job *job = tile->job;
-    const int64_t row = tile->pass->row, width = ring->margins[TILED][0];
+    if (holder(tile, ring, z)) return;
+    const int64_t row = tile->pass->row;
     const Range ys = extent(tile, ring, Y), xs = extent(tile, ring, X);
-    real *cells = plane(tile, ring, z), *carry = job->carries[ring->field];
-    const int carried = carry && tile->block[TILED].start > job->block[TILED].start;
-    Range fresh[3] = {{0, 0}, ys, xs};
-    if (carried) fresh[TILED].start = tile->block[TILED].start;
-    for (int64_t index = 0; index < job->num_sources[ring->field]; index++) {
-        const Patch *source = &job->sources[ring->field][index];
-        const Range y = overlap(fresh[Y], source->block[Y]), x = overlap(fresh[X], source->block[X]);
+    real *cells = plane(tile, ring, z);
+    for (int64_t index = 0; index < tile->job->num_sources[ring->field]; index++) {
+        const Patch *source = &tile->job->sources[ring->field][index];
+        const Range y = overlap(ys, source->block[Y]), x = overlap(xs, source->block[X]);
         if (holds(source->block[Z], z) && x.start < x.stop)
             copy(cells + y.start * row + x.start, row, cell(source, z, y.start, x.start), source->strides[Y],
-                 y.stop - y.start, x.stop - x.start);
-    }
-    if (carry) {
-        const int64_t rows = TILED == Y ? width : 1, count = TILED == Y ? xs.stop - xs.start : width;
-        const int64_t stride = TILED == Y ? row : 1;
-        real *strip = cells + (TILED == Y ? xs.start : 0) - width * stride;
-        carry += (z - extent(tile, ring, Z).start) * rows * count;
-        if (carried) copy(strip + tile->block[TILED].start * stride, row, carry, count, rows, count);
-        if (tile->block[TILED].stop < job->block[TILED].stop)
-            copy(carry, count, strip + tile->block[TILED].stop * stride, row, rows, count);
+                 length(y), length(x));
     }
     fill_ghosts(tile, ring, cells);
 }
 
-static void store(const Tile *tile, const Ring *ring, const Patch *target, int64_t z) {
-    const Range ys = tile->block[Y], xs = tile->block[X];
-    const real *cells = plane(tile, ring, z) + ys.start * tile->pass->row + xs.start;
-    copy(cell(target, z, ys.start, xs.start), target->strides[Y], cells, tile->pass->row, ys.stop - ys.start,
-         xs.stop - xs.start);
+static void store(const Tile *tile, int output, int64_t z) {
+    const Job *job = tile->job;
+    const Patch *target = &tile->pass->targets[output];
+    const int64_t row = tile->pass->row, delay = job->delays[output];
+    real *cells = plane(tile, &tile->pass->rings[tile->pass->results[output]], z);
+    Range block[3] = {{z, z + 1}, tile->block[Y], tile->block[X]};
+    if (delay) {
+        const Range own = block[TILED], all = job->block[TILED];
+        const int64_t start = most(own.start - delay, all.start);
+        const int64_t stop = own.stop < all.stop ? most(own.stop - delay, all.start) : own.stop;
+        const int64_t width = TILED == Y ? length(block[X]) : 1;
+        real *carry = job->carries[output] + (z - job->block[Z].start) * delay * width;
+        if (TILED == Y) {
+            copy(cells + start * row + block[X].start, row, carry, width, own.start - start, width);
+            copy(carry, width, cells + stop * row + block[X].start, row, own.stop - stop, width);
+        } else {
+            copy(cells + start, 0, carry, 0, 1, own.start - start);
+            copy(carry, 0, cells + stop, 0, 1, own.stop - stop);
+        }
+        block[TILED] = (Range){start, stop};
+    }
+    copy(cell(target, z, block[Y].start, block[X].start), target->strides[Y],
+         cells + block[Y].start * row + block[X].start, row, length(block[Y]), length(block[X]));
 }
 
 /* Memory would idle while the stages compute, so each one prefetches its share of the next planes to load. */
@@ -196,8 +216,13 @@ static void advance(const Tile *tile, int64_t index, int64_t front) {
     const int64_t x = tile->block[X].start - (tile->block[X].start - xs.start + LANES - 1) / LANES * LANES;
     const int64_t first = ys.start * pass->row + x;
     Rows rows;
-    for (int at = 0; at < READS; at++)
-        rows.in[at] = plane_to_read(tile, &pass->rings[stage->reads[READ[at][0]]], z + READ[at][1]) + first;
+    for (int at = 0; at < READS; at++) {
+        const Ring *ring = &pass->rings[stage->reads[READ[at][0]]];
+        const int64_t from = z + READ[at][1];
+        const Patch *source = READ[at][2] ? holder(tile, ring, from) : NULL;
+        rows.in[at] = source ? cell(source, from, ys.start, x) : plane_to_read(tile, ring, from) + first;
+        if (READ[at][2]) rows.in_row[at] = source ? source->strides[Y] : pass->row;
+    }
     for (int at = 0; at < COMPUTED * PLANES; at++)
         rows.out[at] = plane(tile, &pass->rings[stage->writes[at / PLANES]], z + at % PLANES) + first;
     choose_prefetches(tile, index, front, ys.start, x, &rows);
@@ -217,7 +242,7 @@ static void stream(const Tile *tile) {
         for (int64_t index = 0; index < pass->num_stages; index++) advance(tile, index, front);
         for (int output = 0; output < OUTPUTS; output++)
             for (int64_t z = most(front, zs.start); z < least(front + PLANES, zs.stop); z++)
-                store(tile, &pass->rings[pass->results[output]], &pass->targets[output], z);
+                store(tile, output, z);
     }
 }
 

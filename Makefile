@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-models benchmarks
+.PHONY: demo test lint chromium test-models benchmarks
 
 demo: .venv/.demo
 	$(BIN)/onemesh demo
 
-test: lint
+test: lint chromium
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not hub"
+
+# The report's tests drive a browser, and skip where there is none.
+chromium:
+	@command -v chromium >/dev/null \
+	  || { [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && apt-get update -qq \
+	    && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium >/dev/null; } \
+	  || echo "chromium could not be installed, so the report's browser tests will be skipped"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

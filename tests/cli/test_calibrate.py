@@ -40,7 +40,7 @@ def test_with_no_log_it_times_real_workers(tmp_path, capsys):
 def test_a_failure_leaves_the_files_alone(tmp_path, capsys):
     log, output = write(tmp_path, "not a log"), write(tmp_path, "kept", "fit.json")
     assert "no table of times" in refusal(capsys, "calibrate", log, "-o", output)
-    assert "would overwrite a log" in refusal(capsys, "calibrate", log, "-o", log)
+    assert "would overwrite an input" in refusal(capsys, "calibrate", log, "-o", log)
     assert "a folder that exists" in refusal(capsys, "calibrate", log, "-o", tmp_path / "no" / "fit.json")
     assert (tmp_path / "fit.json").read_text() == "kept"
 
@@ -61,3 +61,9 @@ SAMPLE = {"collective": "reduce", "algorithm": "ring", "hosts": [], "nbytes": 8,
 def test_a_damaged_calibration_is_refused(calibration, tmp_path, capsys, change, message):
     damaged = write(tmp_path, json.dumps(json.loads(calibration.read_text()) | change))
     assert message in refusal(capsys, "predict", "all_reduce", "--calibration", damaged)
+
+
+def test_the_racks_that_were_timed_stand_in_for_a_topology(tmp_path, capsys):
+    sample = SAMPLE | {"hosts": ["a", "b", "c"], "racks": ["r1", "r2", "r1"]}
+    path = write(tmp_path, json.dumps({"onemesh_calibration": 1, "samples": [sample]}))
+    assert json_of(capsys, "predict", "reduce", "--calibration", path)["uplinks"].keys() == {"r1", "r2"}

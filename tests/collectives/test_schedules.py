@@ -16,7 +16,11 @@ from tests.clusters import flat, racked, uneven
 def schedules(collective, group, root=0):
     for algorithm in COLLECTIVES[collective]:
         for schedule in variants(collective, algorithm, group, root):
-            yield replace(schedule, segments=1 + group.size % 3) if algorithm in PIPELINED else schedule
+            yield (
+                replace(schedule, segments=3 if group.size % 4 == 1 else 1)
+                if algorithm in PIPELINED
+                else schedule
+            )
 
 
 def textbook(algorithm, group, collective="all_reduce"):

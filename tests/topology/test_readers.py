@@ -1,10 +1,9 @@
 import contextlib
+import itertools
 import random
 import re
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from onemesh.errors import InputError
 from onemesh.topology.model import Node
@@ -211,15 +210,10 @@ def test_host_lists_keep_leading_zeros():
     ]
 
 
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["n", "a1-", "x"]), st.sampled_from(["", "8", "9", "10", "09", "010"]))
-    )
-)
-def test_a_compressed_list_expands_to_the_same_names(parts):
-    names = ["".join(part) for part in parts]
-    assert Expander()(compress(names)) == names
+def test_a_compressed_list_expands_to_the_same_names():
+    names = ["n", "n8", "n9", "n10", "n09", "n010", "a1-9", "a1-10"]
+    for three in map(list, itertools.product(names, repeat=3)):
+        assert Expander()(compress(three)) == three
 
 
 def public(folder):

@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 
 from onemesh.cli.cluster_options import count
+from onemesh.cli.output_file import check_output
 from onemesh.collectives.calibration import Calibration
 from onemesh.collectives.costs_fit import fit_costs
 from onemesh.collectives.nccl_fit import fit_nccl
@@ -29,10 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     output: Path = arguments.output
-    if output.is_dir() or not output.parent.is_dir():
-        raise InputError(f"{output}: the output must be a file in a folder that exists")
-    if any(output.resolve() == Path(log).resolve() for log in arguments.logs):
-        raise InputError(f"{output}: the output would overwrite a log")
+    check_output(output, arguments.logs)
     fitted = _from_logs(arguments.logs) if arguments.logs else _from_workers(arguments.workers)
     if fitted is None:
         return

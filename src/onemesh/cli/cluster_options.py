@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from onemesh.collectives.calibration import Calibration, load_calibration
 from onemesh.collectives.group import Group, locate
 from onemesh.errors import InputError
-from onemesh.topology.model import Topology
+from onemesh.topology.model import Topology, with_racks
 from onemesh.topology.placement import order_hosts
 from onemesh.topology.readers import read_topology, topology_files
 
@@ -45,6 +45,11 @@ def read_cluster(arguments: argparse.Namespace, otherwise: tuple[int, int]) -> C
     topology = read_topology(arguments.topology or topology_files())
     path = arguments.calibration or os.environ.get("ONEMESH_CALIBRATION")
     calibration = load_calibration(path) if path else Calibration()
+    if not (topology.hosts or arguments.hosts):
+        racks = {
+            host: rack for sample in calibration.samples for host, rack in zip(sample.hosts, sample.racks)
+        }
+        topology = with_racks(topology, racks)
     measured = calibration.largest_run()
     hosts, devices = (measured[0], measured[1] // measured[0]) if measured else (1, 1)
     described = any((measured, topology.hosts, topology.machine, arguments.hosts, arguments.devices_per_host))

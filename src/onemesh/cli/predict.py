@@ -140,8 +140,8 @@ def _reason(result: dict[str, Any]) -> str:
     if not others:
         return f"{best} is the only algorithm for this collective."
     second, slower = others[0]
-    if slower == seconds:
-        return f"{best} is chosen; {second} costs the same here."
+    if slower < 1.01 * seconds:
+        return f"{best} is chosen; {second} is within 1% of it here."
     saved = result["latencies"][second] - result["latencies"][best]
     cause = (
         "waits for fewer messages in a row"

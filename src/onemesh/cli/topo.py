@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
+from onemesh.cli.output_file import check_output
 from onemesh.errors import InputError
 from onemesh.topology.detect import detect_topology
 from onemesh.topology.machine import Machine
@@ -51,8 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _write_hosts(output: Path, hosts: list[str], topology: Topology, inputs: list[str]) -> None:
     if not hosts:
         raise InputError(f"{output}: the files name no hosts to write")
-    if any(output.resolve() == Path(file).resolve() for file in inputs):
-        raise InputError(f"{output}: the output would overwrite an input")
+    check_output(output, inputs)
     slots = [topology.hosts[host].slots for host in hosts]
     output.write_text("".join(f"{h}\n" if n is None else f"{h} slots={n}\n" for h, n in zip(hosts, slots)))
 

@@ -58,6 +58,10 @@ def variants(collective: str, algorithm: str, group: Group, root: int = 0) -> It
             forms = [reductions.hierarchical(group, rings) for rings in (True, False)]
         case _:
             forms = [reductions.tree(group, arity, root if rooted else None) for arity in (2, 4, 8)]
+            if len(group.levels) > 1:
+                # A rack's root works at several levels. Where its own link is the limit, rather than the
+                # uplinks, one tree over all hosts in ring order is faster.
+                forms.append(reductions.tree(replace(group, levels=group.levels[:1]), 2))
     return (assemble(collective, algorithm, form, root) for form in forms)
 
 

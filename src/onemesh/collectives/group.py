@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -44,6 +45,10 @@ class Group:
     def machine(self) -> Machine | None:
         return self.topology.machine_of(self.levels[0].names[0] or "")
 
+    @property
+    def rank_hosts(self) -> list[str]:
+        return [self.levels[0].names[host] or "" for host in self.units[0].tolist()]
+
     @cached_property
     def units(self) -> list[Ints]:
         """For each level, the unit that each rank is in."""
@@ -53,7 +58,7 @@ class Group:
     def cuts(self) -> list[Ints]:
         """The distinct ways to cut the ring, from single ranks up to the whole group."""
         cuts = [np.arange(self.size + 1), *(level.starts for level in self.levels), np.array([0, self.size])]
-        return [cut for cut, below in zip(cuts, [(), *cuts]) if len(cut) != len(below)]
+        return [cuts[0], *(cut for below, cut in pairwise(cuts) if len(cut) != len(below))]
 
 
 def locate(hosts: Sequence[str], topology: Topology | None = None) -> Group:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from onemesh.collectives.group import Group
 from onemesh.collectives.schedule import Schedule
+from onemesh.topology.model import Host
 
 Floats = NDArray[np.float64]
 
@@ -70,31 +71,23 @@ def network_of(group: Group, costs: Costs | None = None) -> Network:
     def speed(stated: float | None, otherwise: float) -> float:
         return stated * costs.efficiency if stated else otherwise
 
-    hosts = [topology.hosts.get(topology.find(name or "") or "") for name in group.levels[0].names]
-    bandwidths = [np.array([speed(host and host.bandwidth, costs.host_bandwidth) for host in hosts])]
-    stated = [
-        host.latency if host and host.latency is not None else costs.network_latency / 2 for host in hosts
+    def uplink(name: str | None, typical: float) -> tuple[float, float]:
+        if name is None:
+            return np.inf, 0.0
+        switch, (under, racks) = topology.switches[name], topology.census[name]
+        guess = (costs.uplink_bandwidth or 0) * racks or under * typical / OVERSUBSCRIPTION
+        return speed(
+            switch.bandwidth, guess
+        ), costs.uplink_latency if switch.latency is None else switch.latency
+
+    hosts = [topology.hosts.get(topology.find(name or "") or "", Host()) for name in group.levels[0].names]
+    bandwidths = [np.array([speed(host.bandwidth, costs.host_bandwidth) for host in hosts])]
+    latencies = [
+        np.array([costs.network_latency / 2 if host.latency is None else host.latency for host in hosts])
     ]
-    latencies = [np.array(stated)]
     typical = float(np.median(bandwidths[0]))
     for level in group.levels[1:]:
-        links = []
-        for name in level.names:
-            if name is None:
-                links.append((np.inf, 0.0))
-                continue
-            switch, (under, racks) = topology.switches[name], topology.census[name]
-            guess = (
-                costs.uplink_bandwidth * racks
-                if costs.uplink_bandwidth
-                else under * typical / OVERSUBSCRIPTION
-            )
-            links.append(
-                (
-                    speed(switch.bandwidth, guess),
-                    costs.uplink_latency if switch.latency is None else switch.latency,
-                )
-            )
-        bandwidths.append(np.array(links)[:, 0])
-        latencies.append(np.array(links)[:, 1])
+        speeds, delays = np.array([uplink(name, typical) for name in level.names]).T
+        bandwidths.append(speeds)
+        latencies.append(delays)
     return Network(costs, bandwidths, latencies, bandwidths[0].max() * (max(nics) / sum(nics) if nics else 1))

@@ -19,15 +19,18 @@ def parse(lines: list[str]) -> yaml.Node:
         depth = 0
         for event in yaml.parse(text, loader):  # the composer recurses, so measure the depth first
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_NESTING:
+            if depth > MAX_NESTING and event.start_mark:
                 raise InputError(f"line {event.start_mark.line + 1}: nested past the limit of {MAX_NESTING}")
-        return yaml.compose(text, loader)
+        root = yaml.compose(text, loader)
     except yaml.MarkedYAMLError as error:
         place = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if any(line.startswith("\t") for line in lines) else ""
         raise InputError(f"{place}bad YAML: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise InputError(f"bad YAML: {str(error).splitlines()[0]}") from None
+    if root is None:
+        raise InputError("the YAML document is empty")
+    return root
 
 
 def line(node: yaml.Node) -> int:

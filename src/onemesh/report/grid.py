@@ -1,0 +1,30 @@
+"""A grid cut in each way among the cluster's workers, with its halos and its scaling curves."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from onemesh.collectives.group import Group
+from onemesh.collectives.network import Costs
+from onemesh.domain.grid.decomposition import Decomposition, arrange
+from onemesh.domain.grid.scaling import EFFICIENT, Cluster, Problem, study
+
+
+def grid_section(problem: Problem, group: Group, costs: Costs | None) -> dict[str, Any]:
+    """Where hosts differ, each runs as many workers as the smallest."""
+    devices = int(np.diff(group.levels[0].starts).min())
+    cluster, workers = Cluster(group.topology, devices, costs), group.hosts * devices
+    paths = [(*group.topology.path(host), host) for host in cluster.hosts(workers)]
+    racks = [path[:-1] for path in paths]
+    coloured, units = ("rack", racks) if len(set(racks)) > 1 else ("host", paths)
+    numbers = {unit: number for number, unit in enumerate(dict.fromkeys(units))}
+    colours = np.array([numbers[unit] for unit in units])
+    result = asdict(study(problem, workers, cluster))
+    for step in result["decompositions"]:
+        cut = Decomposition(
+            problem.shape, step["counts"], (problem.halo,) * len(problem.shape), problem.periodic
+        )
+        step["piece"] = cut.piece
+        step["colours"] = colours[arrange(cut, paths)].ravel().tolist()
+    return {**result, "coloured": coloured, "efficient": EFFICIENT}

@@ -31,7 +31,10 @@ def _only(ndim: int, dim: int, low: int, high: int) -> list[int]:
 
 @rule(aten.constant_pad_nd.default)
 def _constant_pad(call: Call, x: Operand, pad: Sequence[int], value: Any) -> Local:
-    call.result = blank(call.result.shape, x.dtype, image_format(x))
+    if max(pad, default=0) > 0:
+        call.result = blank(call.result.shape, x.dtype, image_format(x))
+    else:  # torch clones what is left
+        call.result = x.meta()[tuple(map(slice, call.result.shape))].clone()
     lows = {dim: low for dim, (low, high) in _sides(x.ndim, pad).items() if low or high}
     windows = {dim: Window.embedding(call.result.shape[dim], x.shape[dim], lows[dim]) for dim in lows}
 

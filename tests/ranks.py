@@ -12,7 +12,8 @@ from multiprocessing.connection import wait
 import cloudpickle
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "onemesh.comm.endpoint"])
+# Imported once here, rather than by each rank of each pool.
+_context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.fsdp", "onemesh.comm.backend"])
 
 
 def _serve(pipe, worker, environment, options):

@@ -27,9 +27,10 @@ def test_json_has_nccl_tests_bandwidths():
 
 
 def test_the_table_rounds_a_size_down_to_equal_parts():
-    _, header, _, row, _ = bench("all_gather", "--sizes=100").splitlines()
+    _, header, _, row, _ = bench("all_gather", "--sizes=100", "--algorithm=tree").splitlines()
     columns = dict(zip(header.split()[1:], row.split(), strict=True))
     assert (columns["size"], columns["count"], columns["#wrong"]) == ("96", "24", "0")
+    assert columns["algorithm"] != "tree"  # all-gather has none, and the row says what ran
 
 
 @pytest.mark.parametrize(

@@ -174,6 +174,20 @@ def test_programs_give_gloos_results(ranks, tmp_path, program, size, hosts):
     torch.testing.assert_close(ours, theirs)
 
 
+def test_a_callback_may_wait_for_a_call_of_its_own(ranks, tmp_path):
+    def program(rank, size):
+        def summed(tensor):
+            return dist.all_reduce(tensor, async_op=True).get_future()
+
+        while rank == 1 and not (tmp_path / "chained").exists():
+            time.sleep(0.01)
+        chained = summed(torch.ones(1)).then(lambda first: summed(first.value()[0]).wait())
+        (tmp_path / "chained").touch()
+        return chained.wait()[0].item()
+
+    assert ranks.run(launched, "onemesh", tmp_path, 2, program, on=(0, 1)) == [4, 4]
+
+
 def test_ranks_that_disagree_are_named_by_their_global_rank(ranks, tmp_path):
     def program(rank, size):
         group = dist.new_group([1, 2, 3])

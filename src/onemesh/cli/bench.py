@@ -3,29 +3,21 @@
 import argparse
 import json
 import os
+import sys
 from typing import Any
 
+from onemesh.collectives.algorithms import COLLECTIVES, check_algorithm
+from onemesh.collectives.cost import bus_factor
 from onemesh.errors import InputError, WorkerError
 from onemesh.topology.units import format_size, parse_size
 
-# Bus bandwidth is algorithm bandwidth times this many (n - 1) / n; None: the two are equal.
-_BUS_PASSES = {
-    "all_reduce": 2,
-    "reduce_scatter": 1,
-    "all_gather": 1,
-    "all_to_all": 1,
-    "gather": 1,
-    "scatter": 1,
-    "broadcast": None,
-    "reduce": None,
-}
 _DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
 _MOST_WORKERS = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "collective", choices=list(_BUS_PASSES), metavar="COLLECTIVE", help=", ".join(_BUS_PASSES)
+        "collective", choices=list(COLLECTIVES), metavar="COLLECTIVE", help=", ".join(COLLECTIVES)
     )
     parser.add_argument("--workers", type=int, help="local workers to start (2); under torchrun, its ranks")
     parser.add_argument(
@@ -53,11 +45,11 @@ def run(arguments: argparse.Namespace) -> None:
     result = sweep(arguments.collective, sizes, workers, arguments.algorithm, dtype, arguments.device)
     if result is None:
         return
-    ranks, passes = len(result.hosts), _BUS_PASSES[arguments.collective]
+    ranks = len(result.hosts)
     rows: list[dict[str, Any]] = []
     for algorithm, (nbytes, seconds, wrong) in result.rows:
         algbw = nbytes / seconds / 1e9
-        busbw = algbw * (1 if passes is None else passes * (ranks - 1) / ranks)
+        busbw = algbw * bus_factor(arguments.collective, ranks)
         utilisation = result.peak and busbw * 1e9 / result.peak
         row = {"bytes": nbytes, "count": nbytes // dtype.itemsize, "algorithm": algorithm, "seconds": seconds}
         rows.append({**row, "algbw": algbw, "busbw": busbw, "wrong": wrong, "utilisation": utilisation})
@@ -76,8 +68,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _checked(arguments: argparse.Namespace) -> tuple[int, list[int]]:
-    from onemesh.collectives.choice import choose
-
     workers = 2 if arguments.workers is None else arguments.workers
     if not 1 <= workers <= _MOST_WORKERS:
         raise InputError(f"--workers is {workers}: give 1 to {_MOST_WORKERS}.")
@@ -92,7 +82,9 @@ def _checked(arguments: argparse.Namespace) -> tuple[int, list[int]]:
             f"--sizes: {format_size(max(sizes))} on {workers} workers needs more than "
             f"this host's {format_size(memory)} of memory."
         )
-    choose(arguments.collective, ["host"], 1, algorithm=arguments.algorithm)  # refuses an unknown name
+    known = COLLECTIVES[arguments.collective]
+    if arguments.algorithm is not None and check_algorithm(arguments.algorithm) not in known:
+        print(f"{arguments.collective} has no {arguments.algorithm}, so the cheapest runs.", file=sys.stderr)
     return workers, sizes
 
 

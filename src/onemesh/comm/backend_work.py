@@ -23,6 +23,8 @@ class Completer:
         self._thread: threading.Thread | None = None
 
     def add(self, job: Callable[[], None]) -> None:
+        if threading.current_thread() is self._thread:
+            return job()  # a callback, such as PowerSGD's, may go on to wait for this future
         self._queue.put(job)
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="onemesh-futures", daemon=True)

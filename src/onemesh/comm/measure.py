@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 
+from onemesh.collectives.sample import Sample
 from onemesh.comm.crew import run_on_ranks
 from onemesh.comm.endpoint import Endpoint
 from onemesh.comm.timing import Timing, peak_rate, time_collective
@@ -33,7 +33,7 @@ def sweep(
     return run_on_ranks(partial(_sweep, collective, sizes, algorithm, dtype), workers, device_type)
 
 
-def measure(workers: int, device_type: str = "cpu") -> list[Any] | None:
+def measure(workers: int, device_type: str = "cpu") -> list[Sample] | None:
     """Samples to fit the cost model to, from local workers or from the launcher's ranks (None but on 0)."""
     return run_on_ranks(_samples, workers, device_type)
 
@@ -60,9 +60,7 @@ def _sweep(
     return Sweep(planner.hosts, peak, rows)
 
 
-def _samples(endpoint: Endpoint, size: int, device: torch.device) -> list[Any]:
-    from onemesh.collectives.calibration import Sample
-
+def _samples(endpoint: Endpoint, size: int, device: torch.device) -> list[Sample]:
     comm, talk = endpoint.group(tuple(range(size)), device), endpoint.group(tuple(range(size)), tag="talk")
     talk.algorithm = None
     planner, samples = endpoint.transports()[0].planner, []
@@ -73,7 +71,9 @@ def _samples(endpoint: Endpoint, size: int, device: torch.device) -> list[Any]:
             if timing.wrong:
                 raise RuntimeError(f"{algorithm} gave {timing.wrong} wrong elements at {nbytes} bytes")
             ran = planner.schedule("all_reduce", nbytes, 0, algorithm).algorithm
-            samples.append(Sample("all_reduce", ran, planner.hosts, timing.nbytes, timing.seconds))
+            samples.append(
+                Sample("all_reduce", ran, planner.hosts, timing.nbytes, timing.seconds, planner.racks)
+            )
             if timing.seconds > _SLOW_SECONDS:
                 break
     return samples

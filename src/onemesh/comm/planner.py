@@ -17,6 +17,7 @@ class Planner:
         self.rank = rank
         self.algorithm = settings.algorithm
         self.hosts = tuple(address.host for address in addresses)
+        self.racks = tuple(address.rack for address in addresses)
         self._pair_on_one_host = len(addresses) == 2 and len({(a.host, a.machine) for a in addresses}) == 1
         racks = {address.host: address.rack for address in addresses if address.rack}
         self._topology = with_racks(settings.topology, racks) if racks else settings.topology

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from onemesh.comm.address import Address, address_towards, host_name, machine_id
 from onemesh.comm.endpoint import Endpoint
 from onemesh.comm.failure import CommError
-from onemesh.comm.settings import topology_files
 from onemesh.errors import InputError
+from onemesh.topology.readers import topology_files
 
 
 def meet(store: dist.Store, rank: int, ranks: tuple[int, ...]) -> Endpoint:

@@ -17,15 +17,11 @@ class Settings:
     algorithm: str | None = None
 
 
-def topology_files() -> list[str]:
-    return [path for path in os.environ.get("ONEMESH_TOPOLOGY", "").split(os.pathsep) if path]
-
-
 def complete(topology: Topology | None, calibration: Any) -> Settings:
     """Fill in what was not given from the environment."""
     # The readers are imported only if needed: every worker comes through here as it starts.
-    if topology is None and topology_files():
-        from onemesh.topology.readers import read_topology
+    if topology is None and os.environ.get("ONEMESH_TOPOLOGY"):
+        from onemesh.topology.readers import read_topology, topology_files
 
         topology = read_topology(topology_files())
     if calibration is None and (path := os.environ.get("ONEMESH_CALIBRATION")):

@@ -14,6 +14,7 @@ _HOMES = {
     "save": "checkpoint.saving",
     "parallel_plan": "nn.parallelize",
     "parallelize": "nn.parallelize",
+    "compile": "tensors.compile.api",
     "pipeline_step": "nn.pipeline",
     "Monitor": "domain.grid.monitor",
     "decompose": "domain.grid.meshes",

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -37,6 +38,11 @@ def catch_whole(name: str, kernel: Callable[..., Any]) -> None:
 
 def schema(op: Any) -> Any:
     return op._schema
+
+
+def is_dispatched(op: Any) -> bool:
+    """False for the overloads that only TorchScript has."""
+    return torch._C._dispatch_has_kernel(op.name())
 
 
 def is_composite(op: Any) -> bool:
@@ -242,9 +248,10 @@ def without_onednn() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(before)
 
 
-def run_kernel(op: Any, key: str) -> Callable[..., Any] | None:
-    """What calls an op's kernel for one backend, past all other dispatch; None if it has none."""
-    found = torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key)
+def python_kernel(op: Any, key: str) -> Callable[..., Any] | None:
+    """What calls an op's kernel for one backend, past all other dispatch, if Python registered that kernel."""
+    table = torch._C._dispatch_dump_table(op.name()).splitlines()
+    found = any(line.startswith(f"{key}:") and not re.search(r"\.(cpp|cc|cu|h):\d", line) for line in table)
     return functools.partial(op._op_dk, torch._C._dispatch_key_parse(key)) if found else None
 
 
@@ -424,3 +431,31 @@ def with_lazy_bits(tensor: torch.Tensor, bits: int) -> torch.Tensor:
 def tracing() -> bool:
     """Whether torch.compile is looking at tensors, for their metadata alone."""
     return torch._guards.TracingContext.try_get() is not None
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def trace_instead(wrapper: Callable[..., Any], function: Callable[..., Any]) -> None:
+    """Where Dynamo meets a call of `wrapper`, it traces `function`."""
+    wrapper._torchdynamo_inline = function  # type: ignore[attr-defined]
+
+
+OVERRIDABLE_MODULE_METHODS = (
+    "train",
+    "to",
+    "_apply",
+    "state_dict",
+    "load_state_dict",
+    "_load_from_state_dict",
+)
+
+
+def unwrapped(function: Any) -> Any:
+    """An op without its Python wrapper; any other function as it is."""
+    return function._op if isinstance(function, OpOverload) else function

@@ -3,15 +3,27 @@
 import contextlib
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 from onemesh.controller.launcher import Arrival
 from onemesh.protocol.commands import Goodbye, Hello, LastWords, Lost, Pace, Printed, Reply, Start
+from onemesh.protocol.graphs import Notice
 
 # Importing torch from a cold network disk can take minutes.
 _START_SECONDS = 300.0
+
+_told: dict[str, Notice] = {}
+
+
+def _warn_once(notice: Notice) -> None:
+    if _told.setdefault(notice.topic, notice) is notice:
+        try:
+            warnings.warn(notice.text, RuntimeWarning, stacklevel=1)
+        except RuntimeWarning:  # Warnings are errors, but this thread has nobody to raise one to.
+            print(notice.text, file=sys.stderr)
 
 
 class Link:
@@ -62,6 +74,8 @@ class Link:
                 elif isinstance(message, Printed):
                     with contextlib.suppress(OSError, ValueError):
                         print(message.text, end="", file=getattr(sys, message.stream), flush=True)
+                elif isinstance(message, Notice):
+                    _warn_once(message)
                 elif isinstance(message, Hello):
                     with contextlib.suppress(InvalidStateError):
                         self.hello.set_result(message)

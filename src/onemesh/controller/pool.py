@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import InvalidStateError
@@ -39,6 +40,7 @@ class Pool:
         self.handles = itertools.count()
         # Plans, by key. They name handles on these workers, so they end with the pool.
         self.plans: dict[Any, Any] = {}
+        self.programs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by handle
         self._timeout = timeout
         self._channels: dict[int, Channel] = {}
         self.stream = Stream(self._channels)
@@ -171,6 +173,11 @@ class Pool:
         if not workers:
             self._requests.pop(request).complete()
         return answers.future
+
+    def withdraw(self, request: int | None) -> None:
+        """Forget a request whose commands were never sent."""
+        with self._lock:
+            self._requests.pop(request, None)  # type: ignore[arg-type]
 
     def ask(self, workers: Sequence[int], question: str, *args: Any) -> Future[list[Any]]:
         return self.request(workers, lambda request: [(mask_of(workers), ASK, request, question, args)], list)

@@ -2,13 +2,16 @@
 
 import copy
 import threading
+from functools import partial
 from typing import Any
 
 from torch import nn
 
+from onemesh.layout.mesh import DeviceMesh
 from onemesh.nn import pipeline
-from onemesh.nn.inputs import split_inputs
+from onemesh.nn.inputs import split_input, split_inputs
 from onemesh.nn.plan import Plan
+from onemesh.nn.traced import Arrival, Enter, Leave
 from onemesh.nn.unset import require_set
 from onemesh.tensors import loans
 from onemesh.tensors.calls import mapped
@@ -27,11 +30,11 @@ class Hooks:
     def __init__(self, plan: Plan, orders: list[loans.Order], unset: list[str]) -> None:
         self.plan, self.orders = plan, orders
         self.handles: list[Any] = []
-        self._unset = unset
-        self._pass = _Pass()
+        self.unset = unset
+        self.current = _Pass()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Hooks":
-        twin = memo[id(self)] = Hooks(self.plan, copy.deepcopy(self.orders, memo), self._unset[:])
+        twin = memo[id(self)] = Hooks(self.plan, copy.deepcopy(self.orders, memo), self.unset[:])
         twin.handles = copy.deepcopy(self.handles, memo)
         return twin
 
@@ -40,61 +43,61 @@ class Hooks:
 
     def guard(self, module: nn.Module) -> None:
         """For the model, and for those of its modules that users call by themselves, such as an encoder."""
-        self.handles.append(module.register_forward_pre_hook(self._enter, with_kwargs=True))
-        self.handles.append(module.register_forward_hook(self._leave, always_call=True))
+        enter = Enter(self, partial(split_input, self.plan.stages[0]))
+        self.handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
+        self.handles.append(module.register_forward_hook(Leave(self), always_call=True))
 
     def pin(self, module: nn.Module, stage: int) -> None:
-        self.handles.append(module.register_forward_pre_hook(_Arrival(self, stage), with_kwargs=True))
+        arrival = Arrival(self, stage, partial(_on_stage, self.plan.stages[stage]))
+        self.handles.append(module.register_forward_pre_hook(arrival, with_kwargs=True))
 
     def remove(self) -> None:
         for handle in self.handles:
             handle.remove()
 
-    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        self._pass.depth += 1
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self.current.depth += 1
         loans.forward.depth += 1
-        if self._pass.depth > 1:
+        if self.current.depth > 1:
             return None
-        if self._unset and getattr(module, "_onemesh", None) is self:
-            require_set(module, self._unset)
-            self._unset = []
+        if self.unset and getattr(module, "_onemesh", None) is self:
+            require_set(module, self.unset)
+            self.unset = []
         for order in self.orders:
             order.start()
         return split_inputs((args, kwargs), self.plan.stages[0])
 
-    def _leave(self, module: nn.Module, args: Any, result: Any) -> None:
-        if self._pass.depth:
-            self._pass.depth -= 1
+    def leave(self) -> None:
+        if self.current.depth:
+            self.current.depth -= 1
             loans.forward.depth -= 1
-        if not self._pass.depth:
-            self._pass.crossed.clear()
+        if not self.current.depth:
+            self.current.crossed.clear()
             for order in self.orders:
                 order.rest()
+
+    def arrive(self, stage: int, arguments: Any) -> Any:
+        arguments = mapped(arguments, lambda leaf: self.crossed(leaf, stage))
+        pipeline.arrive(stage)
+        return arguments
 
     def crossed(self, leaf: Any, stage: int) -> Any:
         mesh = self.plan.stages[stage]
         if not isinstance(leaf, Tensor) or (layout := layout_of(leaf)).mesh is mesh:
             return leaf
         key = (id(leaf), stage, 0 if leaf.is_inference() else version(leaf))
-        if key in self._pass.crossed:
-            return self._pass.crossed[key][1]
+        if key in self.current.crossed:
+            return self.current.crossed[key][1]
         moved = relaid(leaf, layout.on(mesh))
         if moved.grad_fn is not None and layout.mesh in self.plan.stages:
             back = self.plan.stages.index(layout.mesh)
             moved.grad_fn.register_hook(lambda *_: pipeline.arrive(back))
         # A copy with a gradient is not shared: a layer that is run again must build the same graph.
-        if self._pass.depth and not moved.requires_grad:
-            self._pass.crossed[key] = leaf, moved
+        if self.current.depth and not moved.requires_grad:
+            self.current.crossed[key] = leaf, moved
         return moved
 
 
-class _Arrival:
-    """Brings a layer's arguments to its stage."""
-
-    def __init__(self, hooks: Hooks, stage: int) -> None:
-        self._hooks, self._stage = hooks, stage
-
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        arguments = mapped((args, kwargs), lambda leaf: self._hooks.crossed(leaf, self._stage))
-        pipeline.arrive(self._stage)
-        return arguments
+def _on_stage(mesh: DeviceMesh, tensor: Any, shapes: Any) -> Any:
+    here = not isinstance(tensor, Tensor) or layout_of(tensor).mesh is mesh
+    return tensor if here else relaid(tensor, layout_of(tensor).on(mesh))

@@ -1,5 +1,6 @@
 """Splits what a model is called with: the batch over `dp` and `fsdp`, and the sequence over `cp`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,16 +15,19 @@ from onemesh.tensors.tensor import Tensor, layout_of, relaid
 
 def split_inputs(arguments: Any, mesh: DeviceMesh) -> Any:
     """The batch is the first dimension of the first tensor. Tensors that do not share it stay as they are."""
-    tensors = [leaf for leaf in leaves(arguments) if _is_dense(leaf)]
-    if not tensors:
-        return arguments
-    batch = len(max(tensors[:1] if tensors[0].ndim > 1 else tensors, key=torch.Tensor.dim))
-    placed = {
-        id(tensor): _placed(tensor, mesh)
-        for tensor in {id(t): t for t in tensors}.values()
-        if len(tensor) == batch
-    }
+    tensors = {id(leaf): leaf for leaf in leaves(arguments) if _is_dense(leaf)}
+    shapes = [tensor.shape for tensor in tensors.values()]
+    placed = {key: split_input(mesh, tensor, shapes) for key, tensor in tensors.items()}
     return mapped(arguments, lambda leaf: placed.get(id(leaf), leaf))
+
+
+def split_input(mesh: DeviceMesh, tensor: torch.Tensor, shapes: Sequence[Sequence[int]]) -> torch.Tensor:
+    """One of the inputs, given the shapes of them all."""
+    if not _is_dense(tensor):
+        return tensor
+    shapes = [shape for shape in shapes if shape]
+    batch = max(shapes[:1] if len(shapes[0]) > 1 else shapes, key=len)[0]
+    return _placed(tensor, mesh) if len(tensor) == batch else tensor
 
 
 def _is_dense(leaf: Any) -> bool:

@@ -15,7 +15,12 @@ import torch
 from onemesh import torch_private
 from onemesh.tensors.calls import leaves, mapped
 
-_running = threading.local()
+
+class _Running(threading.local):
+    batch: Any = None  # the micro-batch that this thread runs
+
+
+running = _Running()
 
 
 class _Abandoned(BaseException):
@@ -35,7 +40,7 @@ class _MicroBatch:
         self._thread.start()
 
     def _run(self, job: Callable[[], torch.Tensor]) -> None:
-        _running.batch = self
+        running.batch = self
         try:
             self._wait()
             self.loss = job()
@@ -72,7 +77,7 @@ class _MicroBatch:
 
 def arrive(stage: int) -> None:
     """The commands that follow are for this stage."""
-    if (batch := getattr(_running, "batch", None)) is not None:
+    if (batch := running.batch) is not None:
         batch.pause(stage, batch.backward or torch_private.backward_id() >= 0)
 
 
@@ -106,7 +111,7 @@ def pipeline_step(
             own = mapped((args, kwargs), lambda x: x[part] if isinstance(x, torch.Tensor) and x.ndim else x)
             with torch.autocast("cpu", **autocast):  # type: ignore[arg-type]
                 loss = loss_fn(*own[0], **own[1]) * (sum(shares[part]) / sum(shares))
-            _running.batch.pause(_running.batch.stage, True)
+            running.batch.pause(running.batch.stage, True)
             loss.backward()
             return loss.detach()
 

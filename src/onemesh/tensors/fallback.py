@@ -1,15 +1,24 @@
 """Tells the user when an op runs on gathered inputs."""
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Iterator
 
 from onemesh.controller import profiling
 from onemesh.controller.sites import user_site
 from onemesh.errors import FallbackError, FallbackWarning
+from onemesh.protocol.commands import Site
 
 _strict = False
 _warned: set[str] = set()
+
+
+class _Recorded(threading.local):
+    reports: list[tuple[str, int]] | None = None  # while `compile` records: it makes them at each run instead
+
+
+recorded = _Recorded()
 
 
 @contextlib.contextmanager
@@ -23,9 +32,12 @@ def strict(enabled: bool = True) -> Iterator[None]:
         _strict = before
 
 
-def report(name: str, gathered_bytes: int) -> None:
+def report(name: str, gathered_bytes: int, site: Site | None = None) -> None:
+    if recorded.reports is not None:
+        recorded.reports.append((name, gathered_bytes))
+        return
     if _strict or name not in _warned:
-        file, line = user_site()
+        file, line = site or user_site()
         message = (
             f"{name} at {file}:{line} has no rule for this layout, so it gathers {gathered_bytes:,} bytes"
         )

@@ -10,6 +10,7 @@ import torch
 from onemesh.controller.pool import Pool
 from onemesh.layout.layout import Layout
 from onemesh.protocol.commands import DEFINE, FORGET, FREE, Piece, Route, Step, mask_of
+from onemesh.protocol.graphs import Graph
 from onemesh.protocol.pieces import dense_strides
 
 # Past this many plans, as when every step has new shapes, the older half is dropped.
@@ -91,11 +92,11 @@ class Value(Handle):
 class Program(Handle):
     """Each worker's part of a plan, sent once."""
 
-    __slots__ = ("parts",)
+    __slots__ = ("__weakref__", "parts")
 
-    def __init__(self, pool: Pool, parts: Mapping[int, Step | Route]) -> None:
+    def __init__(self, pool: Pool, parts: Mapping[int, Step | Route | Graph]) -> None:
         super().__init__(pool, mask_of(list(parts)))
-        self.parts = parts
+        self.parts, pool.programs[self.handle] = parts, self
         pool.stream.extend([(1 << worker, DEFINE, self.handle, part) for worker, part in parts.items()])
 
     def __del__(self) -> None:

@@ -1,5 +1,6 @@
 """The loop that runs the controller's commands, in order."""
 
+import gc
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -22,6 +23,8 @@ from onemesh.worker.steps import Runner
 from onemesh.worker.values import Values, allocate
 
 _IDLE_SECONDS = 1.0
+# A batch is thousands of tuples, none in a cycle: by default each would set off several collections.
+_YOUNG_OBJECTS = 20_000
 
 
 class Worker:
@@ -54,6 +57,7 @@ class Worker:
     def serve(self) -> None:
         """Run until the controller's end of the channel closes, which raises ConnectionError."""
         handlers, recorder = self.handlers, self.recorder
+        gc.set_threshold(_YOUNG_OBJECTS)
         while True:
             start = time.time()
             if not self.channel.ready(_IDLE_SECONDS):

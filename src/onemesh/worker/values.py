@@ -83,6 +83,13 @@ class Values(dict[int, Any]):
             self.free(handle)
             self.failed[handle] = failure
 
+    def taint(self, source: int, target: int) -> None:
+        """`target` shares memory with `source`, so it fails if that has."""
+        try:
+            self[source]
+        except Poisoned as poisoned:
+            self.fail([target], poisoned.failure)
+
     def failure(self, error: BaseException, name: str, site: Site) -> Failure:
         if isinstance(error, Poisoned):
             return error.failure

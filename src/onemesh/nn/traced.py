@@ -1,0 +1,48 @@
+"""The hooks that `parallelize` registers. Under `compile` Dynamo traces them, and they only place tensors.
+
+The rest of their work is about loans, which a compiled graph sees to itself. A call of a `Hooks` method ends the
+graph, and the hook then runs as it does uncompiled.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from onemesh.nn import pipeline
+from onemesh.tensors.compile.inlined import Placer
+
+
+class Enter:
+    def __init__(self, hooks: Any, place: Callable[..., Any]) -> None:
+        self._hooks, self._placer = hooks, Placer(place)
+
+    def __call__(self, module: Any, args: Any, kwargs: Any) -> Any:
+        hooks = self._hooks
+        if not is_dynamo_compiling() or hooks.unset:
+            return hooks.enter(module, args, kwargs)
+        hooks.current.depth += 1
+        return self._placer((args, kwargs)) if hooks.current.depth == 1 else None
+
+
+class Leave:
+    def __init__(self, hooks: Any) -> None:
+        self._hooks = hooks
+
+    def __call__(self, module: Any, args: Any, result: Any) -> None:
+        if is_dynamo_compiling():
+            self._hooks.current.depth -= 1
+        else:
+            self._hooks.leave()
+
+
+class Arrival:
+    """Brings a layer's arguments to its stage. Micro-batches take turns there, so their graphs end there too."""
+
+    def __init__(self, hooks: Any, stage: int, place: Callable[..., Any]) -> None:
+        self._hooks, self._stage, self._placer = hooks, stage, Placer(place)
+
+    def __call__(self, module: Any, args: Any, kwargs: Any) -> Any:
+        if not is_dynamo_compiling() or pipeline.running.batch is not None:
+            return self._hooks.arrive(self._stage, (args, kwargs))
+        return self._placer((args, kwargs))

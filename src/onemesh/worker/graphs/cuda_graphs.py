@@ -1,0 +1,95 @@
+"""Launches a compiled stretch as one CUDA graph, where launches cost more than the copies that this needs.
+
+A graph reads and writes fixed addresses. Inputs that stay put, as parameters do, are read where they are; the
+others are copied in. Results are copied out, because the controller may keep them past the next run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from onemesh import torch_private
+
+Tensors = Sequence[torch.Tensor]
+Kernel = Callable[..., Tensors]
+
+# A launch takes about 5 µs, in which a GPU copies well over this much.
+_BYTES_A_LAUNCH = 1 << 20
+_WARM_RUNS = 2  # Inductor tunes its kernels in the first, and the second shows which inputs move
+_MOST_CAPTURES = 4
+
+
+def capture(kernel: Kernel, inputs: Tensors) -> tuple[Callable[[], Any], Tensors]:
+    """What replays `kernel(*inputs)`, and the tensors that a replay fills. Nothing has run yet."""
+    graph = torch.cuda.CUDAGraph()
+    # NCCL's own threads go on making CUDA calls meanwhile.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        results = kernel(*inputs)
+    return graph.replay, results
+
+
+class Replayed:
+    """Stands for `kernel`, and calls it wherever a graph is not safe or does not pay."""
+
+    def __init__(
+        self, kernel: Kernel, written: Sequence[int], launches: int, capture: Callable[..., Any] = capture
+    ) -> None:
+        self._kernel, self._written, self._capture = kernel, set(written), capture
+        self._budget = launches * _BYTES_A_LAUNCH
+        self._addresses: list[int] = []
+        self._moving: dict[int, Any] = {}  # by the input's place, the buffer that the graph reads instead
+        self._replay: Callable[[], Any] | None = None
+        self._results: Tensors = ()
+        self._result_bytes = self._runs = self._captures = 0
+
+    def __call__(self, *tensors: torch.Tensor) -> Tensors:
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        for place, (now, before) in enumerate(zip(addresses, self._addresses)):
+            if now != before and place not in self._moving:
+                self._moving[place], self._replay, self._results = None, None, ()
+        self._addresses = addresses
+        self._runs += 1
+        if self._replay is None and self._runs > _WARM_RUNS and self._captures < _MOST_CAPTURES:
+            self._record(tensors)
+        if self._replay is None:
+            results = self._kernel(*tensors)
+            self._result_bytes = sum(result.nbytes for result in results)
+            return results
+        torch_private.copy_all(list(self._moving.values()), [tensors[place] for place in self._moving])
+        self._replay()
+        results = [_like(result) for result in self._results]
+        torch_private.copy_all(results, self._results)
+        return results
+
+    def _record(self, tensors: Tensors) -> None:
+        moving = [tensors[place] for place in self._moving]
+        copied = self._result_bytes + sum(tensor.nbytes for tensor in moving)
+        self._captures += 1
+        if (
+            copied <= self._budget
+            and self._written.isdisjoint(self._moving)
+            and not any(map(_overlaps, moving))
+        ):
+            try:
+                self._moving = {place: _like(tensors[place]) for place in self._moving}
+                inputs = [self._moving.get(place, tensor) for place, tensor in enumerate(tensors)]
+                self._replay, self._results = self._capture(self._kernel, inputs)
+                return
+            except Exception:  # An op that waits for the device, or too little memory.
+                self._moving = dict.fromkeys(self._moving)
+        self._captures = _MOST_CAPTURES
+
+
+def _like(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def _overlaps(tensor: torch.Tensor) -> bool:
+    """Whether elements may share memory, as in an expanded tensor, which cannot be copied into."""
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False

@@ -2,11 +2,10 @@
 
 import os
 import site
-import sys
 import sysconfig
 from importlib.util import find_spec
-from types import FrameType
 
+from onemesh.native._lib import innermost_line
 from onemesh.protocol.commands import Site
 
 
@@ -25,20 +24,10 @@ LIBRARIES = (
     "<frozen",
 )
 _is_library: dict[str, bool] = {}
+_is_runtime: dict[str, bool] = {}
 
 
 def user_site() -> Site:
     """The innermost line outside installed libraries; failing that, outside torch and onemesh."""
-    first = sys._getframe(1)
-    frame: FrameType | None = first
-    while frame is not None:
-        name = frame.f_code.co_filename
-        library = _is_library.get(name)
-        if library is None:
-            library = _is_library[name] = name.startswith(LIBRARIES)
-        if not library:
-            return name, frame.f_lineno
-        frame = frame.f_back
-    while first.f_back is not None and first.f_code.co_filename.startswith(_RUNTIME):
-        first = first.f_back
-    return first.f_code.co_filename, first.f_lineno
+    line = innermost_line(LIBRARIES, _is_library) or innermost_line(_RUNTIME, _is_runtime)
+    return line or ("<unknown>", 0)

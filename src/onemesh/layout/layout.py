@@ -179,7 +179,11 @@ class Layout:
         return layout
 
     def reduced(self) -> "Layout":
-        return Layout(self.mesh, self.splits) if self.partial else self
+        return self._reduced if self.partial else self
+
+    @cached_property
+    def _reduced(self) -> "Layout":
+        return Layout(self.mesh, self.splits)
 
     def ordered(self) -> "Layout":
         """The nearest layout in which each worker holds one range of each dimension, in rank order."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from onemesh.layout import spans
 from onemesh.layout.layout import Layout, Region
@@ -114,6 +115,7 @@ def plan_move(source: Layout, target: Layout | Region) -> dict[int, list[Stage]]
     return stages
 
 
+@lru_cache(maxsize=1024)
 def scattered(source: Layout, target: Layout | Region, axes: tuple[int, ...]) -> Layout:
     """`source` reduced along `axes`, and split along those of them where that leads to `target`."""
     mesh, splits = source.mesh, list(source.splits)

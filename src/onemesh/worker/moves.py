@@ -54,6 +54,8 @@ def _consecutive(shape: Sequence[int], boxes: Sequence[Box]) -> bool:
 def all_reduce(comm: Communicator, stages: Sequence[AllReduce], pieces: Tensors, mine: bool) -> Started:
     if mine and len(pieces) == 1:
         return comm.all_reduce(pieces[0], stages[0].op, async_op=True), lambda: pieces
+    if len(pieces) == 1:
+        return all_reduce(comm, stages, [pieces[0].clone(memory_format=torch.contiguous_format)], True)
     buffer, shapes = _flat(pieces), [piece.shape for piece in pieces]
     return comm.all_reduce(buffer, stages[0].op, async_op=True), lambda: _own(buffer, shapes)
 

@@ -9,6 +9,7 @@ import torch
 
 from onemesh.protocol.commands import Device, Input, Scalar, Step
 from onemesh.protocol.pieces import dense_strides
+from onemesh.torch_private import unwrapped
 from onemesh.worker.values import Values, conformed
 
 
@@ -16,6 +17,26 @@ def resolve(function: str | bytes | Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(function, str):
         return functools.reduce(getattr, function.split("."), torch.ops)  # type: ignore[return-value]
     return pickle.loads(function) if isinstance(function, bytes) else function
+
+
+# Common ops whose Python bindings take the schema's arguments, and parse them in a third of the time.
+_BINDINGS = {
+    **{f"aten.{name}.Tensor": getattr(torch, name) for name in ("add", "sub", "mul", "div")},
+    **{
+        f"aten.{name}.default": getattr(torch, name)
+        for name in ("neg", "rsqrt", "t", "mm", "addmm", "unsqueeze")
+    },
+    "aten.add_.Tensor": torch.Tensor.add_,
+    "aten.mul_.Tensor": torch.Tensor.mul_,
+    "aten.cat.default": torch.cat,
+    "aten.linear.default": torch.nn.functional.linear,
+    "aten.transpose.int": torch.transpose,
+}
+
+
+def _quickest(step: Step) -> Callable[..., Any]:
+    regular = isinstance(step.function, str) and step.args and not isinstance(step.args[0], Scalar)
+    return (regular and _BINDINGS.get(step.function)) or unwrapped(resolve(step.function))  # type: ignore[arg-type]
 
 
 def flattened(result: Any) -> Iterator[Any]:
@@ -36,7 +57,7 @@ def leaves(*arguments: Any) -> Iterator[Any]:
 
 def caller(step: Step, device: torch.device) -> Callable[[Any, Sequence[int], Sequence[Any]], Any]:
     """`lambda values, handles, scalars: function(...)`, generated, so that no run walks the arguments."""
-    names: dict[str, Any] = {"function": resolve(step.function)}
+    names: dict[str, Any] = {"function": _quickest(step)}
 
     def source(argument: Any) -> str:
         if isinstance(argument, Input):

@@ -96,3 +96,15 @@ def test_optimizers(optimizer, options, mesh):
                 torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=options.get("foreach"))
                 steps.step()
     assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": r(4, 1, 5)}])
+def test_grouped_heads_stay_with_their_keys(options, make_mesh):
+    def attend(*inputs):
+        return F.scaled_dot_product_attention(*inputs, **options, enable_gqa=True)
+
+    inputs, placements = [r(2, 4, 5, 8), r(2, 2, 5, 8), r(2, 2, 5, 3)], [om.Shard(2), om.Shard(1)]
+    check(attend, inputs, make_mesh((2, 2)), [placements] * 3)
+    with om.profile() as profile:
+        attend(*(om.distribute_tensor(x, make_mesh((2,)), [om.Shard(1)]) for x in inputs))
+    assert profile.bytes_moved == 0

@@ -4,12 +4,16 @@ Batches, heads and queries may be split. Each worker needs all keys and values o
 """
 
 import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from onemesh import torch_private
-from onemesh.tensors.calls import Call, Kernel, Operand
+from onemesh.layout.layout import Layout, Split
+from onemesh.tensors.calls import Call, Kernel, Local, Operand
 from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors, Place, aligned
 from onemesh.tensors.tensor import Tensor, layout_of
@@ -18,7 +22,9 @@ from onemesh.worker.kernels import attention
 
 def _factors(
     call: Call, q: Operand, k: Operand, v: Operand, mask: Any, causal: bool, scale: Any, *gradient: Operand
-) -> Factors:
+) -> Factors | Local:
+    if k.shape[:-2] != q.shape[:-2] and (heads := _key_heads(q.layout, k.shape[-3])):
+        return _by_groups(call, heads, q, k, v, mask, causal, scale, *gradient)
     batch: list[Any] = list(range(q.ndim - 2))
     if k.shape[:-2] != q.shape[:-2]:
         batch[-1] = None  # grouped heads
@@ -32,6 +38,39 @@ def _factors(
         return Kernel(call.op.function, q, k, v, mask, causal and rows, scale, *gradient)
 
     return Factors(inputs, [queries, keys, keys] if gradient else [queries], kernel=kernel)
+
+
+@lru_cache(maxsize=256)
+def _key_heads(queries: Layout, count: int) -> Split | None:
+    """The split of `count` grouped heads that goes with the queries', if every worker has whole groups."""
+    heads, size = queries.splits[-3], queries.shape[-3] // count
+    edges = (edge for part in heads.parts for pair in part for edge in pair)
+    if not heads.axes or any(edge % size for edge in edges) or any(0 in s for s in queries.local_shapes):
+        return None
+    return Split(heads.axes, tuple(tuple((a // size, b // size) for a, b in part) for part in heads.parts))
+
+
+def _by_groups(
+    call: Call, heads: Split, q: Operand, k: Operand, v: Operand, mask: Any, causal: bool, *rest: Any
+) -> Local:
+    splits = q.layout.splits
+
+    def like_queries(shape: Sequence[int]) -> Layout:
+        pairs = zip(splits[q.ndim - len(shape) : -1], shape)
+        return Layout(
+            call.mesh, (*(s if s.size == n else Split.whole(n) for s, n in pairs), Split.whole(shape[-1]))
+        )
+
+    keys = {x: Layout(call.mesh, (*splits[:-3], heads, *map(Split.whole, x.shape[-2:]))) for x in (k, v)}
+    inputs = [keys.get(x) or like_queries(x.shape) for x in call.operands]
+    outputs = [like_queries(call.outputs[0].shape)]
+    if len(call.outputs) > 1:
+        outputs += [replace(layout, partial=splits[-2].axes) for layout in keys.values()]
+    return Local(
+        inputs,
+        outputs,
+        lambda rank: Kernel(call.op.function, q, k, v, mask, causal and q.layout.box(rank)[-2], *rest),
+    )
 
 
 def _result(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -98,9 +137,7 @@ def _caught(
         learned_mask = mask is not None and mask.requires_grad and torch.is_grad_enabled()
         if dropout or learned_mask or torch_private.forward_ad_active():
             return _in_steps(q, k, v, mask, dropout, causal, scale)
-        if k.shape[:-2] != q.shape[:-2] and any(
-            isinstance(x, Tensor) and layout_of(x).splits[-3].axes for x in (q, k, v)
-        ):
+        if q.ndim > 2 and k.shape[-3] != q.shape[-3] and _cuts_groups(q, k, v):
             k, v = (
                 x.unsqueeze(-3).expand(*x.shape[:-2], q.shape[-3] // x.shape[-3], -1, -1).flatten(-4, -3)
                 for x in (k, v)
@@ -108,6 +145,13 @@ def _caught(
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             return _Attention.apply(q, k, v, mask, causal, scale)
         return attend(q, k, v, mask, causal, scale)
+
+
+def _cuts_groups(q: Any, k: Any, v: Any) -> bool:
+    """Whether heads are split in a way that needs a copy of the keys for each query head."""
+    if isinstance(q, Tensor) and _key_heads(layout_of(q), k.shape[-3]):
+        return False
+    return any(isinstance(x, Tensor) and layout_of(x).splits[-3].axes for x in (q, k, v))
 
 
 def _fits(q: Any, k: Any, v: Any, mask: Any, causal: bool, grouped: bool) -> bool:

@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import io
+import tarfile
 
 import meshio
 import numpy as np
@@ -33,6 +34,34 @@ $Elements
 4 3 2 0 1 2 5 6 3
 $EndElements
 """
+# One surface has a physical group, and the other has none.
+GMSH_41 = """$MeshFormat
+4.1 0 8
+$EndMeshFormat
+$Entities
+0 0 2 0
+1 0 0 0 1 1 0 1 7 0
+2 1 0 0 2 1 0 0 0
+$EndEntities
+$Nodes
+1 6 1 6
+2 1 0 6
+1\n2\n3\n4\n5\n6
+0 0 0\n1 0 0\n1 1 0\n0 1 0\n2 0 0\n2 1 0
+$EndNodes
+$Elements
+2 3 1 3
+2 1 2 2
+1 1 2 3
+2 1 3 4
+2 2 3 1
+3 2 5 6 3
+$EndElements
+"""
+GMSH_40 = (
+    GMSH[: GMSH.index("$Elements")].replace("2.2", "4").replace("\n6\n", "\n1 6\n1 2 0 6\n")
+    + "$Elements\n2 3\n1 2 2 2\n1 1 2 3\n2 1 3 4\n2 2 3 1\n3 2 5 6 3\n$EndElements\n"
+)
 VTK = """# vtk DataFile Version 3.0
 
 ASCII
@@ -88,6 +117,14 @@ def test_matrices_are_read_as_scipy_writes_them(saved, field, symmetry, dense):
         assert np.array_equal(read_matrix(saved("a.mtx", content)).toarray(), a)
 
 
+def test_an_archive_of_the_suitesparse_collection(saved, tmp_path):
+    with tarfile.open(tmp_path / "a.tar.gz", "w:gz") as archive:
+        archive.add(saved("b", BANNER + "1 1 0\n"), "a/a_b.mtx")
+        archive.add(saved("a", BANNER + "2 2 1\n1 2 5\n"), "a/a.mtx")
+    assert read_matrix(tmp_path / "a.tar.gz").toarray().tolist() == [[0, 5], [0, 0]]
+    assert read_graph(tmp_path / "a.tar.gz").size == 2
+
+
 def test_upper_triangles_repeats_and_fortran_exponents(saved):
     matrix = read_matrix(saved("a", SYMMETRIC + "2 2 3\n1 2 1.5D+1\n2 2 1\n2 2 +2"))
     assert matrix.toarray().tolist() == [[0, 15], [15, 3]]
@@ -112,8 +149,13 @@ def test_every_metis_format(saved, form):
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.msh", GMSH), ("a", untidy(GMSH, "#")), ("a.vtk.gz", gzip.compress(untidy(VTK, "#").encode()))],
-    ids=["gmsh", "untidy gmsh", "untidy vtk"],
+    [
+        ("a.msh", GMSH_41),
+        ("a.msh", GMSH_40),
+        ("a", untidy(GMSH, "#")),
+        ("a.vtk.gz", gzip.compress(untidy(VTK, "#").encode())),
+    ],
+    ids=["gmsh 4.1", "gmsh 4.0", "untidy gmsh", "untidy vtk"],
 )
 def test_cells_of_the_top_dimension_are_joined_by_faces(saved, name, content):
     graph = read_graph(saved(name, content))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import operator
 import os
 import sys
 from collections.abc import Iterator
@@ -31,7 +32,7 @@ def graph(graph: Any, parts: int, weights: Any = None, *, edge_weights: bool = F
     """
     if isinstance(graph, str | os.PathLike):
         source = read_graph(graph, edge_weights)
-        if not 1 <= parts <= source.size:
+        if not 1 <= operator.index(parts) <= source.size:
             raise InputError(f"{os.fspath(graph)}: cannot split {source.size} vertices into {parts} parts.")
     else:
         source = graph if isinstance(graph, Graph) else of_matrix(graph, edge_weights)

@@ -19,7 +19,8 @@ from onemesh.errors import InputError, require
 
 _CORNERS = {"line": 2, "triangle": 3, "quad": 4, "tetra": 4, "pyramid": 5, "wedge": 6, "hexahedron": 8}
 _CORNERS |= {"curve": 2, "quadrilateral": 4, "tetrahedron": 4}  # as in VTK_LAGRANGE_CURVE
-_GMSH_SECTIONS = b"MeshFormat PhysicalNames Entities Nodes Elements Periodic Comments NodeData ElementData"
+_GMSH_SECTIONS = b"MeshFormat Nodes Elements Comments"
+_GMSH_EXTRAS = b"PhysicalNames|Entities|PartitionedEntities|Periodic|NodeData|ElementData"
 
 
 def is_mesh_name(name: str) -> bool:
@@ -79,7 +80,8 @@ def _load(path: Path, name: str) -> dict[str, np.ndarray]:
             loader.stderr.decode(errors="replace").strip().rpartition("\n")[2].replace(str(copy), path.name)
         )
         cause = "the reader never reached its end" if loader.returncode == -signal.SIGXCPU else cause
-        raise InputError(f"{path}: the mesh is cut off or malformed: {cause[:200] or 'no reason was given'}.")
+        cause = cause[:200].rstrip(".") or "no reason was given"
+        raise InputError(f"{path}: the mesh is cut off, malformed or of a kind that meshio lacks: {cause}.")
     return dict(np.load(io.BytesIO(loader.stdout)))
 
 
@@ -89,6 +91,8 @@ def _tidied(path: Path, content: bytes) -> bytes:
     gmsh = content.startswith(b"$")
     if gmsh and not re.search(rb"(?i)\$EndElements", content):
         raise InputError(f"{path}: the file is cut off: it ends before $EndElements.")
+    if gmsh:  # meshio trips over entities that have no physical group or are partitioned, and none is needed.
+        content = re.sub(rb"(?ims)^[ \t]*\$(%s)\s.*?\$End\1[ \t\r]*\n?" % _GMSH_EXTRAS, b"", content)
     if re.search(rb"(?im)^\$MeshFormat\s+\S+\s+1\b|^BINARY\s*$", content[:4096]) or b"\0" in content:
         return content
     lines = [line.strip() for line in content.splitlines()]
@@ -98,6 +102,10 @@ def _tidied(path: Path, content: bytes) -> bytes:
         lines = [spelling.get(x.lower(), x) for x in lines if x and not x.startswith((b"#", b"//", b"%"))]
         cause = None
         with contextlib.suppress(LookupError, ValueError):  # meshio objects to what is that far off
+            # Gmsh calls version 4.0 "4", which meshio takes for 4.1. They differ in the nodes' first line.
+            form = lines.index(b"$MeshFormat") + 1
+            if lines[form].split()[0] == b"4" and len(lines[lines.index(b"$Nodes") + 1].split()) == 2:
+                lines[form] = b"4.0" + lines[form][1:]
             cause = _element_fault(lines)
         if cause:
             raise InputError(f"{path}: {cause}.")

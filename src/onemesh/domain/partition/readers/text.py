@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import io
 import lzma
+import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,9 +31,25 @@ def opened_bytes(path: Path) -> Iterator[IO[bytes]]:
             return
         try:
             with opener(raw) as unpacked:
-                yield unpacked
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+                is_archive = unpacked.read(262)[257:] == b"ustar"
+                unpacked.seek(0)
+                yield _matrix_in(path, unpacked) if is_archive else unpacked
+        except (EOFError, OSError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
             raise InputError(f"{path}: the compressed file is cut off or damaged ({error}).") from None
+
+
+def _matrix_in(path: Path, unpacked: IO[bytes]) -> IO[bytes]:
+    """The SuiteSparse collection's archives hold `name/name.mtx`, with right-hand sides and the like."""
+    archive = tarfile.TarFile(fileobj=unpacked)
+    for member in archive:
+        name = Path(member.name)
+        if (
+            member.isfile()
+            and name.name == f"{name.parent.name}.mtx"
+            and (file := archive.extractfile(member))
+        ):
+            return file
+    raise InputError(f"{path}: this is an archive, and holds no NAME/NAME.mtx: unpack it, and name one file.")
 
 
 @contextlib.contextmanager

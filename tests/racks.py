@@ -8,6 +8,7 @@ dealt to racks in turn, so name order is the worst order for a ring. "spine" is 
 program, outside every rack. There is no route out, and nothing is added to this machine's own network.
 """
 
+import ctypes
 import os
 import shutil
 import signal
@@ -60,6 +61,15 @@ class Racks:
         user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
         enter = ["nsenter", f"--target={self._holders[host].pid}", *user, "--net", "--uts", "--mount"]
         return [*enter, "env", f"--chdir={cwd or os.getcwd()}", *map(str, arguments)]
+
+    def enter(self, host):
+        """Move this process, which must have one thread, as after a fork, onto `host` for good."""
+        folder, libc = os.getcwd(), ctypes.CDLL(None, use_errno=True)
+        for kind in ("user", "net", "uts", "mnt")[os.geteuid() == 0 :]:
+            with open(f"/proc/{self._holders[host].pid}/ns/{kind}") as namespace:
+                if libc.setns(namespace.fileno(), 0):
+                    raise OSError(ctypes.get_errno(), f"cannot enter the {kind} namespace of {host}")
+        os.chdir(folder)
 
     def popen(self, host, arguments, env=None, cwd=None, **options):
         """`env` adds to this process's environment. Whatever still runs on a host is killed at `close`."""

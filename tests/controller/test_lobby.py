@@ -228,5 +228,5 @@ def test_the_wire_shows_nothing_and_a_changed_byte_ends_the_channel():
     sealed = bytearray(raws[0].recv(1 << 16))
     sealed[-20] ^= 1
     raws[1].sendall(sealed)
-    with pytest.raises(ConnectionError, match="(?i)bad.record.mac"):
+    with pytest.raises(ConnectionError, match=r"(?i)bad.record.mac"):
         ends["worker"].receive()

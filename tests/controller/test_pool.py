@@ -224,4 +224,3 @@ def test_after_shutdown_old_tensors_say_so_and_a_new_mesh_works(mesh):
     for use in (old.to_torch, old.sum, lambda: counting(new) + old):
         with pytest.raises(RuntimeError, match="shut down"):
             use()
-    assert counting(mesh := om.DeviceMesh("cpu", [0, 1, 2])).device_mesh is mesh

@@ -12,6 +12,8 @@ import pytest
 
 from tests.processes import PATIENCE, all_end, environment, eventually
 
+# A test run that was started in the background ignores SIGINT, and its children would too.
+HEEDS_CTRL_C = ["env", "--default-signal=INT"]
 SCRIPT = """\
 import onemesh as om
 mesh = om.init_device_mesh("cpu", (4,), mesh_dim_names=["dp"])
@@ -39,7 +41,9 @@ print("child", child)
 
 def start(*arguments):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    return subprocess.Popen([sys.executable, "-u", *arguments], text=True, start_new_session=True, **pipes)
+    return subprocess.Popen(
+        [*HEEDS_CTRL_C, sys.executable, "-u", *arguments], text=True, start_new_session=True, **pipes
+    )
 
 
 def read_until(process, word, times=1):
@@ -100,7 +104,13 @@ def test_a_killed_controller_leaves_no_process_and_no_shared_memory():
 def test_in_ipython_ctrl_c_returns_to_the_prompt(tmp_path):
     arguments = ["-m", "IPython", "--simple-prompt", "--no-banner", "--colors=nocolor"]
     variables = environment(IPYTHONDIR=tmp_path)
-    with pexpect.spawn(sys.executable, arguments, env=variables, encoding="utf-8", timeout=PATIENCE) as shell:
+    with pexpect.spawn(
+        HEEDS_CTRL_C[0],
+        [*HEEDS_CTRL_C[1:], sys.executable, *arguments],
+        env=variables,
+        encoding="utf-8",
+        timeout=PATIENCE,
+    ) as shell:
 
         def enter(line):
             shell.sendline(line)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onemesh.comm.settings import complete
+from onemesh.controller import interrupts
 from onemesh.controller.launcher import Launcher
 from onemesh.controller.local import LocalLauncher
 from onemesh.controller.pool import Pool
@@ -164,3 +165,4 @@ def _disown() -> None:
 
 
 os.register_at_fork(after_in_child=_disown)
+interrupts.keep()

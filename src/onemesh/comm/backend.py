@@ -1,5 +1,8 @@
 """The torch.distributed backend "onemesh": torch's calls, in terms of a Communicator."""
 
+# Torch's overloads cannot be spelt in one Python method.
+# mypy: disable-error-code="override, assignment"
+
 import atexit
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -21,7 +24,7 @@ from onemesh.comm.watchdog import Watchdog
 from onemesh.comm.work import Work
 from onemesh.torch_private import PythonGroup
 
-_R = dist.ReduceOp
+_R: Any = dist.ReduceOp
 _OPS = {
     int(op): name
     for op, name in zip(
@@ -60,7 +63,7 @@ def _one(tensors: Any) -> Any:
 
 
 def _parts(lists: Any) -> Tensors:
-    return lists if not lists or isinstance(lists[0], Tensor) else _one(lists)  # type: ignore[no-any-return]
+    return lists if not lists or isinstance(lists[0], Tensor) else _one(lists)
 
 
 def _concatenated(parts: Tensors, like: Tensor, fill: bool) -> tuple[Tensor, list[int]]:
@@ -87,7 +90,7 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
     def __init__(
         self, store: dist.Store, rank: int, ranks: tuple[int, ...], timeout: timedelta, name: str
     ) -> None:
-        super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, len(ranks))  # type: ignore[call-arg]
         self._ranks, self._name, self._description, self._store = ranks, name, "", store
         self._endpoint = meet(store, rank, ranks)
         self.set_timeout(timeout)

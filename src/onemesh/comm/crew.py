@@ -98,7 +98,7 @@ def _run_local(job: Job[Result], size: int, device_type: str) -> Result:
         addresses = _replies(pipes)
         for pipe in pipes:
             pipe.send(addresses)
-        return _replies(pipes)[0]  # type: ignore[no-any-return]
+        return _replies(pipes)[0]
     finally:
         for process in processes:
             process.kill()

@@ -91,7 +91,7 @@ def lower(request: Request, rank: int, itemsize: int, rounds: Sequence[Sequence[
     def shifted(where: Place | None) -> Place | None:
         return Place(SCRATCH, where.offset - scratch[0]) if where and where.buffer == SCRATCH else where
 
-    lowered = [[Action(a.size, a.peer, *map(shifted, a[2:])) for a in r] for r in lowered if r]  # type: ignore[arg-type]
+    lowered = [[Action(a.size, a.peer, *map(shifted, a[2:])) for a in r] for r in lowered if r]
     return Lowered(lowered, max(0, scratch[1] - scratch[0]), _sent(a for r in lowered for a in r))
 
 

@@ -4,6 +4,7 @@ A CPU group of the same members runs beside it. Members meet there before they e
 cannot be broken off, and it carries word of failure.
 """
 
+import hashlib
 import os
 import socket
 import threading
@@ -200,7 +201,10 @@ class NcclTransport(Transport):
                 flight.keep = None
 
         gpu = self.device if self.device.type == "cuda" else None
-        return Work(event.query, wait, gpu=gpu) if async_op else wait()  # type: ignore[func-returns-value]
+        if async_op:
+            return Work(event.query, wait, gpu=gpu)
+        wait()
+        return None
 
     def _oldest(self) -> _Flight | None:
         with self._lock:
@@ -264,7 +268,9 @@ class NcclTransport(Transport):
 
 
 def _card(device: torch.device) -> list[int]:
-    return list(torch.cuda.get_device_properties(device).uuid.bytes) if device.type == "cuda" else []
+    if device.type != "cuda":
+        return []
+    return list(hashlib.sha256(str(torch.cuda.get_device_properties(device).uuid).encode()).digest()[:16])
 
 
 def connect_cuda(

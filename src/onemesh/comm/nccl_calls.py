@@ -14,7 +14,7 @@ from onemesh.torch_private import flat_collective, grouped_transfers
 _FLOATS = (torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-_COMBINE = {
+_COMBINE: dict[str, Any] = {
     "sum": torch.add,
     "mean": torch.add,
     "product": torch.mul,

@@ -75,13 +75,13 @@ def _hazards(actions: list[Action]) -> Iterator[set[tuple[int, int]]]:
     """For each action, the earlier ones that it must follow, with the distance between their starts."""
     cuts: dict[int, set[int]] = defaultdict(set)
     for action in actions:
-        for place in filter(None, (action.source, action.target, action.operand)):
-            cuts[place.buffer].update((place.offset, place.offset + action.size))
+        for buffer, offset in filter(None, (action.source, action.target, action.operand)):
+            cuts[buffer].update((offset, offset + action.size))
     cell = {(b, cut): (b << 32) + i for b, offsets in cuts.items() for i, cut in enumerate(sorted(offsets))}
     writer: dict[int, tuple[int, int]] = {}
     readers: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for index, action in enumerate(actions):
-        found = set()
+        found: set[tuple[int, int]] = set()
         for place, writes in ((action.source, False), (action.operand, False), (action.target, True)):
             if place is None:
                 continue

@@ -32,7 +32,7 @@ _DTYPE_NAMES = {_digest(d): str(d)[6:] for d in vars(torch).values() if isinstan
 class Request(NamedTuple):
     collective: str
     dtype: torch.dtype = torch.uint8  # the caller's
-    count: int = 0  # elements in the whole buffer
+    count: int = 0  # type: ignore[assignment]  # elements in the whole buffer
     op: str | None = None
     root: int | None = None
     counts: tuple[int, ...] | None = None  # elements of each rank's part

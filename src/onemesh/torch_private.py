@@ -57,8 +57,11 @@ def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def decomposition(op: Any) -> Callable[..., Any] | None:
+    """The op in terms of others: the definition that torch itself runs, or else the one for compilers."""
     from torch._decomp import decomposition_table
 
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeExplicitAutograd"):
+        return functools.partial(op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
     return decomposition_table.get(op)
 
 
@@ -459,3 +462,13 @@ OVERRIDABLE_MODULE_METHODS = (
 def unwrapped(function: Any) -> Any:
     """An op without its Python wrapper; any other function as it is."""
     return function._op if isinstance(function, OpOverload) else function
+
+
+# Native code that asks such a tensor for its memory gets an error, rather than a null pointer.
+forbid_memory_access: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether this is the wrapper that vmap, or another function transform, puts round a tensor."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor)

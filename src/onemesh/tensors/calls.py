@@ -165,6 +165,7 @@ class Local:
     outputs: Sequence[Layout | None]
     kernel: Callable[[int], Kernel] | None = None
     may_copy: bool = False  # for a view: see `View`
+    small: bool = False  # the operands are summaries, so to gather them is no fallback
 
 
 @dataclass

@@ -76,9 +76,12 @@ def register_rule(op: Any, equation: str, *, whole: str = "") -> None:
     """
     if not all(isinstance(func, torch_private.OpOverload) for func in overloads(op)):
         raise TypeError(f"register_rule takes an op from torch.ops or torch.library.custom_op, not {op!r}.")
+    for func in overloads(op):
+        if describe(func).function is None and not torch_private.is_composite(func):
+            raise ValueError(f"Workers cannot run {func}: its kernel must be a plain Python function.")
     rule(op, equation, whole=whole, probe=True)
     for func in overloads(op):
-        treatments.pop(id(func), None)
+        treatments.pop(id(func), None)  # Plans are keyed on the `Op`, which the next call makes afresh.
 
 
 torch_private.catch_whole("_has_compatible_shallow_copy_type", _shares_type)

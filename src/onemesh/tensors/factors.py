@@ -49,6 +49,7 @@ class Factors:
     ordered: Collection[Hashable] = ()  # each worker must hold one range of these, in rank order
     reduce: str = "sum"
     addends: Collection[Any] = ()  # operands that are added after the reduction, so by one worker only
+    small: bool = False  # the operands are summaries, which cost little to gather
     linear: bool = False  # pending sums pass through, where every operand has them
     kernel: Callable[[Place], Kernel] | None = None
     probe: bool = False  # learn dtypes and strides from the real op on tiny tensors, not from its meta kernel
@@ -153,7 +154,7 @@ def _assignments(
             if usable and split.axes and all(label in labels[x.index] for x in call.written):
                 seen.setdefault(label, []).append(split)
     for axis in free:
-        if not any(axis in split.axes for splits in seen.values() for split in splits):
+        if not factors.small and not any(axis in split.axes for splits in seen.values() for split in splits):
             for label in _substitutes(call, factors, labels, axis):
                 known = seen.setdefault(label, [Split.whole(factors.sizes[label])])[0]
                 seen[label].append(known.over(mesh, tuple(sorted((*known.axes, axis)))))
@@ -254,4 +255,4 @@ def solve(call: Call, factors: Factors) -> Local:
             return Kernel(basic.with_zeros, local.function, places, *local.args, **local.kwargs)
         return local
 
-    return Local(inputs, outputs, kernel)
+    return Local(inputs, outputs, kernel, small=factors.small)

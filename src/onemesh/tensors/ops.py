@@ -9,6 +9,7 @@ import torch
 
 from onemesh import torch_private
 from onemesh.controller.shipping import shipped
+from onemesh.tensors.user_ops import function_of
 
 aten = torch.ops.aten
 
@@ -80,7 +81,7 @@ def describe(func: Any) -> Op:
     aliases = any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
     function: Any = str(func)
     if func.namespace not in ("aten", "prims"):
-        function = torch_private.custom_op_function(func)
+        function = function_of(func)
         function = function and shipped(function)
     return Op(
         name=str(func),

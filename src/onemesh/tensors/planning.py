@@ -97,7 +97,7 @@ def make_plan(call: Call, pool: Pool) -> Plan:
 def _gathered_bytes(call: Call, local: Local, ruled: bool) -> int:
     """What a fallback gathers. A rule that leaves every worker with all of every operand is one too."""
     pairs = [(x, target) for x, target in zip(call.operands, local.inputs) if target is not None]
-    if any(
+    if local.small or any(
         isinstance(target, Region) or Layout.replicated(call.mesh, x.shape).boxes != target.boxes
         for x, target in pairs
     ):

@@ -6,6 +6,7 @@ from onemesh.tensors.rules import (  # noqa: F401
     checks,
     convolution,
     creation,
+    decomposed,
     embeddings,
     foreach,
     fourier,

@@ -55,7 +55,7 @@ def _moments_rule(call: Call, x: Operand) -> Local:
 
 def _combined_rule(call: Call, table: Operand, mean: Any, variance: Any, *args: Any) -> Factors:
     call.result = (*(blank(table.shape[2:], table.dtype) for _ in range(3)), _like(mean), _like(variance))
-    return Factors({table: [None, None, "c"], mean: "c", variance: "c"}, ["c"] * 5)
+    return Factors({table: [None, None, "c"], mean: "c", variance: "c"}, ["c"] * 5, small=True)
 
 
 def _trained_rule(

@@ -1,9 +1,10 @@
-"""Ops that give no tensor: they answer a question, or raise. Each waits for the little that it needs."""
+"""Ops for which the controller needs a value: to answer a question, to raise, or to know a shape. Each waits."""
 
 from typing import Any
 
 import torch
 
+from onemesh import torch_private
 from onemesh.tensors.ops import Op, aten, handler
 from onemesh.tensors.tensor import Tensor
 
@@ -37,3 +38,11 @@ def _check_here(op: Op, status: Tensor, *args: Any, **kwargs: Any) -> None:
 @handler(aten._assert_tensor_metadata)
 def _check_metadata(op: Op, x: Tensor, *args: Any, device: Any = None, **kwargs: Any) -> None:
     op.func(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), *args, **kwargs)
+
+
+def _split_at(usual: Any, x: torch.Tensor, places: torch.Tensor, dim: int = 0) -> Any:
+    """torch reads the places straight from their memory."""
+    return torch.tensor_split(x, places.cpu(), dim) if isinstance(places, Tensor) else usual(x, places, dim)
+
+
+torch_private.catch_whole("tensor_split.tensor_indices_or_sections", _split_at)

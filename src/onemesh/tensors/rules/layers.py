@@ -79,3 +79,34 @@ def _lstm(usual: Any, *args: Any) -> Any:
 
 
 torch_private.catch_whole("lstm.input", _lstm)
+
+
+def _pack(usual: Any, x: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
+    """The sizes of the steps stay plain, since torch's recurrent layers read their memory."""
+    x, lengths = x.transpose(0, 1) if batch_first else x, lengths.cpu()
+    places = torch.arange(x.shape[:2].numel()).view(x.shape[:2])
+    places, sizes = aten._pack_padded_sequence(places, lengths, False)
+    return x[places // x.shape[1], places % x.shape[1]], sizes
+
+
+torch_private.catch_whole("_pack_padded_sequence", _pack)
+
+
+@rule([aten._native_multi_head_attention.default, aten._transformer_encoder_layer_fwd.default])
+def _fused_attention(call: Call, x: Operand, *args: Any) -> Factors:
+    """What `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` run in inference."""
+    mask, rows = call.argument("mask"), ["n", None, None]
+    inputs: dict[Any, Any] = {x: rows}
+    if mask is not None and (mask.ndim == 4 or call.argument("mask_type") == 1):
+        inputs[mask] = ["n", *[None] * (mask.ndim - 1)]
+    result = torch.empty(x.shape, dtype=x.dtype, device="meta")
+    if call.op.func is aten._transformer_encoder_layer_fwd.default:
+        call.result = result
+        return Factors(inputs, [rows])
+    batch, length, _ = x.shape
+    heads = [] if call.argument("average_attn_weights") else [call.argument("num_head")]
+    call.result = (
+        result,
+        result.new_empty(batch, *heads, length, length) if call.argument("need_weights") else None,
+    )
+    return Factors({**inputs, args[0]: rows, args[1]: rows}, [rows, [*rows, *[None] * len(heads)]])

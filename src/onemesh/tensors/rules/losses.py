@@ -7,7 +7,7 @@ import torch
 
 from onemesh.tensors.calls import Call, Composite, Kernel, Operand
 from onemesh.tensors.factors import Factors, Place, aligned
-from onemesh.tensors.ops import Op, aten, handler
+from onemesh.tensors.ops import UNTRUSTED_META, Op, aten, handler
 from onemesh.tensors.rules.reductions import HALVES, widened
 from onemesh.tensors.rules.registry import rule
 from onemesh.worker.kernels import groups, lookup
@@ -65,7 +65,7 @@ def _nll_backward(
     return Factors(inputs, [labels], ordered={"c"}, kernel=_own_classes(call, x))
 
 
-# A loss for each element, or with "c" for each row of classes: the terms of its operands, in the schema's order.
+# A loss for each element, or else for each row: then with the factors of its operands and of its results.
 _EACH = {
     aten.mse_loss.default: None,
     aten.smooth_l1_loss.default: None,
@@ -85,6 +85,8 @@ _EACH_BACKWARD = {
     aten.multi_margin_loss_backward.default: (["n", "nc", "n", "c"], ["nc"]),
     aten.multilabel_margin_loss_backward.default: (["n", "nc", "nc", "nc"], ["nc"]),
 }
+# For a single row, their meta kernels give another shape.
+UNTRUSTED_META.update(op for op, terms in _EACH.items() if terms)
 
 
 def _unreduced(call: Call, terms: Any) -> Factors | None:
@@ -108,15 +110,20 @@ def _loss(call: Call, *args: Any) -> Factors | Composite | None:
 
     def reduced(*args: Any) -> Any:
         result = call.op.func(*_with_reduction(call, args, NONE))
-        losses, *rest = result if isinstance(result, tuple) else [result]
-        return losses.mean() if reduction == MEAN else losses.sum(), *rest
+        total = torch.mean if reduction == MEAN else torch.sum
+        return (total(result[0]), result[1]) if isinstance(result, tuple) else total(result)
 
     return Composite(reduced) if any(x.is_split() for x in call.operands) else None
 
 
 @rule(list(_EACH_BACKWARD), free=True)
 def _loss_backward(call: Call, *args: Any) -> Factors | Composite | None:
-    terms, shape = _EACH_BACKWARD[call.op.func], call.result.shape
+    terms = _EACH_BACKWARD[call.op.func]
+    if terms:
+        call.result = torch.empty(
+            args[1].shape, dtype=args[1].dtype, device="meta"
+        )  # they have no meta kernel
+    shape = call.result.shape
     if call.argument("reduction") != MEAN:
         return _unreduced(call, terms)
     count = math.prod(shape if terms is None else shape[:-1])

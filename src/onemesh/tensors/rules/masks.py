@@ -194,3 +194,12 @@ def _masked_scatter_backward(
 ) -> torch.Tensor:
     used = gradient.masked_select(mask)
     return torch.cat([used, used.new_zeros(torch.Size(shape).numel() - len(used))]).view(shape)
+
+
+@rule(aten.nonzero_static.default)
+def _nonzero_static(call: Call, x: Operand, size: int, fill_value: int = -1) -> Composite | None:
+    def padded(x: torch.Tensor, **options: Any) -> torch.Tensor:
+        found = x.nonzero()[:size]
+        return torch.cat([found, found.new_full((size - len(found), x.ndim), fill_value)])
+
+    return Composite(padded) if x.is_split() else None

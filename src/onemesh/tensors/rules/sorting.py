@@ -8,6 +8,7 @@ from onemesh.layout.layout import Layout
 from onemesh.layout.placements import Shard
 from onemesh.tensors import pieces
 from onemesh.tensors.calls import Call, Composite, Operand
+from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import UNTRUSTED_META, aten
 from onemesh.tensors.rules.reductions import crosses, reduction
@@ -173,3 +174,31 @@ def _histc(call: Call, x: Operand, bins: int, low: float, high: float) -> Answer
         return x.histc(bins, low - (low == high), high + (low == high))
 
     return Composite(over_its_range)
+
+
+def _counts_rule(call: Call, x: Operand, edges: Operand, weight: Operand | None) -> Factors:
+    call.result = torch.empty(edges.shape[0] - 1, dtype=x.dtype, device="meta")
+    return Factors({x: range(x.ndim), weight: range(x.ndim)}, [[None]], small=True)
+
+
+_counts = define(summaries.histogram, _counts_rule)
+
+
+@rule([aten.histogram.bins_tensor, aten.histogram.bin_ct])
+def _histogram(
+    call: Call, x: Operand, bins: Any, weight: Operand | None = None, **options: Any
+) -> Composite | None:
+    def histogram(
+        x: torch.Tensor, bins: Any, weight: Any = None, density: bool = False, **options: Any
+    ) -> Any:
+        # The extremes alone have the same edges, and meet torch's checks of the arguments.
+        extremes, bins = (
+            torch.stack(x.aminmax()).detach().cpu(),
+            bins.detach().cpu() if torch.is_tensor(bins) else bins,
+        )
+        edges = torch.histogram(extremes, bins, **options)[1]
+        counts = _counts(x, edges, weight)
+        return counts / counts.sum() / edges.diff() if density else counts, beside(edges, x)
+
+    fits = weight is None or (weight.shape, weight.dtype) == (x.shape, x.dtype)
+    return Composite(histogram) if fits and crosses(x, range(x.ndim)) else None

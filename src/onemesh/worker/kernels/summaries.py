@@ -84,3 +84,9 @@ def scanned(scan: str, x: torch.Tensor, dim: int, before: int, start: int, *tota
     if before:
         found = torch.where(places < before, earlier[1].gather(dim, places.clamp(max=before - 1)), found)
     return values.clone(), found
+
+
+def histogram(x: torch.Tensor, edges: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+    """torch has this kernel for the CPU only."""
+    weight = weight if weight is None else weight.cpu()
+    return torch.histogram(x.cpu(), edges.cpu(), weight=weight)[0].to(x.device)

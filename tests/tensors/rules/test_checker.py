@@ -1,0 +1,75 @@
+import functools
+
+import pytest
+import torch
+
+import onemesh as om
+from onemesh import torch_private
+from onemesh.tensors.factors import Factors
+from onemesh.tensors.ops import RULES, aten
+from tests.compare import check
+from tests.tensors.rules.cases import CASES
+from tests.tensors.rules.checker import Recorded, check_call, recorded
+
+# Their own tests are in test_random.py, test_transformer_ops.py and test_foreach.py.
+ELSEWHERE = ("aten.native_dropout.", "aten.linear.", "aten._foreach_", "aten._fused_")
+
+
+@functools.cache
+def calls_by_case():
+    """Each op's calls go to the case that comes first, or to one whose own code makes them: helpers repeat a lot."""
+    seen, found = set(), {}
+    for name, case in CASES.items():
+        forward = {call.op for call in recorded(case.function, case.inputs(), False)}
+        calls = recorded(case.function, case.inputs(), case.gradients)
+        found[name] = [c for c in calls if c.op not in seen or (c.op in forward and not _is_helper(c.op))]
+        seen.update(call.op for call in calls)
+    return found
+
+
+def _is_helper(op):
+    return op.is_view or op in (aten._to_copy.default, aten._unsafe_view.default) or op not in RULES
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_rules_agree_with_torch_on_every_layout(name, make_mesh):
+    line, grid = make_mesh((3,)), make_mesh((2, 2))
+    for seed, call in enumerate(calls_by_case()[name]):
+        if torch.Tag.nondeterministic_seeded not in call.op.tags:
+            check_call(call, line, grid, seed)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_split_batch_gives_values_and_gradients_with_no_fallback(name, mesh):
+    case = CASES[name]
+    inputs = case.inputs()
+    placements = [[om.Shard(0)], *([om.Replicate()] for _ in inputs[1:])]
+    check(case.function, inputs, mesh, placements, gradients=case.gradients, rtol=1e-3, atol=1e-3)
+
+
+def test_no_rule_is_left_unchecked():
+    checked = {call.op for calls in calls_by_case().values() for call in calls}
+    dispatched = {op for op in RULES if op.namespace == "aten" and torch_private.is_dispatched(op)}
+    unchecked = sorted(str(op) for op in dispatched - checked if not str(op).startswith(ELSEWHERE))
+    assert not unchecked, "add a line to cases.py for each"
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        lambda x: Factors({x: "ij"}, ["ij"]),
+        lambda x: Factors({x: "ij"}, ["ij"], whole="j", linear=True),
+    ],
+    ids=["that rows can be cut", "that it is linear"],
+)
+def test_the_checker_catches_a_false_claim(claim, make_mesh, monkeypatch):
+    @torch.library.custom_op("checked::softmax", mutates_args=())
+    def softmax(x: torch.Tensor) -> torch.Tensor:
+        return x.softmax(1)
+
+    softmax.register_fake(torch.empty_like)
+    op = torch.ops.checked.softmax.default
+    om.register_rule(op, "ij->ij", whole="j")
+    monkeypatch.setitem(RULES, op, lambda call, x: claim(x))
+    with pytest.raises(AssertionError, match="not close"):
+        check_call(Recorded(op, (torch.randn(4, 5),), {}), make_mesh((3,)), make_mesh((2, 2)))

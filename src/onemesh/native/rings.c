@@ -1,11 +1,28 @@
 /* One pass over the calls in flight: each queue moves a slice, if it can. Nothing here waits. */
 #include "engine.h"
 #include <stdlib.h>
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
 
 /* Small enough that a step which follows another finds its data in the cache. */
 #define SLICE (32 * 1024)
+#define LEAST_STREAMED 4096
 
 static inline int64_t whole_lines(int64_t bytes) { return (bytes + LINE - 1) & -LINE; }
+
+/* `to` starts a line, unless `n` is small. Large slices go round the cache: between cores that share none,
+   1 MiB took 690 us with plain stores and 140 us so, which is about what it takes between neighbours. */
+static void publish(char *to, const char *from, int64_t n) {
+    int64_t at = 0;
+#if defined(__x86_64__)
+    if (n >= LEAST_STREAMED) {
+        for (; at < (n & -LINE); at += 16) _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+        _mm_sfence();
+    }
+#endif
+    memcpy(to + at, from + at, n - at);
+}
 
 static inline struct end *end_of(struct engine *e, int lane, const struct step *step) {
     return &e->ends[(lane * 2 + (step->kind == SEND)) * e->size + step->seat];
@@ -41,7 +58,7 @@ static bool transfer(struct engine *e, struct call *call, const struct step *ste
     struct envelope envelope = {step->bytes, step->stamp};
     if (sending) {
         if (opening) memcpy(ring, &envelope, sizeof envelope);
-        if (n) memcpy(ring + lead, address(call, step->from, at), n);
+        if (n) publish(ring + lead, address(call, step->from, at), n);
     } else if (opening && memcmp(ring, &envelope, sizeof envelope)) {
         record_failure(e, OUT_OF_STEP, step->seat << 16 | e->seat);
         return false;

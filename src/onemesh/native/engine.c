@@ -9,7 +9,6 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 #define PAGE 65536
@@ -60,12 +59,6 @@ void record_failure(struct engine *e, enum cause cause, uint32_t culprit) {
     uint64_t none = 0;
     atomic_compare_exchange_strong(&e->header->failure, &none, (uint64_t)cause << 32 | culprit);
     for (int seat = 0; seat < e->size; seat++) ring_bell(e, seat);
-}
-
-static int64_t now_ns(void) {
-    struct timespec t;
-    clock_gettime(CLOCK_MONOTONIC, &t);
-    return t.tv_sec * 1000000000LL + t.tv_nsec;
 }
 
 static inline void relax(void) {

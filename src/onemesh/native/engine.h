@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+#include <time.h>
 
 #define LINE 64
 #define APART _Alignas(128) /* CPUs fetch lines in pairs */
@@ -67,8 +68,8 @@ struct seat {
 struct counters { APART _Atomic uint64_t written; APART _Atomic uint64_t read; };
 struct header { APART _Atomic uint64_t failure; };
 
-/* One end of a ring, with its private copy of both counters. */
-struct end { uint64_t mine, theirs, busy_in_pass; };
+/* One end of a ring, with its private copy of both counters, and the nanoseconds that a slice takes to write. */
+struct end { uint64_t mine, theirs, busy_in_pass, slices; int64_t cost[2]; };
 
 /* Opens every message. In a ring, a message of up to 48 bytes shares its line. */
 struct envelope { int64_t bytes, stamp; };
@@ -150,6 +151,12 @@ bool stream_has_message(struct engine *, int lane, int peer);
 void streams_close(struct engine *);
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+static inline int64_t now_ns(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec * 1000000000LL + t.tv_nsec;
+}
 
 /* The step of a queue that may run now, if any. */
 static inline const struct step *next_step(const struct call *call, int64_t queue) {

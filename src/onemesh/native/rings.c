@@ -7,21 +7,32 @@
 
 /* Small enough that a step which follows another finds its data in the cache. */
 #define SLICE (32 * 1024)
-#define LEAST_STREAMED 4096
+#define LEAST_TIMED 4096
+#define PROBE_EVERY 128
 
 static inline int64_t whole_lines(int64_t bytes) { return (bytes + LINE - 1) & -LINE; }
 
-/* `to` starts a line, unless `n` is small. Large slices go round the cache: between cores that share none,
-   1 MiB took 690 us with plain stores and 140 us so, which is about what it takes between neighbours. */
-static void publish(char *to, const char *from, int64_t n) {
+/* `to` starts a line. */
+static void copy_round_the_cache(char *to, const char *from, int64_t n) {
     int64_t at = 0;
 #if defined(__x86_64__)
-    if (n >= LEAST_STREAMED) {
-        for (; at < (n & -LINE); at += 16) _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
-        _mm_sfence();
-    }
+    for (; at < (n & -LINE); at += 16) _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+    _mm_sfence();
 #endif
     memcpy(to + at, from + at, n - at);
+}
+
+/* Plain stores summed 1 MiB in 105 us on cores that share a cache, and in 750 us on cores that do not; stores
+   that go round it took about 160 us on both. A virtual machine hides which it is, and changes it from one
+   second to the next. So each ring times both. The reader's trip to memory counts as much again. */
+static void publish(struct end *end, char *to, const char *from, int64_t n) {
+    if (n < LEAST_TIMED) return (void)memcpy(to, from, n);
+    bool round = (end->cost[false] > 2 * end->cost[true]) != (++end->slices % PROBE_EVERY == 0);
+    int64_t start = now_ns();
+    if (round) copy_round_the_cache(to, from, n);
+    else memcpy(to, from, n);
+    int64_t took = (now_ns() - start) * SLICE / n, *cost = &end->cost[round];
+    *cost = *cost ? (*cost + least(took, 2 * *cost + 1)) / 2 : took; /* one interruption must not decide */
 }
 
 static inline struct end *end_of(struct engine *e, int lane, const struct step *step) {
@@ -58,7 +69,7 @@ static bool transfer(struct engine *e, struct call *call, const struct step *ste
     struct envelope envelope = {step->bytes, step->stamp};
     if (sending) {
         if (opening) memcpy(ring, &envelope, sizeof envelope);
-        if (n) publish(ring + lead, address(call, step->from, at), n);
+        if (n) publish(end, ring + lead, address(call, step->from, at), n);
     } else if (opening && memcmp(ring, &envelope, sizeof envelope)) {
         record_failure(e, OUT_OF_STEP, step->seat << 16 | e->seat);
         return false;

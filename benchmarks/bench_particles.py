@@ -8,6 +8,7 @@ from harness import medians, report
 import onemesh as om
 
 STEPS, DT, SPACING = 20, 0.005, (4 / 0.8442) ** (1 / 3)
+FCC = [[0, 0, 0], [0, 0.5, 0.5], [0.5, 0, 0.5], [0.5, 0.5, 0]]
 SMALL, LARGE = (20, 20, 20), (40, 40, 50)  # cells of four atoms
 
 
@@ -19,9 +20,7 @@ def lennard_jones(r):
 class Melt:
     def __init__(self, cells, mesh):
         corners = np.indices(cells).reshape(3, -1).T
-        lattice = SPACING * (corners[:, None] + (1 - np.eye(4, 3)) / 2 * (np.arange(4) < 3)[:, None]).reshape(
-            -1, 3
-        )
+        lattice = SPACING * (corners[:, None] + FCC).reshape(-1, 3)
         velocity = np.random.default_rng(0).normal(0, 3**0.5, lattice.shape)
         self.atoms = om.Particles(
             lattice, mesh, SPACING * np.array(cells), 2.5, fields={"velocity": velocity}
@@ -51,13 +50,17 @@ def resident_bytes(key):
 def main():
     mesh = om.init_device_mesh("cpu", (2,))
     Melt((6, 6, 6), mesh).run()  # loads the kernels, and the parts of torch that they need
-    melts = {}
+    melts, peaks = {}, {}
     for name, cells in (("small", SMALL), ("large", LARGE)):
         before = resident_bytes("VmRSS")
         melt = melts[name] = Melt(cells, mesh)
         melt.run()
-        peak = (resident_bytes("VmHWM") - before) / len(melt.atoms)
+        peak = peaks[name] = (resident_bytes("VmHWM") - before) / len(melt.atoms)
         print(f"{len(melt.atoms):,} atoms: the workers' memory peaks at {peak:.0f} bytes an atom")
+    ratio = peaks["small"] / peaks["large"]
+    print(
+        f"Memory for an atom, small over large: {ratio:.2f}x (target 0.85x: {'met' if ratio >= 0.85 else 'MISSED'})"
+    )
     times = medians({name: melt.run for name, melt in melts.items()}, rounds=3, warmup=0)
     small, large = (times[name] / STEPS / len(melt.atoms) for name, melt in melts.items())
     count = len(melts["large"].atoms)

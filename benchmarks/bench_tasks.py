@@ -32,7 +32,7 @@ def measure(case, task, workers, count):
 
     with ProcessPoolExecutor(workers) as pool:
         ours = {"onemesh": lambda: checked(om.map_tasks(task, lengths, mesh, start_on=0))}
-        times = medians(ours | {"pool": lambda: checked(pool.map(task, lengths))}, rounds=3)
+        times = medians(ours | {"pool": lambda: checked(pool.map(task, lengths))}, rounds=5)
     case = f"{count} uneven {case}, dealt to one of {workers} workers"
     report(case, "the ideal", times["onemesh"], max(sum(lengths) / workers, *lengths), 1 / 1.15)
     report(case, "ProcessPoolExecutor", times["onemesh"], times["pool"], None)

@@ -24,9 +24,8 @@ def lennard_jones(r):
 
 spacing = (4 / DENSITY) ** (1 / 3)
 corners = np.indices((options.cells,) * 3).reshape(3, -1).T
-lattice = spacing * (corners[:, None] + [[0, 0, 0], [0, 0.5, 0.5], [0.5, 0, 0.5], [0.5, 0.5, 0]]).reshape(
-    -1, 3
-)
+faces = [[0, 0, 0], [0, 0.5, 0.5], [0.5, 0, 0.5], [0.5, 0.5, 0]]
+lattice = spacing * (corners[:, None] + faces).reshape(-1, 3)
 velocity = np.random.default_rng(0).normal(size=lattice.shape)
 velocity -= velocity.mean(0)
 velocity *= np.sqrt(TEMPERATURE / velocity.var())

@@ -44,7 +44,9 @@ print(solution.message)
 print(f"largest error, relative to the exact solution's peak: {np.abs(u - exact).max() / exact.max():.1e}")
 
 figure = Figure(figsize=(10, 4.4), layout="constrained")
-left, right = figure.subplots(1, 2, subplot_kw={"aspect": "equal"})
+left, right = figure.subplots(
+    1, 2, subplot_kw={"aspect": "equal", "xticks": [-1, 0, 1], "yticks": [-1, 0, 1]}
+)
 left.scatter(z.real[inside], z.imag[inside], c=A.owners, s=8e4 / options.points, cmap="Set2", linewidths=0)
 left.set_title("The worker that owns each node")
 figure.colorbar(right.tricontourf(z.real, z.imag, triangles, np.pad(u, (0, len(z) - len(u))), levels=20))

@@ -46,7 +46,7 @@ def test_a_mesh_is_drawn_with_a_colour_for_each_part(tmp_path):
     [
         (["--parts", "5"], "cannot split 4 vertices into 5 parts"),
         (["--parts", "2", "--picture", "a.png"], "needs coordinates"),
-        (["--parts", "2", "-o", None], "is an input file"),
+        (["--parts", "2", "-o", None], "would overwrite an input"),
     ],
 )
 def test_bad_input_ends_with_one_line(path_graph, capsys, options, message):

@@ -2,12 +2,12 @@
 
 import argparse
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from onemesh.cli.output_file import check_output
 from onemesh.domain import partition
 from onemesh.domain.partition.drawing import draw
 from onemesh.domain.partition.graphs import Graph
@@ -29,11 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     path, parts = arguments.file, arguments.parts
-    graph = read_graph(path)
     for target in filter(None, (arguments.output, arguments.picture)):
-        for source in filter(None, (path, arguments.coordinates)):
-            if os.path.exists(target) and os.path.samefile(target, source):
-                raise InputError(f"{target}: this is an input file, and writing would destroy it.")
+        check_output(Path(target), (path, arguments.coordinates))
+    graph = read_graph(path)
     if arguments.coordinates:
         graph = replace(graph, points=_coordinates(Path(arguments.coordinates), graph), outlines=())
     if graph.points is None and (arguments.picture or arguments.method != "metis"):

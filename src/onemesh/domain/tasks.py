@@ -39,7 +39,7 @@ def map_tasks(
     # Tasks on a "cuda" mesh find their worker's GPU as the current device; the bookkeeping needs none.
     team = DeviceMesh("cpu", mesh.workers)
     key, seed = secrets.token_bytes(32), draw_key()
-    finished = collect(work, team, fn, PerRank(dealt), nearness, key, seed).result()
+    finished = collect(work, team, fn, PerRank(dealt), list(map(len, dealt)), nearness, key, seed).result()
     return [pickle.loads(result) for _, result in sorted(task for share in finished for task in share)]
 
 

@@ -17,7 +17,8 @@ def test_a_batch_pays_for_its_fetch():
 
 
 def test_the_nearest_are_asked_first():
-    assert victims(2, [2, 4, 0, 2, 4, 0]) == [5, 3, 0, 1, 4]
+    assert victims(2, [2, 4, 0, 2, 4, 0], [0] * 6) == [5, 3, 0, 1, 4]
+    assert victims(2, [2, 4, 0, 2, 4, 0], [7, 0, 0, 1, 99, 0]) == [5, 0, 3, 4, 1]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def test_stealing_between_hosts(two_hosts, tmp_path):
 
         comm = endpoint.group((0, 1))
         tasks = [] if comm.rank else [(i, pickle.dumps(i)) for i in range(40)]
-        return [index for index, _ in work(comm, task, tasks, [2, 2], b"key", 0)]
+        return [index for index, _ in work(comm, task, tasks, [40, 0], [2, 2], b"key", 0)]
 
     first, second = two_hosts.run(run)
     assert second and sorted(first + second) == list(range(40))

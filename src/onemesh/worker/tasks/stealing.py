@@ -1,6 +1,7 @@
 """Runs a worker's tasks, and then takes more from the nearest worker that has some to spare."""
 
 import contextlib
+import functools
 import math
 import pickle
 import random
@@ -85,26 +86,29 @@ def batch_size(count: int, task_seconds: float, task_bytes: int, latency: float)
     return min(max((count + 1) // 2, math.ceil(_PAYBACK * latency / gain)), count)
 
 
-def victims(rank: int, distances: Sequence[float]) -> list[int]:
-    """Nearest first: by the network, then by the order of the mesh."""
+def victims(rank: int, distances: Sequence[float], stocks: Sequence[int]) -> list[int]:
+    """Nearest first. Of those equally near, the one that had most when last heard of."""
     others = [peer for peer in range(len(distances)) if peer != rank]
-    return sorted(others, key=lambda peer: (distances[peer], abs(peer - rank), peer))
+    return sorted(others, key=lambda peer: (distances[peer], -stocks[peer], abs(peer - rank)))
 
 
 def work(
     comm: Communicator,
     function: Callable[[Any], Any],
     tasks: list[Task],
+    dealt: Sequence[int],
     distances: Sequence[float],
     key: bytes,
     seed: int,
 ) -> list[Task]:
-    """The results of the tasks that this worker ran."""
+    """The results of the tasks that this worker ran. `dealt` is the number that each rank starts with."""
     stock, results = Stock(tasks), []
-    trader = Trader(Post(comm, key), stock, victims(comm.rank, distances))
+    trader = Trader(Post(comm, key), stock, functools.partial(victims, comm.rank, distances), dealt)
     with trader.answering():
         while True:
             while task := stock.next():
+                if not stock:
+                    trader.ask_ahead()
                 _seed(seed + task[0])
                 results.append(_run(function, task))
                 # A task that never lets go of the interpreter's lock shuts the answering thread out.
@@ -121,10 +125,13 @@ def work(
 class Trader:
     """Answers other workers' questions, and asks its own. A question is the seconds that a fetch takes."""
 
-    def __init__(self, post: Post, stock: Stock, victims: list[int]) -> None:
-        self._post, self._stock, self._victims = post, stock, victims
+    def __init__(
+        self, post: Post, stock: Stock, order: Callable[[list[int]], list[int]], dealt: Sequence[int]
+    ) -> None:
+        self._post, self._stock, self._order = post, stock, order
+        self._stocks = list(dealt)  # as last heard of
         self._lock = threading.RLock()
-        self._latencies = dict.fromkeys(victims, _POLL_SECONDS)
+        self._latencies = [_POLL_SECONDS] * len(dealt)
         self._asked: dict[int, float] = {}  # when, for each question that has no answer yet
         self._offers: dict[int, Offer] = {}
         self._over = False  # no task waits anywhere
@@ -159,12 +166,13 @@ class Trader:
         with self._lock:
             for rank, message in self._post.arrivals():
                 if not isinstance(message, Offer):
-                    self._post.send(rank, self._stock.offer(message)._replace(over=self._over))
+                    self._post.send(rank, offer := self._stock.offer(message)._replace(over=self._over))
+                    self._stocks[rank] = len(offer.batch)
                     continue
                 if message.batch:
                     self._stock.add(message.batch)
                 self._latencies[rank] = min(self._latencies[rank], time.perf_counter() - self._asked[rank])
-                self._offers[rank] = message._replace(batch=[])
+                self._offers[rank], self._stocks[rank] = message._replace(batch=[]), message.waiting
                 self._over |= message.over
                 del self._asked[rank]
             self._served = time.perf_counter()
@@ -175,6 +183,11 @@ class Trader:
             time.sleep(nap := min(2 * nap, _POLL_SECONDS))
             self.serve()
 
+    def ask_ahead(self) -> None:
+        """Before the last task, so that the next batch comes while it runs."""
+        for rank in self._order(self._stocks)[:1]:
+            self._ask(rank)
+
     def refill(self) -> bool:
         """Steal a batch. False once no task waits anywhere, and every question has its answer.
 
@@ -184,13 +197,14 @@ class Trader:
         stock, before, pause = self._stock, None, _POLL_SECONDS / 8
         while True:
             own = stock.offer(math.inf)
-            for rank in self._victims:
+            for rank in self._order(self._stocks):
                 self._ask(rank)
+                self.serve_until(lambda rank=rank: rank not in self._asked or stock, _PATIENCE)  # type: ignore[misc]
             self.serve_until(lambda: not self._asked or stock)
             with self._lock:
                 if stock or self._over:
                     return bool(stock)
-                offers = [own, *map(self._offers.__getitem__, self._victims)]
+                offers = [own, *(offer for _, offer in sorted(self._offers.items()))]
             if any(offer.waiting for offer in offers) or sum(offer.given - offer.taken for offer in offers):
                 self.serve_until(lambda: False, pause := min(2 * pause, _PATIENCE))
             elif offers == before:
@@ -203,7 +217,6 @@ class Trader:
                 return
             self._asked[rank] = time.perf_counter()
             self._post.send(rank, self._latencies[rank])
-        self.serve_until(lambda: rank not in self._asked or self._stock, _PATIENCE)
 
 
 def _seed(seed: int) -> None:

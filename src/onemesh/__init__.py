@@ -38,6 +38,7 @@ _HOMES = {
     "profile": "controller.profiling",
     "Tensor": "tensors.tensor",
     "register_rule": "tensors.entry",
+    "show_layout": "tensors.printing",
     "strict": "tensors.fallback",
     "local_map": "tensors.local_map",
     "arange": "tensors.factories",

@@ -315,6 +315,24 @@ def mode_change(node: Any) -> tuple[str, Any] | None:
     return ("other", None) if changes_state or name.endswith("_decrement_nesting") else None
 
 
+def restore_checkpoints(graph: Any) -> None:
+    """Dynamo's stand-in for `checkpoint` counts on AOTAutograd: run as it is, it would draw new dropout masks."""
+    for module in graph.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+                    node.target = checkpoint
+                    module.recompile()
+
+
+def checkpoint(body: Any, *args: Any, **options: Any) -> Any:
+    import torch.utils.checkpoint
+
+    if context := body.meta.get("_checkpoint_context_fn"):
+        options["context_fn"] = context
+    return torch.utils.checkpoint.checkpoint(body, *args, **{**options, "use_reentrant": False})
+
+
 def graph_break(graph: Any) -> tuple[str, str, int] | None:
     """Why Dynamo ended a graph before its function's end, and at which file and line."""
     reason = getattr(graph, "compile_subgraph_reason", None)
@@ -373,7 +391,7 @@ def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[]
     from unittest.mock import patch
 
     from torch._dynamo import config, exc
-    from torch._dynamo.variables import TensorVariable, UserFunctionVariable, builder
+    from torch._dynamo.variables import ConstantVariable, TensorVariable, UserFunctionVariable, builder, misc
 
     own_names = {name for name in dir(ours) if not hasattr(torch.Tensor, name)} - {*methods}
     wrap, wrap_float = builder.VariableBuilder._wrap, builder.VariableBuilder.wrap_symfloat
@@ -382,6 +400,8 @@ def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[]
         TensorVariable.call_method,
         TensorVariable.call_obj_hasattr,
     )
+
+    log = misc.LoggingLoggerVariable.call_method
 
     def stop(what: str) -> None:
         end_graph = getattr(exc, "unimplemented_v2", None) or exc.unimplemented
@@ -411,10 +431,19 @@ def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[]
             stop(f".{name}")
         return has(self, tx, name)
 
+    def logged(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        # A message that is logged once only, as libraries do with warnings, can be logged now.
+        method = getattr(getattr(self, "value", None), name, None)
+        if hasattr(method, "cache_info") and not kwargs and all(arg.is_python_constant() for arg in args):
+            method(*(arg.as_python_constant() for arg in args))  # type: ignore[misc]
+            return ConstantVariable.create(None)
+        return log(self, tx, name, args, kwargs)
+
     @contextlib.contextmanager
     def patches() -> Iterator[None]:
         with (
             patch.multiple(builder.VariableBuilder, _wrap=wrapped, wrap_symfloat=wrapped_float),
+            patch.multiple(misc.LoggingLoggerVariable, call_method=logged),
             patch.multiple(TensorVariable, call_method=called, call_obj_hasattr=had),
             patch.object(
                 builder, "infer_subclass_type", lambda value: None if type(value) is ours else infer(value)

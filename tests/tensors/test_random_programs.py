@@ -74,10 +74,17 @@ def statement(rng, x, gradients):
         f"F.pad(x, {[rng.randint(-1, 2) for _ in range(2 * min(x.ndim, small))]})",
         f"F.pad(x, {[rng.randint(0, 2) for _ in range(2)]}, {rng.choice(['reflect', 'circular'])!r})",
     ]
-    return rng.choice(rng.choice([views, views, writes, results]))
+    if not x.is_complex():
+        results += [
+            f"x.amax({a})",
+            f"F.layer_norm(x, {list(x.shape[a:])})",
+            f"F.max_pool1d(x, {small}, 2, ceil_mode=True)",
+            f"F.conv1d(x, other.reshape(-1, *x.shape[-2:])[:3, :, :2], stride={small}, padding=1)",
+        ]
+    return rng.choice(rng.choice([views, views, writes, results, results]))
 
 
-def run_program(mesh, rng, gradients, log):
+def run_program(mesh, elsewhere, rng, gradients, log):
     dtype = torch.complex128 if not gradients and rng.random() < 0.2 else torch.float64
 
     def new(shape):
@@ -87,9 +94,10 @@ def run_program(mesh, rng, gradients, log):
         return place(theirs, mesh, placements), theirs
 
     def moved(x):
-        placements = rng.choice(placements_of(x, mesh))
-        log.append(f"# to {placements}")
-        return x.redistribute(mesh, placements).contiguous()
+        there = rng.choice([mesh, elsewhere])
+        placements = rng.choice(placements_of(x, there))
+        log.append(f"# to {there.label()} {placements}")
+        return x.redistribute(there, placements).contiguous()
 
     leaves = [x.requires_grad_(gradients) for x in new([rng.randint(1, 7) for _ in range(rng.randint(1, 3))])]
     pairs = [[x.clone() for x in leaves]]
@@ -103,7 +111,7 @@ def run_program(mesh, rng, gradients, log):
         names = {"torch": torch, "F": F, "moved": lambda x: x.clone(memory_format=torch.contiguous_format)}
         try:
             expected = eval(source, {**names, "x": theirs, "other": others[1]})
-        except (RuntimeError, IndexError, NotImplementedError):
+        except (RuntimeError, IndexError):
             continue
         log.append(f"x{len(pairs)} = {source}, where x is x{number}")
         result = eval(source, {**names, "x": ours, "other": others[0], "moved": moved})
@@ -133,12 +141,12 @@ def run_program(mesh, rng, gradients, log):
 
 
 @pytest.mark.parametrize("gradients", [False, True])
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_programs_match_torch(make_mesh, seed, gradients):
     rng, log = random.Random(f"{seed} {gradients}"), []
     mesh = make_mesh(rng.choice([(2,), (3,), (4,), (2, 2), (1, 3)]))
     try:
-        run_program(mesh, rng, gradients, log)
+        run_program(mesh, make_mesh((3,)), rng, gradients, log)
     except Exception as error:
         error.add_note("\n".join([mesh.label(), *log]))
         raise

@@ -47,6 +47,13 @@ def reshaped(layout: Layout, shape: Sequence[int]) -> tuple[Layout, Layout]:
     return layout.with_splits(before), layout.with_splits(after)
 
 
+def common_shape(old: Sequence[int], new: Sequence[int]) -> tuple[int, ...]:
+    """The finest shape that both can be flattened to."""
+    if math.prod(old) <= 1:
+        return tuple(old)
+    return tuple(math.prod(old[run]) for run, _ in _groups(old, new))
+
+
 def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, slice]]:
     """The shortest runs of dimensions that hold the same elements. Ones join the run after them."""
     i = j = 0

@@ -24,9 +24,14 @@ def deep_copy(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
 
 
 def _copied(node: Node, copies: dict[Node, Node]) -> Node:
-    if node not in copies:
-        if isinstance(node, View):
-            copies[node] = View(_copied(node.parent, copies), node.recipe)
+    chain = [node]  # a loop, since it may be longer than the recursion limit
+    while isinstance(last := chain[-1], View) and last not in copies:
+        chain.append(last.parent)
+    for old in reversed(chain):
+        if old in copies:
+            continue
+        if isinstance(old, View):
+            copies[old] = View(copies[old.parent], old.recipe)
         else:
-            copies[node] = Storage(move(node.value, node.value.spec.layout))
+            copies[old] = Storage(move(old.value, old.value.spec.layout))
     return copies[node]

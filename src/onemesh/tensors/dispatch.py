@@ -209,6 +209,12 @@ def _make_view(
 ) -> None:
     parent = wrap(view.parent) if parent is None else parent
     plan = find_plan(op, (parent, *args), kwargs, [], [])
+    if plan.composite is not None:
+        # The view is the last of several, and takes that one's place.
+        last = plan.composite(parent, *args, **kwargs)._node
+        view.parent, view.recipe, view.offset = last.parent, last.recipe, last.offset
+        view.value, view.moved, view.may_copy = last.value, last.moved, last.may_copy
+        return
     source = view.parent.current()
     itemsize = source.spec.dtype.itemsize
     if plan.gathered_bytes:

@@ -14,10 +14,11 @@ from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.placements import Placement
 from onemesh.protocol.pieces import dense_strides
 from onemesh.tensors import transfers
+from onemesh.tensors.assigning import kept_in_place
 from onemesh.tensors.memory import local_copy
 from onemesh.tensors.storage import Node, Storage, settled
 from onemesh.tensors.values import Spec, Value, spec_of
-from onemesh.torch_private import CATCHING_KEYS, make_wrapper
+from onemesh.torch_private import CATCHING_KEYS, forbid_memory_access, make_wrapper
 
 _data: Any = torch.Tensor.data
 
@@ -82,7 +83,8 @@ class Tensor(torch.Tensor):
         if copy is False:
             raise ValueError("An onemesh tensor cannot become an array without a copy.")
         array = self.to_torch().requires_grad_(self.requires_grad).__array__(dtype)
-        array.flags.writeable = bool(copy) or dtype is not None  # see `numpy`
+        if not copy and dtype is None:
+            array.flags.writeable = False  # see `numpy`
         return array
 
     def untyped_storage(self) -> torch.UntypedStorage:
@@ -94,6 +96,14 @@ class Tensor(torch.Tensor):
         if torch_private.tracing() or not self.numel():
             return 0
         return local_copy(self._node.storage).data_ptr() + self._node.offset * self.element_size()
+
+    const_data_ptr = data_ptr
+
+    def apply_(self, callable: Callable[[Any], Any]) -> "Tensor":
+        return self.copy_(self.to_torch().requires_grad_(self.requires_grad).apply_(callable))  # type: ignore[return-value]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(*kept_in_place(layout_of(self), index, value))
 
     def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
         raise BufferError("An onemesh tensor has no memory in this process to share: use .to_torch().")
@@ -184,6 +194,7 @@ def wrap(node: Node) -> Tensor:
     tensor = make_wrapper(
         Tensor, spec.shape, spec.strides, node.offset, None, spec.dtype, _extra_dispatch_keys=CATCHING_KEYS
     )
+    forbid_memory_access(tensor)
     if spec.bits:
         torch_private.set_lazy_bits(tensor, spec.bits)
     tensor._node = node
@@ -232,7 +243,7 @@ def conformed(gradient: torch.Tensor, layout: Layout, pool: Pool) -> torch.Tenso
     """A gradient in its tensor's layout. A reduction that changes no box stays pending: more may be added."""
     if isinstance(gradient, Tensor) and layout_of(gradient).reduced().holds(layout):
         return gradient
-    return relaid(gradient, layout, pool)
+    return gradient if torch_private.is_transformed(gradient) else relaid(gradient, layout, pool)
 
 
 def _keeping(layout: Layout, pool: Pool) -> Callable[[torch.Tensor | None], torch.Tensor | None]:

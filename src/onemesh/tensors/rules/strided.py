@@ -1,4 +1,7 @@
-"""`as_strided`. Strides count in the storage's memory, so the view starts from the storage, not from its parent."""
+"""Ops that look at a tensor's storage.
+
+Strides count in the storage's memory, so `as_strided` starts from the storage, not from its parent.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -72,6 +75,21 @@ def _as_strided(op: Op, x: Tensor, size: Any, stride: Any, offset: int | None = 
     if len(size) != len(stride) or min(0, offset, *size, *stride) < 0:
         raise RuntimeError(f"as_strided cannot take size {size}, stride {stride} and offset {offset}.")
     return from_storage(x, size, stride, offset)
+
+
+@handler(aten.is_pinned.default)
+def _is_pinned(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return False
+
+
+@handler(aten._has_same_storage_numel.default)
+def _same_storage_size(op: Op, *tensors: torch.Tensor) -> bool:
+    a, b = (
+        (x._node.storage.value.spec.nbytes if isinstance(x, Tensor) else x.untyped_storage().nbytes())
+        // x.itemsize
+        for x in tensors
+    )
+    return a == b
 
 
 @handler(aten.is_set_to.default)

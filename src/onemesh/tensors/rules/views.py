@@ -8,9 +8,9 @@ import torch
 
 from onemesh.layout import spans
 from onemesh.layout.layout import Layout, Split
-from onemesh.layout.reshape import reshaped, sliced
+from onemesh.layout.reshape import common_shape, reshaped, sliced
 from onemesh.layout.windows import Window
-from onemesh.tensors.calls import Call, Kernel, Local, Operand
+from onemesh.tensors.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.tensors.dispatch import alias, run_view
 from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import Op, aten, handler
@@ -26,8 +26,15 @@ def _same(op: Op, x: Tensor) -> Tensor:
 
 
 @rule([aten.view.default, aten._unsafe_view, aten._reshape_alias])
-def _reshape(call: Call, x: Operand, *args: Any) -> Local:
-    before, after = reshaped(x.layout, tuple(call.result.shape))
+def _reshape(call: Call, x: Operand, *args: Any) -> Local | Composite:
+    shape = tuple(call.result.shape)
+    before, after = reshaped(x.layout, shape)
+    if after.split_axes != x.layout.split_axes and (flat := common_shape(x.shape, shape)) not in (
+        x.shape,
+        shape,
+    ):
+        # The two shapes share no cut, but each shares one with this.
+        return Composite(lambda x, *args: aten.view.default(aten.view.default(x, flat), shape))
     return Local(
         [before], [after], lambda rank: Kernel(torch.reshape, x, after.local_shapes[rank]), may_copy=True
     )

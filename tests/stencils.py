@@ -129,7 +129,10 @@ class ThreadRank:
 
 
 def on_threads(call, counts, steps, halo_depth=None, steps_per_pass=None):
-    """The whole outputs of a traced call on a grid cut into `counts` pieces, and the messages sent."""
+    """The whole outputs of a traced call on a grid cut into `counts` pieces, and the messages sent.
+
+    A first run on other values leaves the plan that the real one uses.
+    """
     tiling = Tiling.even(call.scheme.shape, counts)
     whole = tuple((0, size) for size in call.scheme.shape)
     run, ranks = Run(call.scheme, tiling, halo_depth, steps_per_pass), range(len(tiling.pieces))
@@ -142,6 +145,7 @@ def on_threads(call, counts, steps, halo_depth=None, steps_per_pass=None):
     def work(rank):
         piece = tiling.pieces[rank]
         fields = [Patch(field, whole).view(piece).clone() for field in call.fields]
+        advance(ThreadRank(rank, mail), run, steps, [field + 1 for field in fields], call.scalars)
         for output, part in zip(outputs, advance(comms[rank], run, steps, fields, call.scalars)):
             Patch(output, whole).view(piece).copy_(part)
 

@@ -28,7 +28,7 @@ def emulated(monkeypatch):
         pytest.skip("needs a C++ compiler")
     names = set()
     monkeypatch.setattr(nvrtc, "load_cuda", lambda *args: names.add(args[1]) or EmulatedKernel(*args))
-    monkeypatch.setattr(loop, "engine_for", lambda scheme, scalars, width: CudaEngine(scheme, scalars))
+    monkeypatch.setattr(loop, "engine_for", lambda *args: CudaEngine(*args[:3]))
     loop.idle_loops.clear()
     yield names
     loop.idle_loops.clear()

@@ -1,10 +1,13 @@
 import os
 import random
+import weakref
 
 import pytest
 import torch
 
+from onemesh.layout.halos import Tiling
 from onemesh.protocol.expression import BINARY, UNARY
+from onemesh.protocol.stencil import Run
 from onemesh.worker.stencil import cpu_engine, loop
 from tests.stencils import on_threads, random_boundary, random_stencil, reference, traced
 
@@ -55,7 +58,7 @@ def test_so_do_they_without_a_compiler(seed, monkeypatch):
     assert "no-such-compiler" in loop.compiler_failures["cpu"]
 
 
-@pytest.mark.parametrize("shape", [(40000,), (50, 2300), (21, 150, 1100)])
+@pytest.mark.parametrize("shape", [(40000,), (50, 8300), (21, 150, 1100)])
 @pytest.mark.parametrize("boundary", ["periodic", "reflect"])
 def test_threads_and_tiles_work_in_place(shape, boundary):
     ndim, here = len(shape), (0,) * len(shape)
@@ -76,8 +79,8 @@ def test_threads_and_tiles_work_in_place(shape, boundary):
 
 @pytest.mark.parametrize("shape", [(300,), (30, 200), (40, 90, 20)])
 def test_a_halo_may_be_deeper_than_a_tile(shape, monkeypatch):
-    monkeypatch.setattr(cpu_engine, "_ROW_BYTES", dict.fromkeys((1, 2, 3), 64))
-    monkeypatch.setattr(cpu_engine, "_RING_BYTES", 0)
+    monkeypatch.setattr(cpu_engine, "_ROW_BYTES", dict.fromkeys((1, 2, 3), (64, 64)))
+    monkeypatch.setattr(cpu_engine, "_RING_BYTES", dict.fromkeys((1, 2, 3), 0))
     here = (0,) * len(shape)
     far = (*here[1:], -5) if len(shape) < 3 else (1, -2, 1)
 
@@ -87,6 +90,18 @@ def test_a_halo_may_be_deeper_than_a_tile(shape, monkeypatch):
     fields = [torch.randn(shape) for _ in range(3)]
     outputs, _ = on_threads(traced(drift, 1, *fields), [1] * len(shape), 15, None, 5)
     assert all(map(torch.equal, outputs, reference(drift, 1, *fields, steps=15)))
+
+
+def test_a_kept_plan_holds_no_field_and_leaves_earlier_results_alone():
+    call = traced(lambda u: u[-1, 0] + u[0, 1], "periodic", torch.zeros(300, 400))
+    run = Run(call.scheme, Tiling.even((300, 400), [1, 1]))
+    fields = torch.arange(3.0)[:, None, None].repeat(1, 300, 400)
+    results = [loop.advance(None, run, 3, [field], [])[0] for field in fields]
+    assert len(loop.idle_loops) == 1
+    assert torch.equal(torch.stack(results), 8 * fields)
+    memory = [weakref.ref(tensor.untyped_storage()) for tensor in (fields, *results)]
+    del fields, results
+    assert not any(reference() is not None for reference in memory)
 
 
 def test_a_deep_halo_divides_the_messages():

@@ -1,5 +1,6 @@
 """Gradients of stencils: torch differentiates each step, and halos' gradients go back to their owners."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -10,9 +11,10 @@ from onemesh.layout import blocks
 from onemesh.protocol.stencil import Run
 from onemesh.worker.stencil.exchange import Exchange
 from onemesh.worker.stencil.loop import advance, set_scalars
-from onemesh.worker.stencil.patches import Patch, assembled, copier, repeats
+from onemesh.worker.stencil.patches import Patch, assembled, copier, repeats, zeros
 from onemesh.worker.stencil.pipeline import pipeline_of
 from onemesh.worker.stencil.torch_engine import step
+from onemesh.worker.stencil.workspace import Workspace
 
 
 def differentiate(
@@ -78,7 +80,8 @@ class _Step:
     ) -> None:
         self._scheme, self._piece = run.scheme, run.tiling.pieces[rank]
         self._scalars, self._wanted, self._of_scalars = scalars, wanted, of_scalars
-        self._exchange = Exchange(pipeline_of(run.scheme, 1), run.tiling, rank, run.scheme.reaches, scalars)
+        space = Workspace(scalars.dtype, scalars.device)
+        self._exchange = Exchange(pipeline_of(run.scheme, 1), run.tiling, rank, run.scheme.reaches, space)
 
     def __call__(
         self, comm: Communicator | None, state: Sequence[torch.Tensor], totals: Sequence[torch.Tensor]
@@ -93,7 +96,7 @@ class _Step:
             for field, reach in scheme.reaches.items():
                 needed = scheme.around(field, piece, reach)
                 parts = repeats(own[field], needed, scheme.shape) + exchange.halos.get(field, [])
-                window, fill = assembled(parts, needed, self._scalars)
+                window, fill = assembled(parts, needed, functools.partial(zeros, self._scalars))
                 fill()
                 windows[field] = Patch(
                     window.data.detach().clone().requires_grad_(self._wanted[field]), needed
@@ -105,7 +108,7 @@ class _Step:
 
         totals = [*map(torch.zeros_like, state[:count]), *totals[count:]]
         sums = {field: Patch(data, piece) for field, data in enumerate(totals[:-1])}
-        for field, (data, needed) in windows.items():
+        for field, (data, needed, _) in windows.items():
             gradient = Patch(torch.zeros_like(data) if data.grad is None else data.grad, needed)
             for source, target in blocks.images(piece, needed, scheme.shape):
                 sums[field].view(source).add_(gradient.view(target))

@@ -13,17 +13,20 @@ from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
 from onemesh.protocol.stencil import Scheme
 from onemesh.worker.stencil import c_source
-from onemesh.worker.stencil.patches import Patch, Sources, Task, as_zyx, blank, copier, within
+from onemesh.worker.stencil.patches import Patch, Sources, Task, as_zyx, copier, within
 from onemesh.worker.stencil.pipeline import Pipeline, Version
+from onemesh.worker.stencil.workspace import Workspace
 
-_CPU = torch.device("cpu")
 _LINE_BYTES = 64
-# The widest tile, by the number of dimensions. Short rows cost more than they gain in cache.
-_ROW_BYTES = {1: 8192, 2: 4096, 3: 4096}
-# What the rings of a 3-D tile may take. Tiles small enough for a 512 KiB L2 computed too much twice.
-_RING_BYTES = 3 << 19
+# The least and the most that a tile's row may take, by the number of dimensions. Memory is slow to start a row.
+_ROW_BYTES = {1: (8192, 8192), 2: (4096, 32768), 3: (4096, 4096)}
+# What the rings of a tile may take. 3-D tiles small enough for L2 computed too much twice.
+_RING_BYTES = {1: 0, 2: 512 << 10, 3: 1536 << 10}
 # A thread is worth waking for about this many cell updates.
 _THREAD_WORK = 1 << 16
+
+# A tensor stands for its address.
+Word = int | torch.Tensor
 
 
 class CpuEngine:
@@ -31,12 +34,11 @@ class CpuEngine:
 
     works_in_place = True
 
-    def __init__(self, scheme: Scheme, scalars: torch.Tensor, width: int) -> None:
-        self._scheme, self._scalars = scheme, scalars
-        self._scratches: dict[int, torch.Tensor] = {}
+    def __init__(self, scheme: Scheme, scalars: torch.Tensor, space: Workspace, width: int) -> None:
+        self._scheme, self._scalars, self._space = scheme, scalars, space
+        self._scratches: dict[int, Patch] = {}
         self._line = _LINE_BYTES // scheme.dtype.itemsize
-        parts = _ceil(width * scheme.dtype.itemsize, _ROW_BYTES[scheme.ndim])
-        self._width = _round_up(_ceil(width, parts), 2 * self._line if parts == 1 else self._line)
+        self._width = self._tile_width(width, _ROW_BYTES[scheme.ndim][0])
         self._tiled = 1 if scheme.ndim == 3 else scheme.ndim - 1
         # A long expression has enough to do between its loads, and no registers to spare.
         size = len(scheme.program.nodes)
@@ -44,18 +46,22 @@ class CpuEngine:
 
     def prepare(self, pipeline: Pipeline, sources: Sources, targets: Sequence[Patch], block: Block) -> Task:
         scheme, line, words = self._scheme, self._line, _Words()
+        rings, num_planes = self._rings(pipeline, words)
+        # What a plane may take: those of constants are seldom touched.
+        room = _RING_BYTES[scheme.ndim] // max(num_planes - 2 * len(rings), 1)
+        tile, prefetches = self._width, max(1, min(len(scheme.reaches), 3))
+        if scheme.ndim < 3:
+            tile = self._tile_width(blocks.shape_of(block)[-1], int(np.clip(room, *_ROW_BYTES[scheme.ndim])))
+            prefetches = self._planes if len(pipeline.stages) < self._planes else 1
         left, right = (_round_up(max(margin, 1), line) for margin in pipeline.halo[-1])
         # An odd number of cache lines spreads rows, and planes, over the cache's sets.
-        row = (left + self._width + right) | line
-        prefetches = min(len(scheme.reaches), 3) if scheme.ndim == 3 else 1
-        sweep = _sweep(scheme, c_source.Shape(self._planes, row * (scheme.ndim == 3), max(prefetches, 1)))
+        plane = row = (left + tile + right) | line
+        sweep = _sweep(scheme, c_source.Shape(self._planes, row * (scheme.ndim == 3), prefetches))
 
         parts, threads = self._share_out(pipeline, block)
-        rings, num_planes = self._rings(pipeline, words)
-        tile, plane = self._width, row
         if scheme.ndim == 3:
             around, height = sum(pipeline.halo[1]), blocks.shape_of(parts[0])[1]
-            fitting = _RING_BYTES // ((num_planes - 2 * len(rings)) * row * scheme.dtype.itemsize) - around
+            fitting = room // (row * scheme.dtype.itemsize) - around
             tile = _ceil(height, _ceil(height, max(fitting, 3 * around, 8)))
             plane = row * (tile + around) | line
         # Reads for the lanes that are thrown away run a little past both ends.
@@ -74,20 +80,31 @@ class CpuEngine:
         description = [
             *words.pairs(blocks.whole(scheme.shape), (0, 1))[1::2],
             *words.pairs(pipeline.halo, (0, 0)),
-            *(len(rings), len(stages), words.array(list(rings.values())), words.array(stages)),
+            *(
+                len(pipeline.halos),
+                len(rings),
+                len(stages),
+                words.array(list(rings.values())),
+                words.array(stages),
+            ),
             words.array([number[version] for version in pipeline.results]),
             words.array([words.patch(target) for target in targets]),
-            *(words.pointer(self._scalars), row, plane, left),
+            *(self._scalars, row, plane, left),
         ]
-        spaces = words.array([words.pointer(scratch[left:]) for scratch in scratches])
+        spaces = words.array([scratch.view(((left, left + 1),)) for scratch in scratches])
         arguments = (words.array(description), words.array(jobs), len(jobs), spaces, threads)
         save = copier(saves)
 
-        def run(words: _Words = words) -> None:  # The default keeps alive what the arguments point to.
+        def run() -> None:
             save()
+            words.locate()
             sweep(*arguments)
 
         return run
+
+    def _tile_width(self, width: int, most_bytes: int) -> int:
+        parts = _ceil(width * self._scheme.dtype.itemsize, most_bytes)
+        return _round_up(_ceil(width, parts), 2 * self._line if parts == 1 else self._line)
 
     def _job(
         self,
@@ -98,11 +115,12 @@ class CpuEngine:
         tile: int,
         saves: list[tuple[torch.Tensor, torch.Tensor]],
         words: "_Words",
-    ) -> list[int]:
+    ) -> list[Word]:
         """A `Job`. What it reads and another job overwrites is added to `saves`, to be copied first."""
         overwritten = {target.data.untyped_storage().data_ptr() for target in targets}
         patches: list[list[Patch]] = [[] for _ in self._scheme.boundaries]
-        delays, carries = [0] * len(targets), [0] * len(targets)
+        delays = [0] * len(targets)
+        carries: list[Word] = [0] * len(targets)
         for field, margins in pipeline.halos.items():
             needed = self._scheme.around(field, part, margins)
             for patch in within(sources[field], needed):
@@ -111,12 +129,12 @@ class CpuEngine:
                     continue
                 patches[field] += within([patch], part)
                 for other in blocks.shell(patch.block, part):
-                    patches[field].append(saved := self._blank(other))
+                    patches[field].append(saved := self._space.blank(other))
                     saves.append((saved.data, patch.view(other)))
                 if not delays[field] and blocks.shape_of(part)[self._tiled] > tile:
                     delays[field] = margins[self._tiled][0]
                     strip = blocks.with_range(part, self._tiled, 0, delays[field])
-                    carries[field] = words.pointer(self._blank(strip).data)
+                    carries[field] = self._space.blank(strip).data
             patches[field].sort(key=lambda patch: -patch.data.numel())
         tables = [words.array([words.patch(patch) for patch in of_field]) for of_field in patches]
         return [*words.pairs(part, (0, 1)), tile, *map(len, patches), *tables, *delays, *carries]
@@ -159,37 +177,42 @@ class CpuEngine:
             first += depth + 2
         return rings, first
 
-    def _scratch(self, threads: int, cells: int) -> list[torch.Tensor]:
+    def _scratch(self, threads: int, cells: int) -> list[Patch]:
         """Room for each thread's rings. Tasks run in turn, so they share it."""
         for thread in range(threads):
-            if len(self._scratches.get(thread, ())) < cells:
-                self._scratches[thread] = self._blank(((0, cells),)).data.zero_()
+            if thread not in self._scratches or self._scratches[thread].data.numel() < cells:
+                # Zeros, because the lanes that are thrown away would be slow on denormal numbers.
+                self._scratches[thread] = self._space.blank(((0, cells),), zeroed=True)
         return [self._scratches[thread] for thread in range(threads)]
-
-    def _blank(self, block: Block) -> Patch:
-        return blank(block, self._scheme.dtype, _CPU)
 
 
 class _Words:
     """Builds the structures of sweep.c, all of whose members take 8 bytes, and holds what they point to."""
 
     def __init__(self) -> None:
-        self._alive: list[Any] = []
+        self._arrays: list[np.ndarray] = []
+        self._pointers: list[tuple[np.ndarray, int, torch.Tensor]] = []
 
-    def array(self, words: Sequence[Any]) -> int:
-        self._alive.append(array := np.array(words, dtype=np.int64))
+    def array(self, entries: Sequence[Word | Sequence[Word]]) -> int:
+        words = [word for entry in entries for word in (entry if isinstance(entry, Sequence) else [entry])]
+        array = np.array([0 if isinstance(word, torch.Tensor) else word for word in words], dtype=np.int64)
+        self._arrays.append(array)
+        self._pointers += [
+            (array, at, word) for at, word in enumerate(words) if isinstance(word, torch.Tensor)
+        ]
         return array.ctypes.data
 
-    def pointer(self, tensor: torch.Tensor) -> int:
-        self._alive.append(tensor)
-        return tensor.data_ptr()
+    def locate(self) -> None:
+        """Fill in where the tensors are now."""
+        for array, at, tensor in self._pointers:
+            array[at] = tensor.data_ptr()
 
     def pairs(self, pairs: Sequence[tuple[Any, Any]], missing: tuple[Any, Any]) -> list[Any]:
         return [entry for pair in as_zyx(pairs, missing) for entry in pair]
 
-    def patch(self, patch: Patch) -> list[int]:
+    def patch(self, patch: Patch) -> list[Word]:
         strides = as_zyx(patch.data.stride(), 0)
-        return [self.pointer(patch.data), *self.pairs(patch.block, (0, 1)), *strides[:2]]
+        return [patch.data, *self.pairs(patch.block, (0, 1)), *strides[:2]]
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,9 +2,9 @@
 
 import ctypes
 import functools
-import struct
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from onemesh.layout import blocks
@@ -12,9 +12,10 @@ from onemesh.layout.blocks import Block
 from onemesh.protocol.stencil import Scheme
 from onemesh.worker import nvrtc
 from onemesh.worker.stencil.cuda_source import Tile, choose_tile, step_source, stream_source
-from onemesh.worker.stencil.patches import Patch, Sources, Task, as_zyx, assembled, blank, copier, in_turn
+from onemesh.worker.stencil.patches import Patch, Sources, Task, as_zyx, assembled, copier, in_turn
 from onemesh.worker.stencil.pipeline import Pipeline, Version
 from onemesh.worker.stencil.streams import SideStream
+from onemesh.worker.stencil.workspace import Workspace
 
 _THREADS = 256
 _step_source = functools.lru_cache(maxsize=64)(step_source)
@@ -25,8 +26,8 @@ _choose_tile = functools.lru_cache(maxsize=64)(choose_tile)
 class CudaEngine:
     works_in_place = False
 
-    def __init__(self, scheme: Scheme, scalars: torch.Tensor) -> None:
-        self._scheme, self._scalars, self._device = scheme, scalars, scalars.device
+    def __init__(self, scheme: Scheme, scalars: torch.Tensor, space: Workspace) -> None:
+        self._scheme, self._scalars, self._space, self._device = scheme, scalars, space, scalars.device
 
     def prepare(self, pipeline: Pipeline, sources: Sources, targets: Sequence[Patch], block: Block) -> Task:
         largest = {
@@ -69,70 +70,66 @@ class CudaEngine:
         tiles = (-(-height // rows), -(-(stop - first) // columns))
         count = stretches * tiles[0] * tiles[1]
         kernel = nvrtc.load_cuda(_stream_source(pipeline, tile), "stream", self._device)
-        arguments = self._arguments(
-            core, sources, dict(enumerate(targets)), (first, *tiles, -(-depth // stretches))
-        )
-        num_blocks = count if len(core) == 3 else -(-count // tile.warps)
-        return _holding(
-            kernel.bind([num_blocks], [32 * tile.warps], arguments, self._scalars), sources, targets
-        )
+        launch = (count if len(core) == 3 else -(-count // tile.warps), 32 * tile.warps)
+        tiling = (first, *tiles, -(-depth // stretches))
+        return self._launch(kernel, launch, core, sources, dict(enumerate(targets)), tiling)
 
     def _steps(self, pipeline: Pipeline, sources: Sources, targets: Sequence[Patch], block: Block) -> Task:
         scheme, versions, tasks = self._scheme, {}, []
         kernel = nvrtc.load_cuda(_step_source(scheme), "step", self._device)
         for field, margins in pipeline.halos.items():
             needed = scheme.around(field, block, margins)
-            versions[Version(field, 0)], fill = assembled(sources[field], needed, self._scalars)
+            versions[Version(field, 0)], fill = assembled(sources[field], needed, self._space.blank)
             tasks.append(fill)
         results = dict(zip(pipeline.results, targets))
         for stage in pipeline.stages:
             region = scheme.around(stage.writes[0].field, block, stage.margins)
             for version in stage.writes:
                 direct = region == block and version in results
-                versions[version] = results[version] if direct else blank(region, scheme.dtype, self._device)
+                versions[version] = results[version] if direct else self._space.blank(region)
             reads = {field: versions[version] for field, version in stage.reads.items()}
-            arguments = self._arguments(
-                region, reads, {version.field: versions[version] for version in stage.writes}
-            )
-            tasks.append(
-                kernel.bind([-(-blocks.volume(region) // _THREADS)], [_THREADS], arguments, self._scalars)
-            )
+            writes = {version.field: versions[version] for version in stage.writes}
+            launch = (-(-blocks.volume(region) // _THREADS), _THREADS)
+            tasks.append(self._launch(kernel, launch, region, reads, writes))
         copies = [
             (target.view(block), versions[version].view(block))
             for target, version in zip(targets, pipeline.results)
             if versions[version] is not target
         ]
-        return _holding(in_turn([*tasks, copier(copies)]), versions)
+        return in_turn([*tasks, copier(copies)])
 
-    def _arguments(
+    def _launch(
         self,
+        kernel: nvrtc.CudaKernel,
+        sizes: tuple[int, int],
         block: Block,
         sources: Mapping[int, Patch],
         targets: Mapping[int, Patch],
         tiling: Sequence[int] = (0, 0, 0, 0),
-    ) -> ctypes.Array[ctypes.c_char]:
-        """The kernels' `Arguments`."""
+    ) -> Task:
+        """Fills the kernels' `Arguments`. `sizes` are the numbers of blocks, and of threads in each."""
 
         def ranges(block: Block) -> list[int]:
             return [end for pair in as_zyx(block, (0, 1)) for end in pair]
 
-        scheme = self._scheme
+        scheme, pointers = self._scheme, {}
         words = [*ranges(block), *as_zyx(scheme.shape, 1), *tiling]
         for patches, count in ((sources, len(scheme.boundaries)), (targets, scheme.num_outputs)):
             for patch in map(patches.get, range(count)):
                 if patch is None:
                     words += [0] * 9
                 else:
-                    words += [
-                        patch.data.data_ptr(),
-                        *ranges(patch.block),
-                        *as_zyx(patch.data.stride(), 0)[:2],
-                    ]
+                    pointers[len(words)] = patch.data
+                    words += [0, *ranges(patch.block), *as_zyx(patch.data.stride(), 0)[:2]]
         sides = [side for boundary in scheme.sides for pair in as_zyx(boundary, (0.0, 0.0)) for side in pair]
-        constants = [0.0 if isinstance(side, str) else side for side in sides]
-        return ctypes.create_string_buffer(struct.pack(f"{len(words)}q{len(constants)}d", *words, *constants))
+        constants = np.array([0.0 if isinstance(side, str) else side for side in sides])
+        words += constants.view(np.int64).tolist()
+        arguments = (ctypes.c_int64 * len(words))(*words)
+        launch = kernel.bind(sizes[:1], sizes[1:], arguments, self._scalars)
 
+        def run() -> None:
+            for at, tensor in pointers.items():
+                arguments[at] = tensor.data_ptr()
+            launch()
 
-def _holding(task: Task, *tensors: object) -> Task:
-    """`task`, keeping alive the tensors whose addresses it has."""
-    return lambda tensors=tensors: task()  # type: ignore[misc]
+        return run

@@ -1,5 +1,6 @@
 """One worker's halo messages: one to each neighbour and one from each, in buffers that are used again."""
 
+import itertools
 from collections.abc import Iterable
 
 import torch
@@ -10,13 +11,14 @@ from onemesh.layout.blocks import Block
 from onemesh.layout.halos import Tiling
 from onemesh.worker.stencil.patches import Patch
 from onemesh.worker.stencil.pipeline import Pipeline
+from onemesh.worker.stencil.workspace import Workspace
 
 
 class Exchange:
     """`outgoing` are the packed cells of this worker's piece, and `halos` the cells that it receives."""
 
     def __init__(
-        self, pipeline: Pipeline, tiling: Tiling, rank: int, fields: Iterable[int], like: torch.Tensor
+        self, pipeline: Pipeline, tiling: Tiling, rank: int, fields: Iterable[int], space: Workspace
     ) -> None:
         scheme = pipeline.scheme
         self.outgoing: dict[int, list[Patch]] = {field: [] for field in fields if field in pipeline.halos}
@@ -42,9 +44,10 @@ class Exchange:
                 (parts(peer, rank), self._receives, self.halos),
             ):
                 if sizes := [blocks.volume(block) for _, block in message]:
-                    messages.append((peer, buffer := like.new_empty(sum(sizes))))
-                    for (field, block), cells in zip(message, buffer.split(sizes)):
-                        patches[field].append(Patch(cells.view(blocks.shape_of(block)), block))
+                    flat = space.blank(((0, sum(sizes)),))
+                    messages.append((peer, flat.data))
+                    for (field, block), start in zip(message, itertools.accumulate(sizes, initial=0)):
+                        patches[field].append(flat.folded(start, block))
 
     def packing(self, fields: dict[int, Patch]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each part of the messages, with the cells of `fields` that it stands for."""

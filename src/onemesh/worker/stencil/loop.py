@@ -14,17 +14,18 @@ from onemesh.worker.stencil.cpu_engine import CpuEngine
 from onemesh.worker.stencil.cuda_engine import CudaEngine
 from onemesh.worker.stencil.depths import choose_depths
 from onemesh.worker.stencil.exchange import Exchange
-from onemesh.worker.stencil.patches import Patch, Sources, Task, blank, copier, in_turn, repeats
+from onemesh.worker.stencil.patches import Patch, Sources, Task, alias, copier, in_turn, repeats
 from onemesh.worker.stencil.pipeline import Pipeline, pipeline_of
 from onemesh.worker.stencil.streams import SideStream
 from onemesh.worker.stencil.torch_engine import TorchEngine
+from onemesh.worker.stencil.workspace import Workspace
 
-# Up to this size, copying fields into a loop that is already planned is quicker than planning another.
-_REUSED_BYTES = 2 << 20
+# From this many steps on, it pays little to find the results' memory already touched.
+_FRUGAL_STEPS = 8
 _MOST_IDLE = 32
 _INPUT = -1
 
-idle_loops: dict[tuple[Run, int, torch.device, int], "Loop"] = {}
+idle_loops: dict[tuple[Run, int, int, torch.device, int], "Loop"] = {}
 
 
 class Engine(Protocol):
@@ -51,20 +52,16 @@ def advance(
         return [field.to(scheme.dtype, copy=True) for field in fields[: scheme.num_outputs]]
     if any(field.device != device for field in fields):
         raise ValueError(f"The fields must be on one device, not on {[str(x.device) for x in fields]}.")
-    if len(fields) * fields[0].numel() * scheme.dtype.itemsize > _REUSED_BYTES:
-        fields = [field.to(scheme.dtype).resolve_neg().contiguous() for field in fields]
-        return Loop(run, rank, fields).run(comm, steps, scalars)
-
+    fields = [field.to(scheme.dtype).resolve_neg().contiguous() for field in fields]
     # A running loop is out of the table: no other thread shares it, and one that fails is not used again.
-    key = (run, rank, device, torch.get_num_threads())
-    if (loop := idle_loops.pop(key, None)) is None:
-        with torch.inference_mode(False):
-            loop = Loop(
-                run, rank, [blank(run.tiling.pieces[rank], scheme.dtype, device).data for _ in fields]
-            )
-    for patch, field in zip(loop.inputs, fields):
-        patch.data.copy_(field)
-    outputs = [output.clone() for output in loop.run(comm, steps, scalars)]
+    key = (run, steps, rank, device, torch.get_num_threads())
+    with torch.inference_mode(False), torch.no_grad():
+        if loop := idle_loops.pop(key, None):
+            loop.space.restore(fields)
+        else:
+            loop = Loop(run, steps, rank, fields)
+        outputs = [alias(output) for output in loop.run(comm, scalars)]
+        loop.space.release()
     idle_loops[key] = loop
     for oldest in list(idle_loops)[:-_MOST_IDLE]:
         idle_loops.pop(oldest, None)
@@ -79,35 +76,33 @@ def set_scalars(target: torch.Tensor, scalars: Sequence[float | torch.Tensor]) -
             target[index].copy_(value.reshape(()))
 
 
-def engine_for(scheme: Scheme, scalars: torch.Tensor, width: int) -> Engine:
-    return CpuEngine(scheme, scalars, width) if scalars.is_cpu else CudaEngine(scheme, scalars)
+def engine_for(scheme: Scheme, scalars: torch.Tensor, space: Workspace, width: int) -> Engine:
+    return CpuEngine(scheme, scalars, space, width) if scalars.is_cpu else CudaEngine(scheme, scalars, space)
 
 
 class Loop:
     """Steps one piece. The state starts in the inputs, and then lives in one buffer, or two in turn."""
 
-    def __init__(self, run: Run, rank: int, fields: Sequence[torch.Tensor]) -> None:
+    def __init__(self, run: Run, steps: int, rank: int, fields: Sequence[torch.Tensor]) -> None:
         scheme, tiling = run.scheme, run.tiling
         self.scheme, self.tiling, self.rank, self.piece = scheme, tiling, rank, tiling.pieces[rank]
         self.halo_depth, self.steps_per_pass = choose_depths(run, fields[0].device.type)
-        self.inputs = [Patch(field, self.piece) for field in fields]
+        self._steps, self.space = steps, Workspace(scheme.dtype, fields[0].device, steps >= _FRUGAL_STEPS)
+        self.inputs = [self.space.borrow(field, self.piece) for field in fields]
         self.scalars = fields[0].new_empty(scheme.program.num_scalars)
-        self.engine = engine_for(scheme, self.scalars, fields[0].shape[-1])
+        self.engine = engine_for(scheme, self.scalars, self.space, fields[0].shape[-1])
         self._states = {_INPUT: dict(enumerate(self.inputs))}
         self._rounds: dict[tuple[int, int], _Round] = {}
-        self._exchanges: dict[int, tuple[Exchange, Exchange]] = {}
+        self._exchanges: dict[int, list[Exchange]] = {}
 
-    def run(
-        self, comm: Communicator | None, steps: int, scalars: Sequence[float | torch.Tensor]
-    ) -> list[torch.Tensor]:
+    def run(self, comm: Communicator | None, scalars: Sequence[float | torch.Tensor]) -> list[torch.Tensor]:
         set_scalars(self.scalars, scalars)
-        full, rest = divmod(steps, self.halo_depth)
+        full, rest = divmod(self._steps, self.halo_depth)
         at, previous = _INPUT, 0
         for index in range(full + bool(rest)):
             depth = self.halo_depth if index < full else rest
             if (depth, at) not in self._rounds:
-                with torch.inference_mode(False):
-                    self._rounds[depth, at] = self._plan(depth, at)
+                self._rounds[depth, at] = self._plan(depth, at)
             round = self._rounds[depth, at]
             round.run(comm, with_coefficients=depth != previous)
             at, previous = round.end, depth
@@ -115,26 +110,21 @@ class Loop:
 
     def state(self, at: int) -> dict[int, Patch]:
         if at not in self._states:
-            outputs = {field: self.blank(self.piece) for field in range(self.scheme.num_outputs)}
+            outputs = {
+                field: self.space.blank(self.piece, result=True) for field in range(self.scheme.num_outputs)
+            }
             self._states[at] = self._states[_INPUT] | outputs
         return self._states[at]
 
-    def exchanges(self, depth: int) -> tuple[Exchange, Exchange]:
+    def exchanges(self, depth: int) -> list[Exchange]:
         """For the fields that change, and for the coefficients, whose halos are needed only once."""
         if depth not in self._exchanges:
-            pipeline, fields, count = (
-                pipeline_of(self.scheme, depth),
-                range(len(self.inputs)),
-                self.scheme.num_outputs,
-            )
-            self._exchanges[depth] = (
-                Exchange(pipeline, self.tiling, self.rank, fields[:count], self.scalars),
-                Exchange(pipeline, self.tiling, self.rank, fields[count:], self.scalars),
-            )
+            pipeline, fields = pipeline_of(self.scheme, depth), range(len(self.inputs))
+            self._exchanges[depth] = [
+                Exchange(pipeline, self.tiling, self.rank, some, self.space)
+                for some in (fields[: self.scheme.num_outputs], fields[self.scheme.num_outputs :])
+            ]
         return self._exchanges[depth]
-
-    def blank(self, block: Block) -> Patch:
-        return blank(block, self.scheme.dtype, self.scalars.device)
 
     def _plan(self, depth: int, at: int) -> "_Round":
         try:
@@ -187,14 +177,14 @@ class _Round:
             for field, margins in pipeline.halos.items():
                 own = repeats(before[field], scheme.around(field, block, margins), scheme.shape)
                 if field in outputs and start != _INPUT:
-                    saved = [loop.blank(part.block) for part in own]
+                    saved = [loop.space.blank(part.block) for part in own]
                     saves += [(copy.data, part.data) for copy, part in zip(saved, own)]
                     own = saved
                 sources[field] = own + halos[field]
             targets = after
             if not loop.scalars.is_cpu and len(passes) > 1:
                 # Beside the rim's stream, the earlier passes still use these cells.
-                targets = [loop.blank(block) for _ in outputs]
+                targets = [loop.space.blank(block) for _ in outputs]
                 results += [(whole.view(block), part.data) for whole, part in zip(after, targets)]
             rims.append(engine.prepare(pipeline, sources, targets, block))
         self._save, self._interior, self._rim = copier(saves), in_turn(passes), in_turn(rims)

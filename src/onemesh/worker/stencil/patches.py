@@ -1,7 +1,6 @@
 """Tensors that know which cells of the grid they hold."""
 
-import ctypes
-import mmap
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -9,25 +8,65 @@ import torch
 
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
-from onemesh.worker import heap
 
-_HUGE_PAGE = 2 << 20
-_libc = ctypes.CDLL(None)
 T = TypeVar("T")
 
-# Work whose tensors are fixed, so that it can be repeated without planning it again.
+# Work whose tensors are fixed, though not their addresses, so that it can be repeated without planning it again.
 Task = Callable[[], object]
+
+
+class Buffer:
+    """Contiguous memory that can be swapped for other memory, under all the views that it has been shown."""
+
+    def __init__(self, memory: torch.Tensor) -> None:
+        self._views: list[tuple[weakref.ref[torch.Tensor], int, torch.Size, tuple[int, ...]]] = []
+        self._offset = int(memory.storage_offset())
+        self.whole = self.track(memory)
+
+    def track(self, view: torch.Tensor) -> torch.Tensor:
+        """A tensor for the same cells as `view`, which follows this buffer's memory."""
+        view = alias(view)
+        self._views.append(
+            (weakref.ref(view), int(view.storage_offset()) - self._offset, view.shape, view.stride())
+        )
+        return view
+
+    def attach(self, memory: torch.Tensor) -> None:
+        storage, self._offset = memory.untyped_storage(), int(memory.storage_offset())
+        for reference, offset, shape, strides in self._views:
+            if (view := reference()) is not None:
+                view.set_(storage, self._offset + offset, shape, strides)
+
+    def detach(self) -> None:
+        self._views = [entry for entry in self._views if entry[0]() is not None]
+        for reference, *_ in self._views:
+            if (view := reference()) is not None:
+                view.set_()
+
+
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor on the same memory that is no view, and so keeps no other tensor alive."""
+    with torch.inference_mode(False):
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 class Patch(NamedTuple):
     data: torch.Tensor
     block: Block
+    buffer: Buffer | None = None
 
     def view(self, block: Block) -> torch.Tensor:
-        return self.data[tuple(slice(a - at, b - at) for (a, b), (at, _) in zip(block, self.block))]
+        view = self.data[tuple(slice(a - at, b - at) for (a, b), (at, _) in zip(block, self.block))]
+        return self.buffer.track(view) if self.buffer else view
 
     def part(self, block: Block) -> "Patch":
-        return Patch(self.view(block), block)
+        return Patch(self.view(block), block, self.buffer)
+
+    def folded(self, start: int, block: Block) -> "Patch":
+        """A stretch of a flat patch, as the cells of `block`."""
+        view = self.data[start : start + blocks.volume(block)].view(blocks.shape_of(block))
+        return Patch(self.buffer.track(view) if self.buffer else view, block, self.buffer)
 
 
 # For each field, disjoint patches that hold what is read of it.
@@ -41,25 +80,6 @@ def as_zyx(entries: Sequence[T], missing: T) -> tuple[T, ...]:
     return (missing, missing, *entries)[-3:]
 
 
-def blank(block: Block, dtype: torch.dtype, device: torch.device) -> Patch:
-    data = torch.empty(blocks.shape_of(block), dtype=dtype, device=device)
-    if data.is_cpu and data.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        _make_room(data)
-    return Patch(data, block)
-
-
-def _make_room(data: torch.Tensor) -> None:
-    """Prepares for the first writes to a large tensor."""
-    start, middle = ((data.data_ptr() + at) // mmap.PAGESIZE * mmap.PAGESIZE for at in (0, data.nbytes // 2))
-    resident = ctypes.c_ubyte()
-    _libc.mincore(ctypes.c_void_p(middle), ctypes.c_size_t(1), ctypes.byref(resident))
-    if not resident.value & 1:
-        # The freed memory that the heap keeps did not fit, and would add to the peak.
-        heap.give_back()
-        # First touching small pages takes as long as many steps do.
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(data.nbytes), mmap.MADV_HUGEPAGE)
-
-
 def within(patches: Iterable[Patch], block: Block) -> list[Patch]:
     """The parts of `patches` that lie in `block`."""
     common = ((patch, blocks.overlap(patch.block, block)) for patch in patches)
@@ -68,16 +88,20 @@ def within(patches: Iterable[Patch], block: Block) -> list[Patch]:
 
 def repeats(patch: Patch, wanted: Block, shape: Sequence[int]) -> list[Patch]:
     """The parts of `wanted` that `patch` holds, also round periodic edges."""
-    return [Patch(patch.view(source), at) for source, at in blocks.images(patch.block, wanted, shape)]
+    return [patch.part(source)._replace(block=at) for source, at in blocks.images(patch.block, wanted, shape)]
 
 
-def assembled(patches: Sequence[Patch], block: Block, like: torch.Tensor) -> tuple[Patch, Task]:
-    """One patch for `block`, and the task that fills it. What no patch holds is zero."""
+def assembled(patches: Sequence[Patch], block: Block, blank: Callable[[Block], Patch]) -> tuple[Patch, Task]:
+    """One patch for `block`, and the task that fills in what the patches hold."""
     parts = within(patches, block)
     if len(parts) == 1 and parts[0].block == block:
         return parts[0], copier([])
-    whole = Patch(like.new_zeros(blocks.shape_of(block)), block)
+    whole = blank(block)
     return whole, copier([(whole.view(part.block), part.data) for part in parts])
+
+
+def zeros(like: torch.Tensor, block: Block) -> Patch:
+    return Patch(like.new_zeros(blocks.shape_of(block)), block)
 
 
 def copier(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Task:

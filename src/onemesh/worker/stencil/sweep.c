@@ -27,7 +27,7 @@ typedef struct { int64_t reads[FIELDS], writes[OUTPUTS]; } Stage;
 
 typedef struct {
     int64_t shape[3], halo[3][2];
-    int64_t num_rings, num_stages;
+    int64_t num_inputs, num_rings, num_stages;  /* the inputs' rings come first */
     Ring *rings;
     Stage *stages;
     int64_t *results;
@@ -190,18 +190,24 @@ static void store(const Tile *tile, int output, int64_t z) {
          cells + block[Y].start * row + block[X].start, row, length(block[Y]), length(block[X]));
 }
 
-/* Memory would idle while the stages compute, so each one prefetches its share of the next planes to load. */
+/* Memory would idle while the stages compute, so each one prefetches its share of the next planes to load,
+ * and then of those to store. */
 static void choose_prefetches(const Tile *tile, int64_t stage, int64_t front, int64_t y, int64_t x, Rows *rows) {
     const Pass *pass = tile->pass;
     for (int64_t index = 0; index < PREFETCHES; index++) {
-        const int64_t stream = stage + index * pass->num_stages, input = stream / PLANES;
+        const int64_t stream = stage + index * pass->num_stages, which = stream / PLANES;
+        int64_t z = front + PLANES + stream % PLANES;
+        const Patch *patch = NULL;
+        if (which < pass->num_inputs) {
+            const Ring *ring = &pass->rings[which];
+            z += ring->margins[Z][1];
+            if (tile->job->num_sources[ring->field]) patch = tile->job->sources[ring->field];
+        } else if (which - pass->num_inputs < OUTPUTS) {
+            patch = &pass->targets[which - pass->num_inputs];
+        }
         rows->ahead[index] = rows->out[0], rows->ahead_row[index] = 0;
-        if (input >= pass->num_rings || pass->rings[input].field < 0) continue;
-        const Ring *ring = &pass->rings[input];
-        const Patch *source = tile->job->sources[ring->field];
-        const int64_t z = front + PLANES + ring->margins[Z][1] + stream % PLANES;
-        if (tile->job->num_sources[ring->field] && holds(source->block[Z], z))
-            rows->ahead[index] = cell(source, z, y, x), rows->ahead_row[index] = source->strides[Y];
+        if (patch && holds(patch->block[Z], z))
+            rows->ahead[index] = cell(patch, z, y, x), rows->ahead_row[index] = patch->strides[Y];
     }
 }
 
@@ -236,7 +242,7 @@ static void stream(const Tile *tile) {
     const Range zs = tile->block[Z];
     for (int64_t index = 0; index < pass->num_rings; index++) fill_constant_planes(tile, &pass->rings[index]);
     for (int64_t front = zs.start - pass->halo[Z][0] - pass->halo[Z][1]; front < zs.stop; front += PLANES) {
-        for (const Ring *ring = pass->rings; ring < pass->rings + pass->num_rings && ring->field >= 0; ring++)
+        for (const Ring *ring = pass->rings; ring < pass->rings + pass->num_inputs; ring++)
             for (int64_t z = front + ring->margins[Z][1], stop = z + PLANES; z < stop; z++)
                 if (holds(extent(tile, ring, Z), z)) load(tile, ring, z);
         for (int64_t index = 0; index < pass->num_stages; index++) advance(tile, index, front);

@@ -1,5 +1,6 @@
 """Stencils by plain torch ops: where there is no compiler, and for gradients."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -8,7 +9,7 @@ from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
 from onemesh.protocol.expression import Offset, evaluate
 from onemesh.protocol.stencil import Boundary, Scheme, Side
-from onemesh.worker.stencil.patches import Patch, Sources, Task, assembled
+from onemesh.worker.stencil.patches import Patch, Sources, Task, assembled, zeros
 from onemesh.worker.stencil.pipeline import Pipeline, Version
 
 
@@ -25,7 +26,7 @@ class TorchEngine:
             versions = {}
             for field, margins in pipeline.halos.items():
                 versions[Version(field, 0)], fill = assembled(
-                    sources[field], scheme.around(field, block, margins), scalars
+                    sources[field], scheme.around(field, block, margins), functools.partial(zeros, scalars)
                 )
                 fill()
             for stage in pipeline.stages:

@@ -105,7 +105,7 @@ def _groups(projections: list[Projection]) -> Iterator[tuple[list[Projection], P
         while size < len(rest) and _beside(rest[0], rest[size]) and not _joins(rest[:size], rest[size]):
             size += 1
         columns, rest = rest[:size], rest[size:]
-        if rest and _joins(columns, rest[0]):
+        if rest and _joins(columns, rest[0]) and (size == 3 or not _are_qkv(rest[:3])):
             row, rest = rest[0], rest[1:]
             # A gated layer may register its second column after its row.
             late = (

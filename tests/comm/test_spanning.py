@@ -70,6 +70,20 @@ def test_elements_that_straddle_packets_are_reduced_whole(ranks):
     ranks.run(body, on=(0, 1, 3))
 
 
+def test_a_call_that_waits_for_another_host_uses_no_cpu(ranks):
+    def body(endpoint):
+        comm, x = endpoint.group((0, 1), tag="idle"), torch.ones(1 << 22)  # more than the kernel holds
+        comm.barrier()
+        work = None if comm.rank else comm.send(x, 1, async_op=True)
+        before = time.process_time()
+        time.sleep(0.4)
+        used = time.process_time() - before
+        work.wait() if work else comm.recv(x, 0)
+        return used
+
+    assert max(ranks.run(body, on=(0, 1))) < 0.1
+
+
 def test_a_dropped_group_leaves_no_socket_or_thread(ranks):
     def body(endpoint):
         def held():

@@ -12,7 +12,8 @@ import onemesh as om
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--workers", type=int, default=4)
 parser.add_argument("--points", type=int, default=20_000)
-parser.add_argument("--picture", default="poisson_mesh.png")
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+parser.add_argument("--output", default="poisson_mesh.png")
 options = parser.parse_args()
 
 # Points on both rims, and a sunflower's spiral between them. Triangles that span the hole are dropped.
@@ -33,7 +34,7 @@ inside = slice(options.points)  # u is 0 on the rims
 matrix = scipy.sparse.csr_array((stiffness.ravel(), places))[inside, inside]
 load = np.bincount(triangles.ravel(), np.repeat(areas / 3, 3))[inside]
 
-mesh = om.init_device_mesh("cpu", (options.workers,))
+mesh = om.init_device_mesh(options.device, (options.workers,))
 A = om.sparse.distribute(matrix, mesh)
 solution = om.sparse.cg(A, A.vector(load))
 u = solution.x.numpy()
@@ -51,5 +52,5 @@ left.scatter(z.real[inside], z.imag[inside], c=A.owners, s=8e4 / options.points,
 left.set_title("The worker that owns each node")
 figure.colorbar(right.tricontourf(z.real, z.imag, triangles, np.pad(u, (0, len(z) - len(u))), levels=20))
 right.set_title("u")
-figure.savefig(options.picture, dpi=120)
-print(f"saved {options.picture}")
+figure.savefig(options.output, dpi=120)
+print(f"saved {options.output}")

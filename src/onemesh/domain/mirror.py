@@ -52,7 +52,7 @@ def mirrored(rows: Rows) -> torch.Tensor:
     """The rows in the user's order. While they do not change, all such tensors share their memory."""
     if rows._stored.requires_grad:
         return rows._numbering.user_order(rows._stored)
-    mirror = rows._mirror and rows._mirror()
+    mirror = rows._mirror() if rows._mirror else None
     if mirror is None or not mirror.is_current:
         rows._mirror = weakref.ref(mirror := Mirror(rows))
     return wrap(mirror)

@@ -93,7 +93,7 @@ def _flows(
     gains = sparse.csr_array((signs, places), shape=(parts, len(routes)))
     room = limit + 1e-9 - np.bincount(labels, weights, parts)
     amounts = require("scipy.optimize", "sparse").linprog(costs, A_ub=gains, b_ub=room).x
-    used = [] if amounts is None else np.flatnonzero(amounts > 1e-7)
+    used = routes[:0] if amounts is None else routes[amounts > 1e-7]
     order: TopologicalSorter[int] = TopologicalSorter()
     for route in used:
         order.add(takers[route], givers[route])

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ class Fused:
         self._tracer = Tracer()
         self._tensors: list[Tensor] = []
 
-    def __getitem__(self, tensor: Tensor) -> Symbol:
+    def __getitem__(self, tensor: Tensor) -> Any:
         return self._tracer.load(self._number(tensor))
 
     def bind(
@@ -39,7 +40,7 @@ class Fused:
             names = printer.emit(program, lambda k, _: f"a{k}[{'i' if tensors[k].ndim else 0}]", str)
             lines = printer.lines + [f"a{k}[i] = {name};" for k, name in zip(targets, names)]
             factors = names[len(writes) :]
-            lines += [add_dot(k, *factors[2 * k : 2 * k + 2], vector.dtype) for k in range(len(dots))]
+            lines += [add_dot(k, factors[2 * k], factors[2 * k + 1], vector.dtype) for k in range(len(dots))]
             arrays = {f"a{k}": tensor for k, tensor in enumerate(tensors)}
             with contextlib.suppress(NoCompiler):
                 return loop("\n".join(lines), len(vector), arrays, sums, vector.dtype)

@@ -205,7 +205,7 @@ class Trader:
                 if stock or self._over:
                     return bool(stock)
                 offers = [own, *(offer for _, offer in sorted(self._offers.items()))]
-            if any(offer.waiting for offer in offers) or sum(offer.given - offer.taken for offer in offers):
+            if sum(offer.waiting for offer in offers) or sum(o.given - o.taken for o in offers) != 0:
                 self.serve_until(lambda: False, pause := min(2 * pause, _PATIENCE))
             elif offers == before:
                 self._over = True

@@ -44,11 +44,13 @@ def read_matrix(path: Path) -> Any:
         raise fault(path, line, f"the header promises {count} entries, but the file ends after {len(table)}")
     if len(table) > count:
         raise entry_fault(count, f"there are more entries than the {count} that the header promises")
+    rows: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
     if not dense:
         for noun, size, indices in (("row", height, table[:, 0]), ("column", width, table[:, 1])):
-            for bad in np.flatnonzero(~((indices >= 1) & (indices <= size) & (indices == np.floor(indices))))[
-                :1
-            ]:
+            sound = (indices >= 1) & (indices <= size) & (indices == np.floor(indices))
+            for bad in np.flatnonzero(~sound)[:1]:
                 raise entry_fault(bad, f"{noun} index {indices[bad]:.15g} is out of range: 1 to {size}")
         rows, columns = table[:, 0].astype(np.int32) - 1, table[:, 1].astype(np.int32) - 1
     elif mirror:
@@ -64,10 +66,8 @@ def read_matrix(path: Path) -> Any:
         for bad in np.flatnonzero(~off & (np.abs(values - mirror(values)) > 1e-12 * np.abs(values)))[:1]:
             raise entry_fault(bad, f"a {symmetry} matrix cannot have {values[bad]} on its diagonal")
         if (rows < columns).any() and (rows > columns).any():
-            places = rows * np.int64(width) + columns
-            for bad in np.flatnonzero((rows < columns) & np.isin(columns * np.int64(width) + rows, places))[
-                :1
-            ]:
+            twinned = np.isin(columns * np.int64(width) + rows, rows * np.int64(width) + columns)
+            for bad in np.flatnonzero((rows < columns) & twinned)[:1]:
                 raise entry_fault(bad, f"this entry is given in both triangles, but the file says {symmetry}")
         rows, columns = np.concatenate([rows, columns[off]]), np.concatenate([columns, rows[off]])
         values = np.concatenate([values, mirror(values[off])])

@@ -141,6 +141,7 @@ def _failed(code: Any, error: Exception) -> bool:
 
 
 def _backend(graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    torch_private.restore_checkpoints(graph)
     nodes = graph.graph.nodes
     lines, grad = lines_of(graph)
     segment, inputs = Segment(lines), [node for node in nodes if node.op == "placeholder"]
@@ -185,7 +186,8 @@ class _Watch:
         name = "reading a value" if code == FETCH else command[3].name if code == CALL else None
         if code == RUN:
             step = next(iter(self._pool.programs[command[2]].parts.values()))
-            computes = step.writes or any(piece and piece.strides is not None for piece in step.outputs)
+            # Views, and carrying a write over to a view's base, follow a graph as they follow an op.
+            computes = any(piece is None or piece.strides is not None for piece in step.outputs)
             name = step.name if computes else None
         if name:
             note("{} at {}:{}".format(name, *user_site()))

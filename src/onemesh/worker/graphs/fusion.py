@@ -120,10 +120,15 @@ def _outline(stretch: Stretch) -> str:
     return repr((lines, [names[slot] for slot in stretch.outputs]))
 
 
-def _compiled(stretch: Stretch, tensors: Tensors, device: torch.device) -> Kernel:
+def require_compiler(device: torch.device) -> None:
+    """Inductor would say so too, but only after seconds of imports."""
     compiler = os.environ.get("CXX", "g++")
     if device.type == "cpu" and not shutil.which(compiler):
         raise RuntimeError(f"the C++ compiler {compiler!r} was not found; CXX names another")
+
+
+def _compiled(stretch: Stretch, tensors: Tensors, device: torch.device) -> Kernel:
+    require_compiler(device)
 
     def compute(*inputs: torch.Tensor) -> list[torch.Tensor]:
         values = dict(zip(stretch.inputs, inputs))

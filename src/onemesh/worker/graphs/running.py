@@ -34,7 +34,7 @@ class _Run:
 class _Action:
     name: str
     kind: str
-    act: Callable[[_Run], None]
+    act: Callable[[_Run], Any]  # it may return what it did, if that is not what `name` says
     frees: list[int] = field(default_factory=list)
     spends: list[int] = field(default_factory=list)
 
@@ -70,10 +70,10 @@ class Graphs:
         for action in actions:
             if recorder.active:
                 start = time.time()
-                action.act(run)
+                name = action.act(run) or action.name
                 if action.kind == "compute":
                     self._peers.wait_for_device()
-                recorder.ran(action.name, action.kind, start)
+                recorder.ran(name, action.kind, start)
             else:
                 action.act(run)
             for slot in action.frees:
@@ -155,7 +155,7 @@ class Graphs:
 
         return act
 
-    def _stretch(self, stretch: Stretch, runners: dict[int, Runner]) -> Callable[[_Run], None]:
+    def _stretch(self, stretch: Stretch, runners: dict[int, Runner]) -> Callable[[_Run], Any]:
         values, first = self._values, stretch.instructions[0]
         kernels = Fused(stretch, self._compiler, self._peers.device(first.parts[0].device_type))
         steps = [self._action(instruction, runners) for instruction in stretch.instructions]
@@ -166,13 +166,14 @@ class Graphs:
         for slot in inner.difference(stretch.outputs):
             last_use[slot].frees.append(slot)
 
-        def one_by_one(run: _Run) -> None:
+        def one_by_one(run: _Run) -> str:
             for step in steps:
                 step.act(run)
                 for slot in step.frees:
                     values.free(run.handles[slot])
+            return f"{len(steps)} ops, one by one"
 
-        def act(run: _Run) -> None:
+        def act(run: _Run) -> str | None:
             handles = run.handles
             try:
                 tensors: list[torch.Tensor] = [values[handles[slot]] for slot in stretch.inputs]
@@ -191,8 +192,10 @@ class Graphs:
                     return one_by_one(run)
                 # Some of the writes may have been made, so the steps cannot be run again.
                 failure = values.failure(error, "a fused kernel", first.site or run.site)
-                return values.fail([*written, *(handles[slot] for slot in stretch.outputs)], failure)
+                values.fail([*written, *(handles[slot] for slot in stretch.outputs)], failure)
+                return None
             for slot, result in zip(stretch.outputs, results):
                 values[handles[slot]] = result
+            return None
 
         return act

@@ -196,6 +196,18 @@ def _remainder(t: Tracer, x: Any, other: Any) -> Symbol:
     return t.apply("where", (rest != 0) & ((rest < 0) ^ t.apply("lt", other, 0)), rest + other, rest)
 
 
+def _floor_divide(t: Tracer, x: Any, other: Any) -> Symbol:
+    # The quotient alone may round up to an integer that the remainder does not allow: 1 // 0.1 is 9.
+    whole = t.apply("round", (x - _remainder(t, x, other)) / other)
+    return t.apply("where", t.apply("eq", other, 0), t.apply("div", x, other), whole)
+
+
+def _unless_nan(beats: str) -> Callable[..., Symbol]:
+    return lambda t, x, other: t.apply(
+        "where", t.apply(beats, x, other) | t.apply("ne", other, other), x, other
+    )
+
+
 def _to(t: Tracer, x: Symbol, dtype: torch.dtype) -> Symbol:
     if dtype not in (torch.bool, torch.float32, torch.float64):
         raise CannotCompile(f"cannot compile a conversion to {dtype}.")
@@ -227,10 +239,19 @@ _FUNCTIONS: dict[str, Callable[..., Symbol]] = {
     "clamp_min": lambda t, x, min: _clamp(t, x, min),
     "clamp_max": lambda t, x, max: _clamp(t, x, None, max),
     "relu": lambda t, x, inplace=False: t.apply("where", x <= 0, 0, x),
+    "leaky_relu": lambda t, x, negative_slope=0.01, inplace=False: t.apply(
+        "where", x > 0, x, x * negative_slope
+    ),
     "silu": lambda t, x, inplace=False: x * t.apply("sigmoid", x),
     "softplus": lambda t, x: t.apply("where", x > 20, x, _clamp(t, x, None, 20).exp().log1p()),
     "heaviside": lambda t, x, values: t.apply("where", x == 0, values, x > 0),
     "lerp": lambda t, x, end, weight: x + weight * (end - x),
+    "addcmul": lambda t, x, tensor1, tensor2, value=1: x + value * tensor1 * tensor2,
+    "addcdiv": lambda t, x, tensor1, tensor2, value=1: x + value * tensor1 / tensor2,
+    "frac": lambda t, x: x - x.trunc(),
+    "fmin": _unless_nan("le"),
+    "fmax": _unless_nan("ge"),
+    "floor_divide": _floor_divide,
     "square": lambda t, x: _pow(t, x, 2),
     "rsqrt": lambda t, x: _pow(t, x, -0.5),
     "reciprocal": lambda t, x: _pow(t, x, -1),

@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from onemesh.layout.halos import Tiling
 from onemesh.protocol.expression import BINARY, UNARY
@@ -107,6 +108,35 @@ def test_a_kept_plan_holds_no_field_and_leaves_earlier_results_alone():
 def test_a_deep_halo_divides_the_messages():
     call = traced(lambda u: u[-1] + u[1], 0, torch.arange(64.0))
     assert [on_threads(call, [2], 12, depth)[1] for depth in (1, 4)] == [24, 6]
+
+
+def test_composite_functions_agree_with_torch():
+    def composites(u):
+        x, y, z = u[0], u[1], u[-1]
+        return (
+            *(
+                x // y,
+                1 // y,
+                x // 0.1,
+                x % y,
+                torch.fmin(x, y),
+                torch.fmax(x, y),
+                x.frac(),
+                torch.lerp(x, y, 0.3),
+            ),
+            *(
+                torch.addcmul(x, y, z, value=2),
+                x.addcdiv(y, z),
+                F.leaky_relu(x, 0.2),
+                F.silu(x),
+                F.softplus(9 * x),
+            ),
+            *(x**-3, x**0.5, 2**x, x.rsqrt(), torch.heaviside(x, x * 0 + 0.5), ((x > 0) & ~(y > z)) * z),
+        )
+
+    u = torch.tensor([1, 0.1, -7.5, 2, 0, 3, torch.nan, -1, -0.25, 6, -3], dtype=torch.float64)
+    outputs, _ = on_threads(traced(composites, 1, u), [1], 1)
+    torch.testing.assert_close(outputs, reference(composites, 1, u), equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

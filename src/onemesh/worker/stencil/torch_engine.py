@@ -21,6 +21,9 @@ class TorchEngine:
 
     def prepare(self, pipeline: Pipeline, sources: Sources, targets: Sequence[Patch], block: Block) -> Task:
         scheme, scalars = self._scheme, self._scalars
+        # The views that a run makes end with it, so their buffers need not track them.
+        sources = {field: [Patch(*patch[:2]) for patch in patches] for field, patches in sources.items()}
+        targets = [Patch(*patch[:2]) for patch in targets]
 
         def run() -> None:
             versions = {}

@@ -14,7 +14,7 @@ def split(tensor, mesh, dim=0):
 def outcome(function, args):
     """Results, the arguments afterwards, their gradients, and the next random number."""
     torch.manual_seed(7)
-    results = [r for r in tree_leaves(function(*args))]
+    results = tree_leaves(function(*args))
     tracked = [r for r in results if getattr(r, "requires_grad", False) and r.grad_fn is not None]
     if tracked:
         sum((r * r).sum() for r in tracked).backward()

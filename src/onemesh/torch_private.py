@@ -251,11 +251,14 @@ def without_onednn() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(before)
 
 
-def python_kernel(op: Any, key: str) -> Callable[..., Any] | None:
-    """What calls an op's kernel for one backend, past all other dispatch, if Python registered that kernel."""
-    table = torch._C._dispatch_dump_table(op.name()).splitlines()
-    found = any(line.startswith(f"{key}:") and not re.search(r"\.(cpp|cc|cu|h):\d", line) for line in table)
-    return functools.partial(op._op_dk, torch._C._dispatch_key_parse(key)) if found else None
+def python_kernel(op: Any) -> Callable[..., Any] | None:
+    """What calls an op's own kernel, past all other dispatch, if Python registered that kernel."""
+    table = torch._C._dispatch_dump(op.name())
+    for key in ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CUDA"):
+        if line := re.search(rf"^{key}(\[alias\])?: .*", table, re.MULTILINE):
+            compiled = re.search(r"\.(cpp|cc|cu|h):\d", line[0])
+            return None if compiled else functools.partial(op._op_dk, torch._C._dispatch_key_parse(key))
+    return None
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
@@ -275,6 +278,7 @@ def inductor(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> 
         graph = make_fx(function)(*fakes)
     # No pool of compiling processes beside every worker; half types round after each op, as they do unfused.
     options = {"compile_threads": 1, "emulate_precision_casts": True}
+    options["cpp.vec_isa_ok"] = True  # Trying each instruction set first costs a process that imports torch.
     return torch._inductor.compile(graph, fakes, options)  # type: ignore[arg-type]
 
 

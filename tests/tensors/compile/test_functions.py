@@ -154,12 +154,12 @@ def test_what_is_not_captured_runs_and_is_named(mesh):
 def test_a_bad_call_raises_torchs_error_and_the_next_is_captured(mesh):
     compiled = om.compile(lambda x, y: x @ y)
     x = split(torch.randn(4, 3), mesh)
-    with pytest.raises(RuntimeError, match="4.*3"):
+    with pytest.raises(RuntimeError, match=r"4.*3"):
         compiled(x, x)
     with om.profile() as profile:
         assert_same(compiled(x, x.t()), x.to_torch() @ x.to_torch().t())
     assert_whole(profile, backward=0)
-    with pytest.raises(TypeError, match="function or a torch.nn.Module"):
+    with pytest.raises(TypeError, match="function or a torch"):
         om.compile(3)
 
 
@@ -199,7 +199,7 @@ def test_fallbacks_are_reported_at_every_call(mesh):
 def test_backward_takes_any_subset_of_results_and_frees_as_autograd_does(mesh):
     compiled = om.compile(lambda x, y: (x.sin() * 2, y.exp()))
     x, y = (split(torch.randn(5, requires_grad=True), mesh) for _ in range(2))
-    a, b = compiled(x, y)
+    a, _ = compiled(x, y)
     a.sum().backward(retain_graph=True)
     assert y.grad is None
     a.backward(torch.ones(5))

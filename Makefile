@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint chromium test-models benchmarks
+.PHONY: demo test lint chromium ops test-models benchmarks
 
 demo: .venv/.demo
 	$(BIN)/onemesh demo
@@ -21,6 +21,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+ops: .venv/.dev
+	$(BIN)/python -m tests.opdb --write
 
 test-models: .venv/.dev
 	$(BIN)/pytest -q -m hub

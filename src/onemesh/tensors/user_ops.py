@@ -23,7 +23,7 @@ def function_of(op: Any) -> Callable[..., Any] | None:
     """None if the kernel is not a Python function, as that of a C++ extension is not."""
     if function := torch_private.custom_op_function(op):
         return function
-    kernel = torch_private.python_kernel(op, "CPU") or torch_private.python_kernel(op, "CUDA")
+    kernel = torch_private.python_kernel(op)
     return kernel and _called_by(kernel, torch_private.schema(op).arguments)
 
 

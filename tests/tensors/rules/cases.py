@@ -416,11 +416,11 @@ def _batch_norms(x, weight, bias):
     )
 
 
+ENCODER = torch.nn.TransformerEncoderLayer(4, 2, 3, batch_first=True).eval().requires_grad_(False)
+
+
 def _encoder(x, padding):
-    layer = torch.nn.TransformerEncoderLayer(4, 2, 3, batch_first=True).eval().requires_grad_(False)
-    for index, parameter in enumerate(layer.parameters()):
-        parameter.copy_(torch.arange(parameter.numel()).add(index).sin().view_as(parameter))
-    return layer(x, src_key_padding_mask=padding), layer.self_attn(x, x, x, padding)
+    return ENCODER(x, src_key_padding_mask=padding), ENCODER.self_attn(x, x, x, padding)
 
 
 ANTIALIASED = [

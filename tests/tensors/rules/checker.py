@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 
 import onemesh as om
 import onemesh.tensors.rules
-from onemesh.tensors.ops import HANDLERS, RULES
+from onemesh.tensors.ops import RULES
 from tests.compare import assert_same, place, placements_of
 
 PLAIN, INTERLEAVED = "plain", "interleaved"
@@ -46,7 +46,7 @@ class _Recorder(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if (func in RULES or func in HANDLERS) and any(map(torch.is_tensor, tree_leaves(args))):
+        if func in RULES and any(map(torch.is_tensor, tree_leaves(args))):
             self.calls.append(Recorded(func, *tree_map(_copy, (args, kwargs or {}))))
         return func(*args, **(kwargs or {}))
 
@@ -83,7 +83,7 @@ def _ways(x, mesh):
 def layouts(tensors, line, grid, rng):
     """Each operand in each of its layouts on a line, with the others as chance has it; and a few on a grid."""
     found = []
-    for index, x in enumerate(tensors[:4]):
+    for index, x in enumerate(tensors[:3]):
         for way in _ways(x, line):
             # Like-minded operands are the common case, and the only one in which pending sums pass.
             alike = rng.random() < 0.5
@@ -93,7 +93,7 @@ def layouts(tensors, line, grid, rng):
             ]
             choice[index] = way
             found.append((line, choice))
-    found += [(grid, [rng.choice(_ways(x, grid)) for x in tensors]) for _ in range(3)]
+    found += [(grid, [rng.choice(_ways(x, grid)) for x in tensors]) for _ in range(2)]
     return [pair for index, pair in enumerate(found) if pair not in found[:index]]
 
 

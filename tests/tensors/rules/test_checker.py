@@ -1,12 +1,14 @@
+import collections
 import functools
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import onemesh as om
 from onemesh import torch_private
 from onemesh.tensors.factors import Factors
-from onemesh.tensors.ops import RULES, aten
+from onemesh.tensors.ops import RULES
 from tests.compare import check
 from tests.tensors.rules.cases import CASES
 from tests.tensors.rules.checker import Recorded, check_call, recorded
@@ -17,18 +19,23 @@ ELSEWHERE = ("aten.native_dropout.", "aten.linear.", "aten._foreach_", "aten._fu
 
 @functools.cache
 def calls_by_case():
-    """Each op's calls go to the case that comes first, or to one whose own code makes them: helpers repeat a lot."""
-    seen, found = set(), {}
-    for name, case in CASES.items():
-        forward = {call.op for call in recorded(case.function, case.inputs(), False)}
-        calls = recorded(case.function, case.inputs(), case.gradients)
-        found[name] = [c for c in calls if c.op not in seen or (c.op in forward and not _is_helper(c.op))]
-        seen.update(call.op for call in calls)
+    """Each kind of call goes to the first case that makes it, since cases share many."""
+    seen, found = set(), {name: [] for name in CASES}
+    for backward in (False, True):
+        for name, case in CASES.items():
+            counts = collections.Counter()
+            for call in recorded(case.function, case.inputs(), backward and case.gradients):
+                kind = call.op if backward or call.op.is_view else _kind(call)
+                counts[kind] += 1
+                if kind not in seen and counts[kind] <= (1 if backward else 3):
+                    found[name].append(call)
+            seen.update(counts, (call.op for call in found[name]))
     return found
 
 
-def _is_helper(op):
-    return op.is_view or op in (aten._to_copy.default, aten._unsafe_view.default) or op not in RULES
+def _kind(call):
+    tensors = [leaf for leaf in tree_leaves(call.args) if torch.is_tensor(leaf)]
+    return call.op, *((x.dtype, x.ndim, bool(x.isnan().any())) for x in tensors[:2])
 
 
 @pytest.mark.parametrize("name", CASES)

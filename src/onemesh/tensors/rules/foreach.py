@@ -34,7 +34,7 @@ def _by_mesh(op: Op, *args: Any, **kwargs: Any) -> Any:
     if "scalars" in op.names and isinstance(args[-1], torch.Tensor):
         return op.func.overloadpacket.ScalarList(*args[:-1], args[-1].tolist())
     groups: dict[Any, list[int]] = {}
-    for place, tensor in enumerate(args[0]):
+    for place, tensor in enumerate(next(arg for arg in args if isinstance(arg, list))):
         whole = isinstance(tensor, Tensor) and type(tensor._node) is Storage
         groups.setdefault(layout_of(tensor).mesh if whole else place, []).append(place)
     if len(groups) == 1 and any(isinstance(leaf, Tensor) for leaf in leaves(args, kwargs)):

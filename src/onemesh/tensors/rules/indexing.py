@@ -12,7 +12,7 @@ import torch
 from onemesh.tensors.calls import Call, Composite, Kernel, Operand
 from onemesh.tensors.factors import Factors, Place, aligned
 from onemesh.tensors.ops import aten, base_name, sibling
-from onemesh.tensors.rules import masks
+from onemesh.tensors.rules import masks, rows
 from onemesh.tensors.rules.registry import composite, dims_of, rule
 from onemesh.worker.kernels import lookup
 
@@ -67,6 +67,8 @@ def _index_select(call: Call, x: Operand, dim: int, index: Operand) -> Answer:
     if not call.result.ndim or index.dtype not in (torch.int32, torch.int64):
         return None
     dim %= x.ndim
+    if exchange := rows.reordering(call, x, dim, index, False):
+        return exchange
     return _read(call, lookup.index_select, x, dim, index, "i"[: index.ndim], _along(x, dim, "i"))
 
 
@@ -185,6 +187,9 @@ def _index(call: Call, x: Operand, indices: Sequence[Operand | None]) -> Answer:
     if masks.any_mask(indices):
         return Composite(masks.index)
     indexed = _Indexed(x, indices)
+    (dim, index), *more = ((dim, index) for dim, index in enumerate(indices) if index is not None)
+    if not more and (exchange := rows.reordering(call, x, dim, index, True)):
+        return exchange
 
     def kernel(place: Place) -> Kernel:
         held = indexed.held(place)

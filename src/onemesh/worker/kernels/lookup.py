@@ -130,3 +130,26 @@ def write_slices(
     mine = (~elsewhere).nonzero()[:, 0]
     source = source if fills else source.index_select(dim, mine)
     return resolve(function)(x, dim, local[mine], source, *args, **kwargs)
+
+
+def exchange_rows(
+    comm: Any, x: torch.Tensor, dim: int, index: torch.Tensor, wraps: bool, peers: Sequence[int], edges: Any
+) -> torch.Tensor:
+    """This worker's part of `x.index_select(dim, index)`. Each row travels straight to where it is wanted.
+
+    `edges` are two lists: where each of `peers` begins in `x`, and in the result.
+    """
+    held, wanted = edges
+    me = peers.index(comm.rank)
+    index = _localised(index, x, dim, (0, held[-1]), wraps)[0]
+    owners = torch.bucketize(index, index.new_tensor(held[1:]), right=True)
+    rows = x.movedim(dim, 0)
+    sources, order = owners[wanted[me] : wanted[me + 1]].sort(stable=True)
+    arrived = rows.new_empty(len(order), *rows.shape[1:])
+    sends, receives = [arrived[:0]] * comm.size, [arrived[:0]] * comm.size
+    for place, room in enumerate(arrived.split(sources.bincount(minlength=len(peers)).tolist())):
+        part = slice(wanted[place], wanted[place + 1])
+        sends[peers[place]] = rows.index_select(0, index[part][owners[part] == me] - held[me])
+        receives[peers[place]] = room
+    comm.all_to_all(receives, sends)
+    return torch.empty_like(arrived).index_copy_(0, order, arrived).movedim(0, dim)

@@ -1,0 +1,31 @@
+"""A seeded part of `make ops`, with gradients and other dtypes. The other seeds and ops are for `tests.opdb`."""
+
+import random
+
+import pytest
+import torch
+
+SHARES = {
+    "gradients": ({"order": 1, "others": "split"}, 60),
+    "second derivatives": ({"order": 2}, 15),
+    "plain operands": ({"others": "plain"}, 40),
+    "in place": ({"form": "inplace"}, 20),
+    "out": ({"form": "out"}, 20),
+    **{
+        str(dtype): ({"dtype": dtype}, 20)
+        for dtype in (torch.int64, torch.bool, torch.bfloat16, torch.complex64)
+    },
+}
+
+
+@pytest.mark.parametrize("share", SHARES)
+def test_a_seeded_part_of_the_op_samples(share, mesh):
+    from tests import opdb  # Importing op_db takes seconds, which collection should not.
+
+    options, count = SHARES[share]
+    setting = opdb.Setting(samples=2, **options)
+    chosen = random.Random(share).sample([info for info in opdb.op_db if opdb.applies(info, setting)], count)
+    outcomes = {opdb.name_of(info): opdb.judge(info, setting, mesh) for info in chosen}
+    worst = {name: opdb.worst(found) for name, found in outcomes.items() if found}
+    assert not {name: o.reason for name, o in worst.items() if o.verdict in (opdb.ERROR, opdb.WRONG)}
+    assert sum(o.verdict == opdb.NATIVE for o in worst.values()) > count // 2

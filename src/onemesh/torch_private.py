@@ -382,7 +382,7 @@ def dynamo(
                 torch._dynamo.config.patch(recompile_limit=32),
             ):
                 return convert(frame, *args, **kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except Exception as error:
             return ConvertFrameReturn(apply_to_code=failed(frame.f_code, error))
 
     callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
@@ -505,3 +505,17 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether this is the wrapper that vmap, or another function transform, puts round a tensor."""
     functorch = torch._C._functorch
     return functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def holders(tensor: torch.Tensor) -> int:
+    """How many native objects refer to a tensor: its views, nodes of autograd, a parameter whose gradient it is."""
+    return tensor._use_count() - 1
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def swap_natives(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Python's references to `a` and `b` change places. Native ones do not."""
+    torch._C._swap_tensor_impl(a, b)

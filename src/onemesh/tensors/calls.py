@@ -1,6 +1,7 @@
 """A call as a rule sees it, and the answers that a rule can give."""
 
 import math
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,8 +76,20 @@ class Kernel:
         return mapped((self.args, self.kwargs), convert)
 
 
+@dataclass(frozen=True)
+class _Format:
+    """pickle would name a memory format through any module that has imported torch, even one that workers lack."""
+
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self.name,)
+
+
 def wire_form(thing: Any) -> Any:
     """Ops cannot be pickled, so they travel by name."""
+    if isinstance(thing, torch.memory_format):
+        return _Format(str(thing))
     is_op = isinstance(thing, torch_private.OpOverload | torch_private.OpOverloadPacket)
     return str(thing) if is_op else thing
 

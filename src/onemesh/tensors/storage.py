@@ -48,6 +48,12 @@ class Storage:
         self._views = self.whole = None
 
 
+class Excerpt(Storage):
+    """While `compile` records: stands for a view, of which only the elements are known and not the storage."""
+
+    __slots__ = ()
+
+
 class View:
     """`recipe(view)` sets `value`, and `moved` if the parent had to be copied into another layout first."""
 

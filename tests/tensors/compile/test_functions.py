@@ -211,13 +211,13 @@ def test_backward_takes_any_subset_of_results_and_frees_as_autograd_does(mesh):
 
 
 def test_a_saved_tensor_that_has_changed_is_refused(mesh):
-    compiled = om.compile(lambda x, bias: (x.sin() + bias).exp())
+    compiled = om.compile(lambda x, bias: ((x.sin() + bias).exp(), x + bias))
     x, bias = (split(torch.randn(5, requires_grad=True), mesh) for _ in range(2))
-    for changed in ("x", "result", "bias"):
-        result = compiled(x, bias)
+    for changed in ("x", "result", "bias", "total"):
+        result, total = compiled(x, bias)
         with torch.no_grad():
-            {"x": x, "result": result, "bias": bias}[changed].add_(1)
-        if changed == "bias":
+            {"x": x, "result": result, "bias": bias, "total": total}[changed].add_(1)
+        if changed in ("bias", "total"):
             result.sum().backward()
         else:
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):

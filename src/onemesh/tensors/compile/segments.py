@@ -8,6 +8,7 @@ import torch
 from onemesh import torch_private
 from onemesh.controller.pool import Pool
 from onemesh.controller.runtime import current_pool
+from onemesh.tensors import writes
 from onemesh.tensors.calls import leaves
 from onemesh.tensors.compile.lines import Env, Line, OneByOne, inputs_of, modes, outputs_of
 from onemesh.tensors.compile.results import tensors_in
@@ -147,11 +148,13 @@ class _Capture:
     def __call__(self, env: Env) -> None:
         args = [env[node] for node in self._inputs]
         found = self._find(args, floats := [arg for arg in args if type(arg) is float])
-        if isinstance(found, Compiled):
-            found(env, args, floats)
-        else:
+        if not isinstance(found, Compiled):
             for part in found:
                 part(env)
+        elif found.forward.written and writes.prepare([args[place]._node for place in found.forward.written]):
+            self(env)  # A view has got another layout, so that a write can go back through it.
+        else:
+            found(env, args, floats)
 
     def _find(self, args: list[Any], floats: list[float]) -> Compiled | list[Part]:
         try:

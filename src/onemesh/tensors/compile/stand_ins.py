@@ -8,10 +8,10 @@ import torch
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.protocol.pieces import dense_strides
-from onemesh.tensors import loans, writes
+from onemesh.tensors import loans
 from onemesh.tensors.calls import leaves
 from onemesh.tensors.compile.tape import Tape, Uncapturable
-from onemesh.tensors.storage import Storage, View
+from onemesh.tensors.storage import Excerpt, Storage, View, settle
 from onemesh.tensors.tensor import Tensor, wrap
 from onemesh.tensors.values import Spec, Value, spec_of
 
@@ -65,7 +65,9 @@ def ambient() -> Ambient:
 def givens_of(args: Sequence[Any]) -> tuple[Given, ...]:
     if loans.overdue:
         loans.call_in()
-    writes.prepare([arg._node for arg in args if type(arg) is Tensor and type(arg._node) is View])
+    if views := [arg._node for arg in args if type(arg) is Tensor and type(arg._node) is View]:
+        # A graph can reduce a storage, but not the storage behind a view.
+        settle(views, [None] * len(views))
     givens: list[Given] = []
     seen: dict[Any, int] = {}
     for place, arg in enumerate(args):
@@ -134,9 +136,7 @@ class StandIns:
 
     def _make(self, place: int, given: Ours) -> None:
         spec = given.spec
-        storage = Storage(self._value(spec, Source(place)))
-        if given.is_view:
-            self._tape.loose.add(self._tape.slot(storage.value))
+        storage = (Excerpt if given.is_view else Storage)(self._value(spec, Source(place)))
         if given.loan:
             layout, kept, unit, order = given.loan
             if unit not in self._units:

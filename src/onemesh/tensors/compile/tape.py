@@ -89,7 +89,6 @@ class Tape:
         self.roots: list[int] = []  # by slot: the first slot of those that may share its memory
         self.keys: dict[int, Scalar] = {}
         self.fallbacks: list[tuple[str, int, Site | None]] = []
-        self.loose: set[int] = set()  # slots that stand for views, whose place in their storage is not known
         self._pool, self._stream, self._thread = pool, pool.stream, threading.get_ident()
         self._floats = {number: Scalar(place) for place, number in enumerate(floats)}
         self._first_key = len(floats)
@@ -211,8 +210,6 @@ class Tape:
     def _run(self, mask: int, plan: int, inputs: Any, outputs: Any, scalars: Any) -> None:
         entry = Entry(RUN, [self._pool.programs[plan].parts], self._known(inputs), [], list(scalars))
         parent = entry.inputs[0] if entry.is_view else None
-        if parent is not None and "as_strided" in entry.step.name and self.roots[parent] in self.loose:  # type: ignore[union-attr]
-            raise Uncapturable("it reaches into the storage of a view")
         entry.outputs = [self._born(handle, mask, parent) for handle in outputs]
         self.entries.append(entry)
 

@@ -1,6 +1,8 @@
 """Runs lines, and then their backward pass, on stand-ins, and says what the commands that they gave amount to."""
 
-from collections.abc import Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +18,7 @@ from onemesh.tensors.compile.lines import Env, Line, modes
 from onemesh.tensors.compile.results import Results, fills_storage, results_of, tensors_in
 from onemesh.tensors.compile.stand_ins import Ambient, Given, Other, Ours, Plain, Source, StandIns
 from onemesh.tensors.compile.tape import Entry, Tape, Uncapturable, apart
-from onemesh.tensors.storage import Storage
+from onemesh.tensors.storage import Excerpt, Storage
 from onemesh.tensors.tensor import Tensor, layout_of, relaid, wrap
 from onemesh.tensors.values import Spec, Value
 
@@ -76,7 +78,7 @@ def record(
     def job() -> tuple[Forward, Backward | None]:
         with Tape(case.pool, varying) as tape:
             trial = _Trial(case, tape)
-            with modes(case.ambient.grad, case.ambient.autocast):
+            with _collected(), modes(case.ambient.grad, case.ambient.autocast):
                 forward = trial.forward(floats)
             # Only now has all that autograd does not hold been let go of.
             if any(forward.tracked):
@@ -88,6 +90,19 @@ def record(
             return forward, None if tangents is None else trial.backward(forward, tangents)
 
     return apart(job)
+
+
+@contextlib.contextmanager
+def _collected() -> Iterator[None]:
+    """Free the block's reference cycles at its end. They all stay young meanwhile, so that is quick."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+        gc.collect(0)
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class _Trial:
@@ -161,7 +176,8 @@ class _Trial:
                 local[node] = self._stand_ins.uploaded(self._places[node], mesh, case.pool)
         if any(isinstance(leaf, torch.Generator) for leaf in leaves(line.node.args, dict(line.node.kwargs))):
             raise Uncapturable("it has a generator of its own")
-        if ("as_strided" in line.name or line.name == "storage_offset") and tape.loose:
+        looks = "as_strided" in line.name or line.name == "storage_offset"
+        if looks and any(type(tensor._node.storage) is Excerpt for tensor in operands):
             raise Uncapturable("it reaches into the storage of a view")
         start, before = (
             len(tape.entries),
@@ -213,11 +229,10 @@ class _Trial:
         tape, specs, born = self._tape, dict[int, Spec](), len(self._tape.masks)
         values = [Value(spec) for spec in tangents if spec is not None]
         slots = [tape.admit(value) for value in values]
-        tape.loose.update(slots)
         ends = [end for end, spec in zip(self._ends, tangents) if spec is not None]
         gradients, taken = [], set(slots)
         with tape.line(None), torch.no_grad():
-            given = [wrap(Storage(value)) for value in values]
+            given = [wrap(Excerpt(value)) for value in values]
             found = torch.autograd.grad(ends, list(self._starts.values()), given, allow_unused=True)  # type: ignore[arg-type]
             for source, gradient in zip(self._starts, found):
                 if gradient is not None:

@@ -13,7 +13,7 @@ from onemesh.layout.strides import Nesting, extent, nesting
 from onemesh.tensors.calls import Call, Kernel, Local, Operand
 from onemesh.tensors.dispatch import alias, define
 from onemesh.tensors.ops import Op, aten, handler
-from onemesh.tensors.storage import View
+from onemesh.tensors.storage import Excerpt, View
 from onemesh.tensors.tensor import Tensor, wrap
 from onemesh.worker.kernels import views as kernels
 
@@ -45,6 +45,8 @@ def _block(root: torch.Tensor, size: Sequence[int], found: Nesting) -> torch.Ten
 
 def from_storage(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Any:
     """Made of ordinary views where that can be. Only a view that overlaps itself or wraps round gathers."""
+    if type(x._node.storage) is Excerpt:
+        raise NotImplementedError("it reaches into the storage of a view")
     root: torch.Tensor = alias(x, x._node.storage)
     root = aten.permute(root, sorted(range(root.ndim), key=lambda dim: -root.stride(dim)))
     if root.dtype != x.dtype:

@@ -71,12 +71,14 @@ def reference(function, boundary, *args, steps=1):
 def random_stencil(rng: random.Random, ndim, radius=2):
     """A bounded, non-linear function of two fields that change and a coefficient."""
 
-    def offset():
-        return tuple(rng.randint(-radius, radius) * (rng.random() < 0.6) for _ in range(ndim))
+    radii = [radius, rng.choice([0, radius]), rng.choice([0, radius])]
+
+    def offset(field):
+        return tuple(rng.randint(-radii[field], radii[field]) * (rng.random() < 0.6) for _ in range(ndim))
 
     def terms():
-        count = rng.randint(1, 4)
-        return [(rng.randrange(3), offset(), rng.uniform(-1, 1) / count) for _ in range(count)]
+        fields = [rng.randrange(3) for _ in range(rng.randint(1, 4))]
+        return [(field, offset(field), rng.uniform(-1, 1) / len(fields)) for field in fields]
 
     first, second, third = terms(), terms(), terms()
     hands_on = rng.random() < 0.5

@@ -34,7 +34,7 @@ class Node(NamedTuple):
 
     op: str
     operands: tuple[int, ...] = ()
-    index: int = 0
+    index: int = 0  # type: ignore[assignment]
     offset: Offset = ()
 
     @property

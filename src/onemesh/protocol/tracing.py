@@ -186,14 +186,15 @@ def _clamp(t: Tracer, x: Any, min: Any = None, max: Any = None) -> Symbol:
         if bound is not None:
             replace = t.apply(beyond, x, bound)
             if not isinstance(bound, int | float) or math.isnan(bound):
-                replace = replace | t.apply("ne", bound, bound)
+                replace = t.apply("or", replace, t.apply("ne", bound, bound))
             x = t.apply("where", replace, bound, x)
     return x
 
 
 def _remainder(t: Tracer, x: Any, other: Any) -> Symbol:
     rest = t.apply("fmod", x, other)
-    return t.apply("where", (rest != 0) & ((rest < 0) ^ t.apply("lt", other, 0)), rest + other, rest)
+    signs_differ = t.apply("xor", t.apply("lt", rest, 0), t.apply("lt", other, 0))
+    return t.apply("where", t.apply("and", rest, signs_differ), rest + other, rest)
 
 
 def _floor_divide(t: Tracer, x: Any, other: Any) -> Symbol:
@@ -203,9 +204,12 @@ def _floor_divide(t: Tracer, x: Any, other: Any) -> Symbol:
 
 
 def _unless_nan(beats: str) -> Callable[..., Symbol]:
-    return lambda t, x, other: t.apply(
-        "where", t.apply(beats, x, other) | t.apply("ne", other, other), x, other
-    )
+    def choose(t: Tracer, x: Any, other: Any) -> Symbol:
+        return t.apply(
+            "where", t.apply("or", t.apply(beats, x, other), t.apply("ne", other, other)), x, other
+        )
+
+    return choose
 
 
 def _to(t: Tracer, x: Symbol, dtype: torch.dtype) -> Symbol:

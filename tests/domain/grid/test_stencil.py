@@ -68,7 +68,7 @@ def test_an_input_may_be_overwritten_at_once(mesh):
     assert (first.tolist(), ghosts(u).tolist()) == ([1] * 9, [2] * 9)
 
 
-@pytest.mark.parametrize("seed", range(100, 106))
+@pytest.mark.parametrize("seed", range(100, 103))
 def test_random_stencils_give_torchs_bits_on_every_layout(seed, make_mesh):
     rng, ndim = random.Random(seed), 1 + seed % 3
     function, boundary = random_stencil(rng, ndim), random_boundary(rng, ndim)

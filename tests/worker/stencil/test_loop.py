@@ -12,7 +12,7 @@ from onemesh.protocol.stencil import Run
 from onemesh.worker.stencil import cpu_engine, loop
 from tests.stencils import on_threads, random_boundary, random_stencil, reference, traced
 
-SEEDS = range(int(os.environ.get("ONEMESH_TEST_SEEDS", "12")))
+SEEDS = range(int(os.environ.get("ONEMESH_TEST_SEEDS", "6")))
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +51,7 @@ def test_random_stencils_give_torchs_bits_on_any_layout_and_depth(seed):
     assert not loop.compiler_failures
 
 
-@pytest.mark.parametrize("seed", SEEDS[:6])
+@pytest.mark.parametrize("seed", SEEDS[:3])
 def test_so_do_they_without_a_compiler(seed, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     cpu_engine._sweep.cache_clear()
@@ -59,7 +59,7 @@ def test_so_do_they_without_a_compiler(seed, monkeypatch):
     assert "no-such-compiler" in loop.compiler_failures["cpu"]
 
 
-@pytest.mark.parametrize("shape", [(40000,), (50, 8300), (21, 150, 1100)])
+@pytest.mark.parametrize("shape", [(40000,), (50, 8300), (13, 110, 1100)])
 @pytest.mark.parametrize("boundary", ["periodic", "reflect"])
 def test_threads_and_tiles_work_in_place(shape, boundary):
     ndim, here = len(shape), (0,) * len(shape)

@@ -100,7 +100,7 @@ def arrange(decomposition: Decomposition, paths: Sequence[Sequence[str | None]])
 
     def crossing(places: np.ndarray) -> list[int]:
         return [
-            sum(decomposition.face(a) * np.count_nonzero(np.diff(unit[places], axis=a)) for a in axes)
+            sum(decomposition.face(a) * int(np.count_nonzero(np.diff(unit[places], axis=a))) for a in axes)
             for unit in units
         ]
 

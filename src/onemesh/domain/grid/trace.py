@@ -39,7 +39,7 @@ class Field:
         if len(offset) != self.ndim:
             raise CannotCompile(f"{self._name}{list(offset)} needs {self.ndim} offset(s), one for each axis.")
         symbol = self._tracer.load(self._index, offset)
-        return symbol != 0 if self.dtype == torch.bool else symbol
+        return self._tracer.apply("ne", symbol, 0) if self.dtype == torch.bool else symbol
 
     def __repr__(self) -> str:
         return f"the whole field {self._name}"
@@ -95,7 +95,9 @@ class Traced(NamedTuple):
 
 
 def trace(function: Callable[..., Any], arguments: inspect.BoundArguments, boundary: Any) -> Traced:
-    tracer, fields, names = Tracer(), [], []
+    tracer = Tracer()
+    fields: list[torch.Tensor] = []
+    names: list[str] = []
 
     def symbolic(name: str, value: Any) -> Any:
         if isinstance(value, Field):

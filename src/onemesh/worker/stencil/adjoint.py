@@ -104,7 +104,7 @@ class _Step:
             scalars = self._scalars.clone().requires_grad_(self._of_scalars)
             outputs = step(scheme, windows, scalars.unbind(), piece, scalars.device)
             if pairs := [pair for pair in zip(outputs, totals) if pair[0].requires_grad]:
-                torch.autograd.backward(*zip(*pairs))
+                torch.autograd.backward([output for output, _ in pairs], [total for _, total in pairs])
 
         totals = [*map(torch.zeros_like, state[:count]), *totals[count:]]
         sums = {field: Patch(data, piece) for field, data in enumerate(totals[:-1])}

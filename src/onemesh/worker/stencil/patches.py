@@ -41,7 +41,7 @@ class Buffer:
         self._views = [entry for entry in self._views if entry[0]() is not None]
         for reference, *_ in self._views:
             if (view := reference()) is not None:
-                view.set_()
+                view.set_()  # type: ignore[call-overload]
 
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:

@@ -208,7 +208,7 @@ class PythonGroup:
 
 def swap(a: torch.Tensor, b: torch.Tensor) -> None:
     """As `torch.utils.swap_tensors`, but also while an old autograd graph still refers to `a`."""
-    torch._C._swap_tensor_impl(a, b)
+    swap_natives(a, b)
     a.__class__, b.__class__ = b.__class__, a.__class__
     a.__dict__, b.__dict__ = b.__dict__, a.__dict__
 

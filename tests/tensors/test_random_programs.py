@@ -51,9 +51,11 @@ def statement(rng, x, gradients):
         f"x.diagonal({rng.randint(-2, 2)}, {a}, {b})",
         f"x.unfold({a}, {rng.randint(1, max(size, 1))}, {small})",
         f"x.chunk(2, {a})[-1]",
+        f"x.transpose_({a}, {b})",
+        f"x.unsqueeze_({a})",
     ]
     if not gradients:
-        views += [strided(rng, x), f"x.transpose_({a}, {b})", f"x.unsqueeze_({a})", "x.detach()"]
+        views += [strided(rng, x), "x.detach()"]
         views += ["x.conj()", "x.imag", "x.real"] * 2 * x.is_complex()
     writes = [f"x.fill_({small})"]
     if not may_overlap(tuple(x.shape), x.stride()):

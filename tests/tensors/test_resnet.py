@@ -43,9 +43,9 @@ def compare_step(model, mesh, images, dim, parallelized, tolerance):
 @pytest.mark.parametrize("parallelized", [False, True])
 @pytest.mark.parametrize("dim", [0, 2])
 def test_a_small_resnet(make_mesh, dim, parallelized):
-    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16, 16], depths=[1, 2, 1])
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 8, 16, 16], depths=[1, 2, 1, 1])
     model = transformers.ResNetForImageClassification(config).double()
-    images = torch.randn(4, 3, 37, 20, dtype=torch.float64)
+    images = torch.randn(4, 3, 29, 40, dtype=torch.float64)
     if parallelized and dim:
         images = images.to(memory_format=torch.channels_last)
     compare_step(model, make_mesh((3,), ["dp"]), images, dim, parallelized, 1e-9)

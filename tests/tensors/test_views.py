@@ -52,6 +52,7 @@ def by_index(x):
     x[-1] = 3
     x[..., 2] = torch.arange(6.0)
     x[3, 1] += 1
+    x.t()[:, 2] += 1
     x[-2, 1:] = x[0, :3]
     x[1:, -1] = x[0, 0]
     x.view(3, 2, 4)[:, 1] = x[:3].clone()
@@ -99,9 +100,21 @@ def test_gradients_flow_through_writes(mesh):
         x.view(-1)[2:8].mul_(3)
         x[0] = y[1]
         x.diagonal().add_(y[:, 0].sum())
+        x.t_().unsqueeze_(0)[0, 1].mul_(3)
         return x, before
 
     check_everywhere(program, [torch.randn(4, 3), torch.randn(2, 3)], mesh)
+
+
+def test_gradients_survive_a_change_of_shape_in_place(mesh):
+    def program(x):
+        base, other = x * 2, x * 3
+        corner, rows = base[1, 2], other[1:]
+        base.t_()
+        rows.t_()[0].mul_(3)
+        return corner, base, rows, other
+
+    check_everywhere(program, [torch.randn(4, 4)], mesh)
 
 
 @pytest.mark.parametrize("dim", [0, 1])

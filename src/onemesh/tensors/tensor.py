@@ -16,6 +16,7 @@ from onemesh.protocol.pieces import dense_strides
 from onemesh.tensors import transfers
 from onemesh.tensors.assigning import kept_in_place
 from onemesh.tensors.memory import local_copy
+from onemesh.tensors.reshaping import in_place
 from onemesh.tensors.storage import Node, Storage, settled
 from onemesh.tensors.values import Spec, Value, spec_of
 from onemesh.torch_private import CATCHING_KEYS, forbid_memory_access, make_wrapper
@@ -104,6 +105,9 @@ class Tensor(torch.Tensor):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         super().__setitem__(*kept_in_place(layout_of(self), index, value))
+
+    t_, transpose_, swapaxes_, swapdims_ = map(in_place, ("t", "transpose", "swapaxes", "swapdims"))
+    squeeze_, unsqueeze_, as_strided_ = map(in_place, ("squeeze", "unsqueeze", "as_strided"))
 
     def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
         raise BufferError("An onemesh tensor has no memory in this process to share: use .to_torch().")

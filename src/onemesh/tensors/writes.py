@@ -49,7 +49,7 @@ def overlapping(written: Any, tensors: Sequence[Any], op: Op) -> list[int]:
     for place, other in enumerate(tensors):
         if type(other) is type(written) and other._node.storage is node.storage and other._node is not node:
             (low, high), (start, stop) = _bytes(written), _bytes(other)
-            same = (low, high) == (start, stop) and written.stride() == other.stride()
+            same = (low, high) == (start, stop) and _steps(written) == _steps(other)
             if not same and max(low, start) < min(high, stop):
                 checked = torch.Tag.pointwise in op.tags or op.name == "aten.copy_.default"
                 if checked and _is_dense(written) and _is_dense(other):
@@ -64,6 +64,10 @@ def overlapping(written: Any, tensors: Sequence[Any], op: Op) -> list[int]:
 
 def _bytes(x: Any) -> tuple[int, int]:
     return x.storage_offset() * x.itemsize, (x.storage_offset() + extent(x.shape, x.stride())) * x.itemsize
+
+
+def _steps(x: Any) -> list[int]:
+    return [stride for size, stride in zip(x.shape, x.stride()) if size > 1]
 
 
 def _is_dense(x: Any) -> bool:

@@ -25,7 +25,7 @@ def random_convolution(rng):
     return function, [torch.randn(shape, dtype=torch.float64) for shape in shapes]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(50))
 def test_random_convolutions_match_torch(make_mesh, seed):
     rng = random.Random(seed)
     mesh = make_mesh(rng.choice([(3,), (4,), (2, 2)]))

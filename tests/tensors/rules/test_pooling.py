@@ -74,6 +74,17 @@ def test_random_windows_match_torch(make_mesh, make, seed):
         check(function, [x], mesh, [placements], rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_windows_that_depend_on_data(mesh, dim):
+    samples = torch.rand(2, 4, 2)
+
+    def function(x):
+        unpooled = F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
+        return unpooled, F.fractional_max_pool2d(x, 2, output_size=3, _random_samples=samples)
+
+    check(function, [torch.randn(2, 4, 8, 6)], mesh, [[om.Shard(dim)]])
+
+
 @pytest.mark.parametrize(
     ("function", "rows"),
     [

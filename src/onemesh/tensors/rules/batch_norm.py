@@ -14,13 +14,10 @@ from onemesh.tensors.calls import Call, Composite, Local, Operand
 from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import aten
+from onemesh.tensors.rules.reductions import wide
 from onemesh.tensors.rules.registry import composite, rule
 from onemesh.tensors.rules.windows import blank, image_format
 from onemesh.worker.kernels import normalization as kernels
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def _others(x: Operand) -> list[int]:
@@ -32,7 +29,7 @@ def _like(x: Operand | None) -> torch.Tensor | None:
 
 
 def _channels(x: Operand, dtype: torch.dtype | None = None) -> torch.Tensor:
-    return blank(x.shape[1:2], dtype or _wide(x.dtype))
+    return blank(x.shape[1:2], dtype or wide(x.dtype))
 
 
 def _by_channel(call: Call, *results: Any, whole: Sequence[int] = ()) -> Factors:
@@ -49,7 +46,7 @@ def _moments_rule(call: Call, x: Operand) -> Local:
     layout, mesh = x.layout.reduced(), call.mesh
     axes = tuple(axis for axis in layout.split_axes if axis not in layout.splits[1].axes)
     pieces = Split.whole(math.prod(mesh.shape[axis] for axis in axes)).over(mesh, axes)
-    call.result = blank((pieces.size, 3, x.shape[1]), _wide(x.dtype))
+    call.result = blank((pieces.size, 3, x.shape[1]), wide(x.dtype))
     return Local([layout], [layout.with_splits([pieces, Split.whole(3), layout.splits[1]])])
 
 
@@ -81,10 +78,10 @@ def _across_pieces(x: Any, weight: Any, bias: Any, old_mean: Any, old_variance: 
 def statistics_dtype(call: Call, x: Operand, parameters: Sequence[Operand | None]) -> torch.dtype:
     """A GPU keeps the statistics of a half input in float32. The CPU does so only if the parameters are."""
     dtypes = {parameter.dtype for parameter in parameters if parameter is not None}
-    if len(dtypes) > 1 or not dtypes <= {x.dtype, _wide(x.dtype)} or not x.dtype.is_floating_point:
+    if len(dtypes) > 1 or not dtypes <= {x.dtype, wide(x.dtype)} or not x.dtype.is_floating_point:
         names = " and ".join(sorted(map(str, dtypes)))
         raise RuntimeError(f"{call.op.name} cannot take an input of {x.dtype} with parameters of {names}.")
-    return _wide(x.dtype) if call.mesh.device_type == "cuda" else next(iter(dtypes), x.dtype)
+    return wide(x.dtype) if call.mesh.device_type == "cuda" else next(iter(dtypes), x.dtype)
 
 
 @rule(aten.native_batch_norm.default, free=True)

@@ -122,7 +122,9 @@ def _layer_norm(
     dtype = statistics_dtype(call, x, (weight, bias))
     call.result = blank(x.shape, x.dtype), blank(statistic, dtype), blank(statistic, dtype)
     if not (x.is_split(*dims) and x.numel()):
-        return Factors({x: rows}, [rows] * 3, kernel=lambda place: _kernel(call, x, (weight, bias)))
+        return Factors(
+            {x: rows}, [rows] * 3, small=True, kernel=lambda place: _kernel(call, x, (weight, bias))
+        )
 
     def layer_norm(x: torch.Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
         unit, mean, inverse = _standardized(x, dims, eps)
@@ -140,7 +142,9 @@ def _layer_norm_backward(
     call.result = _asked(call, x, weight or bias, shape, torch.contiguous_format)
     if not (x.is_split(*dims) and x.numel()):
         inputs, inner = dict.fromkeys((gradient, x, mean, inverse), rows), [None] * len(dims)
-        return Factors(inputs, [rows, inner, inner], kernel=lambda place: _kernel(call, x, (weight, bias)))
+        return Factors(
+            inputs, [rows, inner, inner], small=True, kernel=lambda place: _kernel(call, x, (weight, bias))
+        )
 
     def backward(gradient: Any, x: Any, shape: Any, mean: Any, inverse: Any, weight: Any, *rest: Any) -> Any:
         return _gradients(gradient, (widened(x) - mean) * inverse, inverse, weight, dims, [*range(dims[0])])
@@ -159,7 +163,10 @@ def _per_channel(parameter: Any, groups: int, ndim: int) -> Any:
 def _by_batch(call: Call, x: Operand, parameters: Sequence[Any], outputs: Sequence[Any]) -> Factors:
     inputs = {o: ["n", *[None] * (o.ndim - 1)] for o in call.operands if o not in parameters}
     return Factors(
-        inputs, outputs, kernel=lambda place: _kernel(call, x, parameters, N=spans.length(place.spans["n"]))
+        inputs,
+        outputs,
+        small=True,
+        kernel=lambda place: _kernel(call, x, parameters, N=spans.length(place.spans["n"])),
     )
 
 

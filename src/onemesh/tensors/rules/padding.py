@@ -14,7 +14,7 @@ from onemesh.layout.windows import Range, Window
 from onemesh.tensors.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.tensors.factors import Factors, Place
 from onemesh.tensors.ops import aten
-from onemesh.tensors.rules.registry import composite, dims_of, rule
+from onemesh.tensors.rules.registry import dims_of, rule
 from onemesh.tensors.rules.windows import blank, image_format, shares, windowed
 from onemesh.tensors.tensor import layout_of
 from onemesh.worker.kernels import windows as kernels
@@ -78,22 +78,6 @@ def _select_backward(call: Call, gradient: Operand, sizes: Sequence[int], dim: i
         linear=True,
         kernel=lambda place: call.kernel(input_sizes=place.shapes[0]),
     )
-
-
-def _scatter_into(view: Any) -> Any:
-    def scatter(x: torch.Tensor, source: torch.Tensor, *args: Any) -> torch.Tensor:
-        result = (
-            source.new_empty(x.shape, dtype=x.dtype).copy_(x) if type(x) is not type(source) else x.clone()
-        )
-        view(result, *args).copy_(source)
-        return result
-
-    return scatter
-
-
-composite(aten.slice_scatter.default)(_scatter_into(aten.slice.Tensor))
-composite(aten.select_scatter.default)(_scatter_into(aten.select.int))
-composite(aten.diagonal_scatter.default)(_scatter_into(aten.diagonal.default))
 
 
 class _Border(Window):

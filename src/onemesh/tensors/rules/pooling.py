@@ -28,6 +28,21 @@ def _whole_images(call: Call, space: range) -> Factors | None:
     return Factors(dict.fromkeys(call.operands, labels), [labels] * len(call.outputs))
 
 
+@rule(
+    [
+        *(aten.max_unpool2d, aten.max_unpool3d, aten.fractional_max_pool2d, aten.fractional_max_pool3d),
+        *(aten.fractional_max_pool2d_backward, aten.fractional_max_pool3d_backward),
+    ]
+)
+def _by_image(call: Call, x: Operand, *args: Any) -> Factors | None:
+    """Their windows depend on data, so each worker needs whole images."""
+    batch = range(_space(call, x).start)
+    if len(batch) != 2:
+        return None
+    inputs = {other: [*batch, *[None] * (other.ndim - 2)] for other in call.operands}
+    return Factors(inputs, [inputs[x]] * 2)
+
+
 class _Pool:
     """How a kernel slides over the images of `x`."""
 

@@ -11,12 +11,11 @@ aten = torch.ops.aten
 Maybe = torch.Tensor | None
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def _widened(*tensors: Any) -> list[Any]:
-    return [t.to(_wide(t.dtype)) if isinstance(t, torch.Tensor) else t for t in tensors]
+    return [
+        t.to(torch.promote_types(t.dtype, torch.float32)) if isinstance(t, torch.Tensor) else t
+        for t in tensors
+    ]
 
 
 def in_float32(function: Any, /, *args: Any) -> Any:

@@ -151,8 +151,10 @@ def difference(ours, expected):
                 return f"result {place} is {a}, not {b}"
             continue
         close = TOLERANCES.get(b.dtype, 1e-4) if b.is_floating_point() or b.is_complex() else 0
+        # In a half type, the rounding of large terms shows in small sums.
+        scale = b.detach().nan_to_num(0, 0, 0).abs().max().item() if close > 1e-3 and b.numel() else 1
         try:
-            torch.testing.assert_close(a, b.detach(), rtol=close, atol=close, equal_nan=True)
+            torch.testing.assert_close(a, b.detach(), rtol=close, atol=close * max(scale, 1), equal_nan=True)
         except (AssertionError, TypeError) as error:
             return f"result {place}: {' '.join(str(error).split())}"
     return None

@@ -1,5 +1,6 @@
 """An op's other forms (`out=`, in place, `_copy`), in terms of its plain one."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from onemesh import torch_private
 from onemesh.tensors.calls import leaves, mapped
 from onemesh.tensors.dispatch import run_here
-from onemesh.tensors.ops import Op
+from onemesh.tensors.ops import Op, aten, sibling
 from onemesh.tensors.tensor import Tensor, layout_of
 
 
@@ -49,17 +50,44 @@ def out_form(functional: Any, op: Op, *args: Any, **kwargs: Any) -> Any:
         if not (isinstance(first, torch.Tensor) and first.is_complex()):
             kwargs["dtype"] = outs[0].dtype
     for out, result in zip(leaves(outs), leaves(functional(*args, **kwargs))):
-        if out.shape != result.shape:
-            if out.numel() == 0 and isinstance(result, Tensor) and result.device_mesh is layout_of(out).mesh:
-                become(out, torch.empty_like(result, dtype=out.dtype))
-            else:
-                out.resize_(result.shape)
-        _store(out, result)
+        _fill(out, result)
     returns = len(torch_private.schema(op.func).returns)
     return None if not returns else outs[0] if returns == 1 else tuple(outs)
+
+
+def _caught_out_form(
+    functional: Any, usual: Any, *args: Any, out: torch.Tensor, **kwargs: Any
+) -> torch.Tensor:
+    """For ops whose own `out=` form goes wrong on a tensor subclass."""
+    if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in leaves(args, out)):
+        return usual(*args, out=out, **kwargs)  # which refuses
+    with torch.autocast("cpu", enabled=False):
+        return _fill(out, functional(*args, **kwargs))
+
+
+def _fill(out: Any, result: Any) -> torch.Tensor:
+    if out.shape != result.shape:
+        ours = isinstance(out, Tensor) and isinstance(result, Tensor)
+        if ours and out.numel() == 0 and layout_of(result).mesh is layout_of(out).mesh:
+            become(out, torch.empty_like(result, dtype=out.dtype))
+        else:
+            out.resize_(result.shape)
+    return _store(out, result)
 
 
 def _store(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     if not torch.can_cast(result.dtype, out.dtype):
         raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {out.dtype}")
     return out.copy_(result)
+
+
+def _catch_out_forms(name: str) -> None:
+    packet = getattr(aten, name)
+    for overload in packet.overloads():
+        if "out" in overload:
+            functional = sibling(getattr(packet, overload), name)
+            torch_private.catch_whole(f"{name}.{overload}", partial(_caught_out_form, functional))
+
+
+_catch_out_forms("matmul")
+_catch_out_forms("linalg_matrix_rank")

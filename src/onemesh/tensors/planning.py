@@ -61,15 +61,24 @@ def _shapes_known(call: Call) -> bool:
     ) and (any(r is not None for r in results) or bool(call.written))
 
 
+def _ask_rule(call: Call) -> Local | Composite | None:
+    try:
+        answer = call.op.rule(call, *call.all_positional(), **call.kwargs) if call.op.rule else None
+        return solve(call, answer) if isinstance(answer, Factors) else answer
+    except NotImplementedError as error:
+        # Which ops have a meta kernel differs from one torch to the next.
+        if "Meta" not in str(error):
+            raise
+        return None
+
+
 def make_plan(call: Call, pool: Pool) -> Plan:
     pool.attach(call.mesh)
     op = call.op
-    answer = op.rule(call, *call.all_positional(), **call.kwargs) if op.rule else None
+    answer = _ask_rule(call)
     if isinstance(answer, Composite):
         known = op.func is not None and not op.is_view and _shapes_known(call)
         return Plan(call, pool, composite=answer.function, result=call.result if known else None)
-    if isinstance(answer, Factors):
-        answer = solve(call, answer)
     plan = Plan(call, pool, writes=[operand.index for operand in call.written])
     local = answer or _gathering(call)
     plan.gathered_bytes = _gathered_bytes(call, local, ruled=answer is not None)

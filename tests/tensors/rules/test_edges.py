@@ -140,6 +140,25 @@ def test_a_singular_matrix_raises_torchs_own_error(mesh):
         torch.linalg.inv(split(matrices, mesh))
 
 
+@pytest.mark.filterwarnings("ignore::onemesh.errors.FallbackWarning")
+@pytest.mark.parametrize("size", [0, None])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, **out: torch.matmul(x, x[0], **out),
+        lambda x, **out: torch.linalg.matrix_rank(x, hermitian=True, **out),
+        lambda x, **out: torch.cumsum(x, 0, **out),
+        lambda x, **out: torch.nonzero(x, **out),
+    ],
+)
+def test_out_is_filled_and_resized(function, size, mesh):
+    x = torch.eye(3).repeat(4, 1, 1)
+    expected = function(x)
+    out = split(expected.new_zeros(expected.shape if size is None else size), mesh)
+    assert function(split(x, mesh), out=out) is out
+    assert_same(out, expected)
+
+
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
 def test_recurrent_layers_on_a_split_batch(kind, mesh):
     layer, lengths = kind(2, 3, batch_first=True), torch.tensor([2, 3, 1, 3])

@@ -13,7 +13,7 @@ from onemesh.layout.layout import Split
 from onemesh.tensors.calls import Call, Composite, Local, Operand
 from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors
-from onemesh.tensors.ops import aten
+from onemesh.tensors.ops import UNTRUSTED_META, aten, overloads
 from onemesh.tensors.rules.reductions import wide
 from onemesh.tensors.rules.registry import composite, rule
 from onemesh.tensors.rules.windows import blank, image_format
@@ -114,6 +114,9 @@ def _batch_norm(call: Call, x: Operand, *args: Any) -> Composite | None:
     return Composite(train if training else evaluate)
 
 
+# Their meta kernels give a GPU's shapes and dtypes for the statistics.
+UNTRUSTED_META.update(overloads([aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training]))
+UNTRUSTED_META.add(aten._native_batch_norm_legit_functional.default)
 composite(aten._native_batch_norm_legit.default)(lambda *args: aten.native_batch_norm(*args))
 
 

@@ -22,7 +22,8 @@ from onemesh.worker.routes import Mover
 from onemesh.worker.steps import Runner
 from onemesh.worker.values import Values, allocate
 
-_IDLE_SECONDS = 1.0
+# Longer than a pause for data or for a checkpoint: faulting the heap back in can take as long as a step.
+_IDLE_SECONDS = 20.0
 # A batch is thousands of tuples, none in a cycle: by default each would set off several collections.
 _YOUNG_OBJECTS = 20_000
 

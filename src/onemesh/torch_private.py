@@ -394,7 +394,7 @@ def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[]
     """Patches under which Dynamo traces our tensors as plain ones, and stops where code could tell them apart."""
     from unittest.mock import patch
 
-    from torch._dynamo import config, exc
+    from torch._dynamo import config, exc, side_effects
     from torch._dynamo.variables import ConstantVariable, TensorVariable, UserFunctionVariable, builder, misc
 
     own_names = {name for name in dir(ours) if not hasattr(torch.Tensor, name)} - {*methods}
@@ -405,7 +405,7 @@ def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[]
         TensorVariable.call_obj_hasattr,
     )
 
-    log = misc.LoggingLoggerVariable.call_method
+    log, store = misc.LoggingLoggerVariable.call_method, side_effects.SideEffects.store_attr
 
     def stop(what: str) -> None:
         end_graph = getattr(exc, "unimplemented_v2", None) or exc.unimplemented
@@ -425,7 +425,7 @@ def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[]
 
     def called(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name in methods:
-            return UserFunctionVariable(methods[name]).call_function(tx, [self, *args], kwargs)
+            return UserFunctionVariable(methods[name]).call_function(tx, [self, *args], kwargs)  # type: ignore[arg-type]
         if name in own_names:
             stop(f".{name}()")
         return call(self, tx, name, args, kwargs)
@@ -434,6 +434,12 @@ def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[]
         if name in own_names or name in methods:
             stop(f".{name}")
         return has(self, tx, name)
+
+    def stored(self: Any, item: Any, name: str, *args: Any, **kwargs: Any) -> None:
+        # After `p -= step` Dynamo no longer knows that `p` came from outside, and would drop `p.grad = None`.
+        if isinstance(item, TensorVariable) and item.source is None:
+            stop(f".{name} =")
+        store(self, item, name, *args, **kwargs)
 
     def logged(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         # A message that is logged once only, as libraries do with warnings, can be logged now.
@@ -447,6 +453,7 @@ def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[]
     def patches() -> Iterator[None]:
         with (
             patch.multiple(builder.VariableBuilder, _wrap=wrapped, wrap_symfloat=wrapped_float),
+            patch.multiple(side_effects.SideEffects, store_attr=stored),
             patch.multiple(misc.LoggingLoggerVariable, call_method=logged),
             patch.multiple(TensorVariable, call_method=called, call_obj_hasattr=had),
             patch.object(
@@ -510,10 +517,6 @@ def is_transformed(tensor: torch.Tensor) -> bool:
 def holders(tensor: torch.Tensor) -> int:
     """How many native objects refer to a tensor: its views, nodes of autograd, a parameter whose gradient it is."""
     return tensor._use_count() - 1
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
 
 
 def swap_natives(a: torch.Tensor, b: torch.Tensor) -> None:

@@ -274,3 +274,44 @@ def test_memory_returns_after_each_step(mesh):
         loss.backward()
         sizes.append(om.workers()[0].memory_bytes)
     assert sizes[1] == sizes[2] < during
+
+
+def by_hand(x):
+    (x * x).sum().backward()
+    with torch.no_grad():
+        x -= 0.1 * x.grad
+    x.grad = None
+    return x * 2
+
+
+def new_data(x):
+    x.data = x.data * 2
+    x.data.add_(1)
+    return x * x
+
+
+def hooked(x):
+    y = x * 2
+    y.register_hook(lambda gradient: gradient * torch.rand_like(gradient))
+    return y.sin()
+
+
+def own_generator(x):
+    return x + torch.empty_like(x).normal_(generator=torch.Generator().manual_seed(3))
+
+
+def into_plain(x):
+    total = torch.zeros(6, 4)
+    total[1] = x[0]
+    return total * 2 + x
+
+
+def transformed(x):
+    return torch.vmap(torch.sin)(x) * 2
+
+
+@pytest.mark.parametrize("function", [by_hand, new_data, hooked, own_generator, into_plain, transformed])
+def test_awkward_functions_give_the_same(mesh, function):
+    compiled = om.compile(function)
+    for _ in range(2):
+        check(function, lambda: [split(torch.randn(6, 4, requires_grad=True), mesh)], compiled)

@@ -1,5 +1,6 @@
 """`compile`, and what it gives Dynamo as a backend."""
 
+import builtins
 import contextlib
 import functools
 import operator
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.fx import GraphModule, map_arg  # type: ignore[attr-defined]
+from torch.fx import GraphModule, map_arg
 
 from onemesh import torch_private
 from onemesh.controller import profiling
@@ -64,7 +65,7 @@ class CompiledModule(nn.Module):
             object.__setattr__(self, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)  # type: ignore[operator]
+        return self._call(*args, **kwargs)
 
     forward = __call__
 
@@ -116,7 +117,9 @@ def _is_users(fn: Any) -> bool:
 
 def _caller(fn: Any) -> Callable[..., Any]:
     """Dynamo keeps its graphs with a function's code, so each module gets code of its own."""
-    return eval("lambda fn: lambda *args, **kwargs: fn(*args, **kwargs)", {"__name__": "compiled"})(fn)
+    source = "lambda fn: lambda *args, **kwargs: fn(*args, **kwargs)"
+    # `user_site` takes a name that starts so for a library's.
+    return eval(builtins.compile(source, "<frozen onemesh call>", "eval"), {"__name__": "compiled"})(fn)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg  # type: ignore[attr-defined]
+from torch.fx import GraphModule, Node, map_arg
 
 from onemesh import torch_private
 from onemesh.controller.sites import LIBRARIES
@@ -70,7 +70,7 @@ def lines_of(graph: GraphModule) -> tuple[list[Line], bool | None]:
     for node in graph.graph.nodes:
         if not node.op.startswith("call_"):
             continue
-        kind, change = torch_private.mode_change(node) or (None, None)
+        kind, change = torch_private.mode_change(node) or ("", {})
         if kind == "grad":
             now["grad"] = change
         elif kind == "enter":

@@ -215,12 +215,12 @@ class _Run:
         if torch.is_grad_enabled():
             return self._again(gradients, "its backward pass is itself differentiated")
         values = [g if g is None else _value(g, forward.specs[slot]) for g, slot in zip(gradients, slots)]
-        found = compiled.backward(tuple([value and value.spec for value in values]), self._floats)
+        found = compiled.backward(tuple([value.spec if value else None for value in values]), self._floats)
         if isinstance(found, str):
             return self._again(gradients, found)
         tape, command = found
         # Autograd checks the versions of saved results, and hooks bring back what they have put away.
-        token = saved()[-1:] if tape.reads_results or self.held is None else ()
+        token: Any = saved()[-1:] if tape.reads_results or self.held is None else ()
         kept = self.held if self.held is not None else getattr(token[0].untyped_storage(), "held", None)
         if kept is None:
             return self._again(gradients, "a hook has replaced what it saved")

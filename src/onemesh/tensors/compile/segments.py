@@ -50,7 +50,7 @@ class Segment:
         # Plain tensors come first: they may have changed, and the workers need them.
         here = [line for line in lines if line not in on_mesh]
         there = [line for line in lines if line in on_mesh]
-        return [OneByOne(here)] * bool(here) + [_Capture(there, self._cuts)] * bool(there)  # type: ignore[list-item,operator]
+        return [OneByOne(here)] * bool(here) + [_Capture(there, self._cuts)] * bool(there)
 
 
 def _cut(lines: Sequence[Line], error: Uncapturable, cuts: int) -> list[Part]:
@@ -101,7 +101,9 @@ def _survey(lines: Sequence[Line], inputs: Env) -> set[Line]:
     def job() -> set[Line]:
         with Tape(pool) as tape, modes(now.grad, now.autocast):
             tensors = StandIns(tape, givens).tensors
-            env = {node: tensors.get(Source(place), arg) for place, (node, arg) in enumerate(inputs.items())}
+            env: Env = {
+                node: tensors.get(Source(place), arg) for place, (node, arg) in enumerate(inputs.items())
+            }
             env.update({node: env[node].detach().clone() for node in plain})
             return _dry_run(lines, env, [env[node] for node in plain], tape)
 

@@ -133,7 +133,7 @@ class Tape:
     @contextlib.contextmanager
     def line(self, line: Line | None, bind: bool = True) -> Iterator[None]:
         """Commands given inside belong to this line, and so does any error."""
-        start, state, site = len(self.entries), torch.get_rng_state(), line and line.site
+        start, state, site = len(self.entries), torch.get_rng_state(), line.site if line else None
         reports = fallback.recorded.reports = []
         try:
             yield

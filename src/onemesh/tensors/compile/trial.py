@@ -22,6 +22,8 @@ from onemesh.tensors.storage import Excerpt, Storage
 from onemesh.tensors.tensor import Tensor, layout_of, relaid, wrap
 from onemesh.tensors.values import Spec, Value
 
+_VIEWS = ("T", "mT", "H", "mH", "real", "imag", "data")
+
 
 @dataclass
 class Case:
@@ -176,6 +178,12 @@ class _Trial:
                 local[node] = self._stand_ins.uploaded(self._places[node], mesh, case.pool)
         if any(isinstance(leaf, torch.Generator) for leaf in leaves(line.node.args, dict(line.node.kwargs))):
             raise Uncapturable("it has a generator of its own")
+        if (
+            line.node.target is getattr
+            and line.node.args[1] not in _VIEWS
+            and isinstance(local[nodes[0]], Tensor)
+        ):
+            raise Uncapturable(f"it reads .{line.node.args[1]}, which only the real tensor has")
         looks = "as_strided" in line.name or line.name == "storage_offset"
         if looks and any(type(tensor._node.storage) is Excerpt for tensor in operands):
             raise Uncapturable("it reaches into the storage of a view")
@@ -184,12 +192,12 @@ class _Trial:
             [(tensor, tensor._node, tensor.requires_grad) for tensor in operands],
         )
         result = env[line.node] = line.run(local)
-        for tensor, node, tracked in before:
-            if tensor._node is not node or tensor.requires_grad != tracked:
+        for tensor, held, tracked in before:
+            if tensor._node is not held or tensor.requires_grad != tracked:
                 if any(tensor is given for given in ours.values()):
                     raise Uncapturable("it changes the shape of an argument, or makes it need a gradient")
-                if tensor._node is not node:
-                    self._reshaped[node.storage] = self._reshaped[tensor._node.storage] = line
+                if tensor._node is not held:
+                    self._reshaped[held.storage] = self._reshaped[tensor._node.storage] = line
         for leaf in leaves(result):
             if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Tensor):
                 raise Uncapturable("it gives a plain tensor")
@@ -233,13 +241,13 @@ class _Trial:
         gradients, taken = [], set(slots)
         with tape.line(None), torch.no_grad():
             given = [wrap(Excerpt(value)) for value in values]
-            found = torch.autograd.grad(ends, list(self._starts.values()), given, allow_unused=True)  # type: ignore[arg-type]
+            found: Any = torch.autograd.grad(ends, list(self._starts.values()), given, allow_unused=True)
             for source, gradient in zip(self._starts, found):
                 if gradient is not None:
                     gradient = self._placed(gradient, source)
                     root = tape.roots[tape.slot(gradient._node.current())]
                     if root < born or root in taken or not fills_storage(gradient):
-                        gradient = gradient.clone()  # type: ignore[assignment]
+                        gradient = gradient.clone()
                     gradients.append((source.place, self._output(gradient, specs)))
                     taken.add(tape.roots[gradients[-1][1]])
         entries = tape.entries[len(forward.entries) :]

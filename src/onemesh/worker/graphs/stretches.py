@@ -39,7 +39,7 @@ class Stretch:
 
 
 def is_view(instruction: Instruction) -> bool:
-    pieces = instruction.parts[0].outputs if instruction.code == RUN else ()
+    pieces = instruction.parts[0].outputs if instruction.code == RUN else []
     return len(pieces) == 1 and pieces[0] is not None and pieces[0].strides is None
 
 

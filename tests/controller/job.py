@@ -5,7 +5,9 @@ It compares fine-tuning, the heat example and CG on four hosts with the same on 
 
 import copy
 import json
+import os
 import runpy
+import signal
 import sys
 import tempfile
 
@@ -70,6 +72,11 @@ def main(arguments, unshared):
         import ray
 
         assert eventually(lambda: not ray.available_resources().get("CPU"))
+        os.kill(om.workers()[1].pid, signal.SIGKILL)
+        assert len(om.workers()) == 3
+        replaced = om.init_device_mesh("cpu", (4,))  # in the room that the lost one had
+        assert replaced.workers == (0, 4, 2, 3)
+        assert om.ones(7, device_mesh=replaced, placements=[om.Shard(0)]).sum().item() == 7
         om.shutdown()
         ray.init(arguments["ray"])
         assert eventually(lambda: ray.available_resources().get("CPU") == 4)

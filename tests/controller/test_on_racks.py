@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -72,21 +73,21 @@ def test_workers_that_join_give_the_one_host_results(cluster, tmp_path):
 def test_workers_that_ray_places_give_the_one_host_results(cluster, tmp_path):
     head = f"{cluster.address('node1')}:6379"
     variables = {"RAY_TMPDIR": cluster.directory, "RAY_USAGE_STATS_ENABLED": 0}
+    variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
-    def start(host, *arguments):
+    variables |= {"RAY_enable_worker_prestart": 0}
+    for host in cluster.hosts:  # In turn, because they name their sockets in one folder.
         command = [
             Path(sys.executable).with_name("ray"),
             "start",
             f"--node-ip-address={cluster.address(host)}",
         ]
-        sizes = ["--num-cpus=1", "--num-gpus=0", "--object-store-memory=80000000", "--disable-usage-stats"]
-        with open(cluster.directory / f"{host}.log", "w") as log:  # Ray's daemons would hold a pipe open.
-            return cluster.popen(host, [*command, *sizes, *arguments], variables, stdout=log, stderr=log)
-
-    assert start("node1", "--head", "--include-dashboard=false").wait() == 0
-    assert [node.wait() for node in [start(host, f"--address={head}") for host in cluster.hosts[1:]]] == [
-        0
-    ] * 3
+        command += ["--num-cpus=1", "--num-gpus=0", "--object-store-memory=80000000", "--disable-usage-stats"]
+        command += ["--head", "--include-dashboard=false"] if host == "node1" else [f"--address={head}"]
+        with open(cluster.directory / "ray.log", "w") as log:  # Ray's daemons would hold a pipe open.
+            # On a busy machine a node misses Ray's own deadline for starting, so it has three tries.
+            tries = (cluster.popen(host, command, variables, stdout=log, stderr=log) for _ in range(3))
+            assert any(node.wait() == 0 for node in tries), Path(log.name).read_text()
     run_job(cluster, tmp_path, variables, ray=head, topology=str(cluster.topology))
     assert not [pid for pid in cluster.processes() if WORKER[1:] == psutil.Process(pid).cmdline()[1:4]]
 

@@ -4,7 +4,9 @@ import asyncio
 import ctypes
 import inspect
 import os
+import random
 import signal
+import sys
 import threading
 import time
 
@@ -13,6 +15,7 @@ import pytest
 import torch
 
 import onemesh as om
+from onemesh.controller import interrupts
 from tests.processes import all_end, pool_set_aside
 
 TIMEOUT = 2
@@ -79,6 +82,16 @@ def test_workers_in_a_collective_with_a_lost_one_are_released(mesh, number, caus
     om.synchronize()
 
 
+def test_a_controller_that_waits_for_room_in_the_stream_hears_of_a_frozen_worker(mesh):
+    def flood():
+        while True:
+            om.distribute_tensor(torch.zeros(1 << 20), mesh)
+
+    os.kill(pid_of(mesh.workers[0]), signal.SIGSTOP)
+    seconds_to_lose(mesh.workers[0], flood, "frozen")
+    assert counting(om.DeviceMesh("cpu", mesh.workers[1:])).sum().item() == 66
+
+
 def test_a_loss_is_reported_to_a_reader_on_other_workers(mesh):
     victim, x = mesh.workers[2], counting(mesh)
     os.kill(pid_of(victim), signal.SIGSTOP)
@@ -139,6 +152,33 @@ def test_an_old_loss_does_not_explain_a_new_disagreement(mesh):
 
     with pytest.raises(om.WorkerError, match="disagree"):
         om.local_map(disagree, ROWS)(counting(om.init_device_mesh("cpu", (3,))))
+
+
+@pytest.mark.timeout(300, method="thread")  # which leaves the alarm to us
+def test_ctrl_c_at_any_moment_leaves_the_pool_and_its_tensors_whole(mesh, monkeypatch):
+    def work(count):
+        y = x[:count].clone()
+        y[1:].add_(1)
+        assert y.sum().item() == count * (count + 1) // 2 - 1
+
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
+    interrupts.keep()  # pytest has put its own hook in place of ours
+    x, draw = counting(mesh, 40), random.Random(0)
+    work(40)
+    handlers = {n: signal.signal(n, signal.default_int_handler) for n in (signal.SIGALRM, signal.SIGINT)}
+    try:
+        for _ in range(300):
+            count = draw.randrange(1, 40)  # so that some land in planning
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, draw.uniform(1e-4, 2e-3))
+                while True:
+                    work(count)
+            work(count)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    om.synchronize()
 
 
 def test_what_a_worker_prints_reaches_the_user(mesh, capsys):

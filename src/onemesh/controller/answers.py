@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +14,38 @@ T = TypeVar("T")
 
 
 class Future(concurrent.futures.Future[T]):
-    """A future that can also be awaited."""
+    """A future that can also be awaited, and whose waiter may be interrupted.
+
+    Ctrl-C can leave a `Condition` locked, which would stop the thread that brings the answer for good. So
+    `result` and `done` keep away from the base class's.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._gate = threading.Lock()
+        self._gate.acquire()
+        self.add_done_callback(Future._open)  # type: ignore[arg-type]
+
+    def _open(self) -> None:
+        error = concurrent.futures.CancelledError() if self.cancelled() else self.exception()
+        self._outcome = (super().result() if error is None else None), error
+        self._gate.release()
+
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    def result(self, timeout: float | None = None) -> T:
+        if self._outcome is None and self._gate.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            self._gate.release()
+        if self._outcome is None:
+            raise TimeoutError
+        if self._outcome[1] is None:
+            return self._outcome[0]
+        try:
+            raise self._outcome[1]
+        finally:
+            del self  # The traceback holds this frame, and with it a cycle would keep the caller's tensors.
 
     def __await__(self) -> Generator[Any, None, T]:
         return asyncio.wrap_future(self).__await__()

@@ -5,9 +5,10 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import InvalidStateError
 from typing import Any
 
+from onemesh.controller.answers import Future
 from onemesh.controller.launcher import Arrival
 from onemesh.protocol.commands import Goodbye, Hello, LastWords, Lost, Pace, Printed, Reply, Start
 from onemesh.protocol.graphs import Notice

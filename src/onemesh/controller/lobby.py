@@ -75,11 +75,15 @@ class Lobby:
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            waiting, self._waiting = self._waiting, []
             while self._halves:
                 self._halves.popitem()[1].close()
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # which ends the thread that accepts
+        self.dismiss_waiting()
+
+    def dismiss_waiting(self) -> None:
+        with self._changed:
+            waiting, self._waiting = self._waiting, []
         for arrival in waiting:
             with contextlib.suppress(ConnectionError):
                 arrival.health.send(Goodbye())

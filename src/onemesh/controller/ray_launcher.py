@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from onemesh.controller.launcher import Arrival
 from onemesh.controller.lobby import Lobby
@@ -19,12 +19,20 @@ from onemesh.protocol import joining
 _REPORT_SECONDS = 3.0  # Ray's totals lag behind what has just been given back
 
 
+class _Bundle(NamedTuple):
+    """The room for one worker."""
+
+    group: int
+    place: int
+    gpus: int
+
+
 class RayLauncher:
     def __init__(self, address: str, cpus: int | None, timeout: float, patience: float) -> None:
         self._ray: Any = require("ray", "ray")
         self._cpus, self._patience = cpus, patience
         self._groups: list[Any] = []
-        self._tasks: list[Any] = []
+        self._tasks: dict[_Bundle, Any] = {}
         self._connected = not self._ray.is_initialized()
         if self._connected:
             _probe(address)
@@ -39,38 +47,63 @@ class RayLauncher:
         self.disown = self._lobby.disown
 
     def start(self, count: int, running: int) -> list[Arrival]:
-        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
-        ray, cpus = self._ray, self._cpus or 1
-        gpus = int(self._settled("GPU", count))
-        bundle = {"CPU": cpus, **({"GPU": 1} if gpus else {})}
-        # GPUs talk fastest within a host; CPU workers gain from having a host's cores and memory alone.
-        group = ray.util.placement_group([bundle] * count, strategy="PACK" if gpus else "SPREAD")
-        self._groups.append(group)
-        tasks = []
+        bundles, groups, tasks = self._vacated(len(self._tasks) - running)[:count], len(self._groups), []
         try:
-            if not group.wait(min(self._patience, 1e6)):
-                free, each = (
-                    ray.available_resources(),
-                    " and ".join(f"{n} {kind}" for kind, n in bundle.items()),
-                )
-                raise ValueError(
-                    f"Ray found no room within {self._patience:g} s for {count} workers with {each} each. Its "
-                    f"cluster has {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs free."
-                )
-            remote = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=0, max_calls=1)(_run_worker)
-            for index in range(count):
-                there = remote.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, index))
-                tasks.append(there.remote(self._lobby.address, self._token, self._cpus, bool(gpus)))
+            bundles += self._reserve(count - len(bundles))
+            tasks += map(self._run_in, bundles)
             arrivals = self._lobby.admit(count, self._patience, lambda: self._require_running(tasks))
         except BaseException:
-            ray.util.remove_placement_group(self._groups.pop())
+            for task in tasks:
+                self._ray.cancel(task, force=True)
+            self._lobby.dismiss_waiting()
+            while len(self._groups) > groups:
+                self._ray.util.remove_placement_group(self._groups.pop())
             raise
-        self._tasks += tasks
-        quotas = {node["NodeManagerAddress"]: node["Resources"].get("CPU") for node in ray.nodes()}
+        self._tasks |= zip(bundles, tasks)
+        quotas = {node["NodeManagerAddress"]: node["Resources"].get("CPU") for node in self._ray.nodes()}
         for arrival in arrivals:
             arrival.quota = quotas.get(arrival.ip) or math.inf
         return arrivals
+
+    def _vacated(self, lost: int) -> list[_Bundle]:
+        """The room of lost workers, where their hosts live on."""
+        bundles = []
+        if lost > 0:
+            ended = self._ray.wait([*self._tasks.values()], num_returns=lost, timeout=_REPORT_SECONDS)[0]
+            for bundle, task in self._tasks.items():
+                with contextlib.suppress(self._ray.exceptions.RayError):
+                    if task in ended and self._ray.get(task):
+                        bundles.append(bundle)
+        return bundles
+
+    def _reserve(self, count: int) -> list[_Bundle]:
+        if not count:
+            return []
+        gpus = int(self._are_free("GPU", count))
+        needs = {"CPU": self._cpus or 1, **({"GPU": 1} if gpus else {})}
+        # GPUs talk fastest within a host; CPU workers gain from having a host's cores and memory alone.
+        self._groups.append(self._ray.util.placement_group([needs] * count, "PACK" if gpus else "SPREAD"))
+        if not self._groups[-1].wait(min(self._patience, 1e6)):
+            free = self._ray.available_resources()
+            each = " and ".join(f"{number} {kind}" for kind, number in needs.items())
+            raise ValueError(
+                f"Ray found no room within {self._patience:g} s for {count} workers with {each} each. Its "
+                f"cluster has {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs free."
+            )
+        return [_Bundle(len(self._groups) - 1, index, gpus) for index in range(count)]
+
+    def _run_in(self, bundle: _Bundle) -> Any:
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        there = PlacementGroupSchedulingStrategy(self._groups[bundle.group], bundle.place)
+        task = self._ray.remote(
+            num_cpus=self._cpus or 1,
+            num_gpus=bundle.gpus,
+            max_retries=0,
+            max_calls=1,
+            scheduling_strategy=there,
+        )(_run_worker)
+        return task.remote(self._lobby.address, self._token, self._cpus, bool(bundle.gpus))
 
     def stop(self) -> None:
         self._lobby.close()
@@ -78,7 +111,7 @@ class RayLauncher:
         if self._ray.is_initialized():
             with contextlib.suppress(self._ray.exceptions.RayError):
                 if self._tasks:
-                    self._ray.wait(self._tasks, num_returns=len(self._tasks), timeout=1)
+                    self._ray.wait([*self._tasks.values()], num_returns=len(self._tasks), timeout=1)
                 for group in self._groups:
                     self._ray.util.remove_placement_group(group)
             self._disconnect()
@@ -87,8 +120,7 @@ class RayLauncher:
         if self._connected:
             self._ray.shutdown()
 
-    def _settled(self, resource: str, count: int) -> bool:
-        """Whether `count` of a resource are free."""
+    def _are_free(self, resource: str, count: int) -> bool:
         deadline = time.monotonic() + _REPORT_SECONDS
         while self._ray.available_resources().get(resource, 0) < count:
             if self._ray.cluster_resources().get(resource, 0) < count or time.monotonic() > deadline:

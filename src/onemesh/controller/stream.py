@@ -22,7 +22,7 @@ class Stream:
     def __init__(self, channels: Mapping[int, Channel]) -> None:
         self._channels = channels
         self._commands: deque[Command] = deque()
-        self._bell: queue.SimpleQueue[threading.Event | bool] = queue.SimpleQueue()
+        self._bell: queue.SimpleQueue[Callable[[], None] | bool] = queue.SimpleQueue()
         self._asleep = True
         self._bytes = 0
         self._closed = False
@@ -57,9 +57,10 @@ class Stream:
 
     def drain(self) -> None:
         """Wait until all that is queued has been sent."""
-        sent = threading.Event()
-        self._bell.put(sent)
-        while not sent.wait(0.5) and not self._closed:
+        sent = threading.Lock()  # Ctrl-C could leave an Event locked, and the sender stuck in `set`.
+        sent.acquire()
+        self._bell.put(sent.release)
+        while not sent.acquire(timeout=0.5) and not self._closed:
             pass
         self._bytes = 0
 
@@ -79,8 +80,8 @@ class Stream:
                 self._asleep, linger = False, _FIRST_LINGER
                 continue
             linger = _LINGER if self._send() else None
-            if isinstance(ring, threading.Event):
-                ring.set()
+            if callable(ring):
+                ring()
             self._asleep = linger is None
             if self._asleep and self._commands:
                 linger = _FIRST_LINGER

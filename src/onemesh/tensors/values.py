@@ -74,7 +74,10 @@ class Handle:
         self.pool, self.mask, self.handle = pool, mask, next(pool.handles)
 
     def __del__(self) -> None:
-        self.pool.stream.append((self.mask, FREE, self.handle))
+        try:  # noqa: SIM105
+            self.pool.stream.append((self.mask, FREE, self.handle))
+        except AttributeError:  # Ctrl-C came before it was whole.
+            pass
 
 
 class Value(Handle):
@@ -100,7 +103,10 @@ class Program(Handle):
         pool.stream.extend([(1 << worker, DEFINE, self.handle, part) for worker, part in parts.items()])
 
     def __del__(self) -> None:
-        self.pool.stream.append((self.mask, FORGET, self.handle))
+        try:  # noqa: SIM105
+            self.pool.stream.append((self.mask, FORGET, self.handle))
+        except AttributeError:  # Ctrl-C came before it was whole.
+            pass
 
 
 def remember(pool: Pool, key: Any, plan: Any) -> Any:

@@ -47,20 +47,22 @@ class Ward:
     def tend(self) -> bool:
         """Do what is due, and say whether the worker still lives."""
         state = _state(self.pid)
-        if state in "ZX" or (not self.dismissed and self.notices.ready(0)):
+        if state in "ZX":
             return False
+        if not self.dismissed and self.notices.ready(0):  # Its end has closed, so it is on its way out.
+            self._dismiss()
         if not self.dismissed:
             try:
                 self._listen()
                 if not self.dismissed and time.monotonic() >= self.due:
-                    self.due = time.monotonic() + self._interval
+                    # On the clock's own grid, so that a guard wakes once for all of its wards.
+                    self.due = (time.monotonic() // self._interval + 1) * self._interval
                     if state not in "Tt":
                         self.health.send(None)
             except ConnectionError:
                 self._dismiss()
         if self.dismissed and (state in "Tt" or time.monotonic() >= self.due):
-            os.kill(self.pid, signal.SIGKILL)
-            return False
+            os.kill(self.pid, signal.SIGKILL)  # No waiting for it: one that is stuck in a driver never goes.
         return True
 
     def _listen(self) -> None:
@@ -85,7 +87,7 @@ def rest(wards: list[Ward], *others: Any) -> bool:
     listened = [channel for ward in wards if not ward.dismissed for channel in (ward.health, ward.notices)]
     for source in (*listened, *others):
         poller.register(source, select.POLLIN)
-    seconds = min((0.05 if ward.dismissed else ward.due - time.monotonic() for ward in wards), default=60)
+    seconds = min((0.02 if ward.dismissed else ward.due - time.monotonic() for ward in wards), default=60)
     ready = dict(poller.poll(1000 * min(max(seconds, 0), 60)))
     return any(other.fileno() in ready for other in others)
 

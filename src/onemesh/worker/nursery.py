@@ -56,7 +56,6 @@ def _start(descriptors: list[int], requests: socket.socket, siblings: list[Ward]
 
 
 def _bury(ward: Ward) -> None:
-    os.kill(ward.pid, signal.SIGKILL)  # It does not change the status of one that is already ending.
     status = os.waitstatus_to_exitcode(os.waitpid(ward.pid, 0)[1])
     cause = f"its process has ended with status {status}"
     if status == -signal.SIGKILL:

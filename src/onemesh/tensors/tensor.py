@@ -101,7 +101,8 @@ class Tensor(torch.Tensor):
     const_data_ptr = data_ptr
 
     def apply_(self, callable: Callable[[Any], Any]) -> "Tensor":
-        return self.copy_(self.to_torch().requires_grad_(self.requires_grad).apply_(callable))  # type: ignore[return-value]
+        self.copy_(self.to_torch().requires_grad_(self.requires_grad).apply_(callable))
+        return self
 
     def __setitem__(self, index: Any, value: Any) -> None:
         super().__setitem__(*kept_in_place(layout_of(self), index, value))

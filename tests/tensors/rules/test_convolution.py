@@ -30,10 +30,15 @@ def test_random_convolutions_match_torch(make_mesh, seed):
     rng = random.Random(seed)
     mesh = make_mesh(rng.choice([(3,), (4,), (2, 2)]))
     function, inputs = random_convolution(rng)
+    # torch has other kernels for each of these.
+    dtype = rng.choice(
+        [torch.float64, torch.float32, torch.int64 if mesh.device_type == "cpu" else torch.float64]
+    )
+    inputs = [x.round().to(dtype) for x in inputs]
     for others in (False, True):
         placements = [rng.choice(placements_of(x, mesh, True)) if others else None for x in inputs]
         placements[0] = [om.Shard(rng.randrange(inputs[0].ndim)) for _ in mesh.shape]
-        check(lambda *args: function(*args).square(), inputs, mesh, placements, rtol=1e-9, atol=1e-9)
+        check(lambda *args: function(*args).clamp(min=0.5), inputs, mesh, placements, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("dim", range(4))

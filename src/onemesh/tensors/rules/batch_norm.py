@@ -25,7 +25,7 @@ def _others(x: Operand) -> list[int]:
 
 
 def _like(x: Operand | None) -> torch.Tensor | None:
-    return x and blank(x.shape, x.dtype, image_format(x))
+    return None if x is None else blank(x.shape, x.dtype, image_format(x))
 
 
 def _channels(x: Operand, dtype: torch.dtype | None = None) -> torch.Tensor:

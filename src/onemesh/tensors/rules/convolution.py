@@ -80,7 +80,8 @@ def _product(
     }
     seen, through = ("coarse", shape.reverse) if wanted == "fine" else ("fine", shape.windows)
     windows = {given[seen]: dict(through)}
-    channels, units = call.outputs[wanted == "weight"].shape[wanted != "weight"], {}
+    channels = call.outputs[1].shape[0] if wanted == "weight" else call.outputs[0].shape[1]
+    units: dict[Hashable, int] = {}
     if groups > 1:
         # One factor, the result's channels, is cut between groups. Each operand gives the same groups.
         labels["fine"][1] = labels["coarse"][1] = "o"
@@ -141,8 +142,8 @@ def _backward(
     if not weight.numel() or not any(wanted):
         return None
     order = image_format(x, weight)
-    results = blank(x.shape, x.dtype, order), blank(weight.shape, weight.dtype, order)
-    results += (blank(gradient.shape[1:2], gradient.dtype),)
+    results = [blank(x.shape, x.dtype, order), blank(weight.shape, weight.dtype, order)]
+    results.append(blank(gradient.shape[1:2], gradient.dtype))
     call.result = tuple(result if asked else None for result, asked in zip(results, wanted))
     rest = range(1, x.ndim)
     if not (x.is_split(*rest) or gradient.is_split(*rest) or weight.is_split()):

@@ -62,7 +62,7 @@ def _softmax_rule(call: Call, *args: Any) -> Factors | Composite:
     return Factors(dict.fromkeys(call.operands, labels), [labels], dims)
 
 
-def _standardized(x: torch.Tensor, dims: Sequence[int], eps: float) -> tuple[torch.Tensor, ...]:
+def _standardized(x: torch.Tensor, dims: list[int], eps: float) -> tuple[torch.Tensor, ...]:
     """`x` with mean 0 and variance 1, the mean and the inverse deviation. Two passes, so that nothing cancels."""
     x = widened(x)
     mean = x.mean(dims, keepdim=True)
@@ -77,7 +77,7 @@ def _affine(x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
 
 
 def _gradients(
-    gradient: torch.Tensor, unit: torch.Tensor, inverse: Any, weight: Any, dims: Sequence[int], shared: Any
+    gradient: torch.Tensor, unit: torch.Tensor, inverse: Any, weight: Any, dims: list[int], shared: Any
 ) -> tuple[torch.Tensor, ...]:
     """`unit` is the standardized input. The weight is the same along the `shared` dimensions."""
     gradient = widened(gradient)

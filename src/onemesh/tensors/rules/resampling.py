@@ -125,8 +125,9 @@ def _resample(call: Call, x: Operand, *args: Any) -> Factors | Local | Composite
             if adaptive and backward:
                 return call.kernel()
             taken = [x.shape[dim] if dim in changed else size for dim, size in enumerate(made)]
-            shapes = (taken, made) if backward else (made, taken)
-            return Kernel(call.op.func, x, *_arguments(name, backward, *shapes, rest))
+            return Kernel(
+                call.op.func, x, *_arguments(name, backward, taken if backward else made, made, rest)
+            )
 
         return Factors(dict.fromkeys(call.operands, labels), [labels], kernel=kernel)
     if not (x.dtype.is_floating_point or "nearest" in name) or 0 in result:

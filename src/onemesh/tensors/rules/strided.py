@@ -48,7 +48,7 @@ def from_storage(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: 
     if type(x._node.storage) is Excerpt:
         raise NotImplementedError("it reaches into the storage of a view")
     root: torch.Tensor = alias(x, x._node.storage)
-    root = aten.permute(root, sorted(range(root.ndim), key=lambda dim: -root.stride(dim)))
+    root = aten.permute(root, sorted(range(root.ndim), key=root.stride().__getitem__, reverse=True))
     if root.dtype != x.dtype:
         root = aten.view.dtype(aten.view.default(root, [-1]), x.dtype)
     if 0 not in size and (end := offset + extent(size, stride)) > root.numel():

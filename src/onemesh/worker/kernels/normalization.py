@@ -85,9 +85,8 @@ def sums(gradient: torch.Tensor, x: torch.Tensor, mean: torch.Tensor, inverse: t
 
 
 def input_gradient(gradient: torch.Tensor, x: torch.Tensor, count: int, *channels: Any) -> torch.Tensor:
-    weight, mean, inverse, by_weight, by_bias = (
-        1 if values is None else values.view(-1, *[1] * (x.ndim - 2)) for values in _widened(*channels)
-    )
-    scale = weight * inverse
+    shaped: list[Any] = [v if v is None else v.view(-1, *[1] * (x.ndim - 2)) for v in _widened(*channels)]
+    weight, mean, inverse, by_weight, by_bias = shaped
+    scale = inverse if weight is None else weight * inverse
     result = torch.addcmul(scale * by_bias / -count, x - mean, scale * inverse * by_weight / -count)
     return result.addcmul_(gradient, scale)

@@ -53,8 +53,17 @@ class Fit(NamedTuple):
     dilation: Sequence[int]
     groups: int
 
-    def arguments(self) -> tuple[Any, ...]:
-        return self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
+    def arguments(self, transposed: bool = False) -> tuple[Any, ...]:
+        """Transposed, the result keeps the cells that padding would crop."""
+        zeros = [0] * len(self.stride)
+        return (
+            self.stride,
+            zeros if transposed else self.padding,
+            self.dilation,
+            transposed,
+            zeros,
+            self.groups,
+        )
 
     def frame_of(self, fine: torch.Tensor) -> torch.Tensor:
         return framed(fine, self.offsets, self.frame)
@@ -71,14 +80,18 @@ def spread(
     coarse: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, fit: Fit, shape: Sequence[int]
 ) -> torch.Tensor:
     """A transposed convolution, which is also the gradient of a convolution's input."""
-    if coarse.numel():
+    if not coarse.numel():
+        fine = coarse.new_zeros(shape)
+    elif coarse.is_floating_point():
         frame = (*shape[:2], *fit.frame)
         model = coarse.new_empty_strided(frame, dense_strides(frame, coarse.stride()))
         wanted = [True, False, False]
         fine = aten.convolution_backward.default(coarse, model, weight, None, *fit.arguments(), wanted)[0]
         fine = fit.out_of(fine, shape[2:])
-    else:
-        fine = coarse.new_zeros(shape)
+    else:  # gradients have no kernels for integers
+        whole = aten.convolution.default(coarse, weight, None, *fit.arguments(transposed=True))
+        starts = [-offset - pad for offset, pad in zip(fit.offsets, fit.padding)]
+        fine = framed(whole, starts, shape[2:])
     return fine if bias is None else fine + bias.view(-1, *[1] * len(fit.frame))
 
 

@@ -430,6 +430,14 @@ LAYERS = {
     **_windows(1),
     **_windows(2),
     **_windows(3),
+    "fractional2d": case(
+        lambda x: aten.fractional_max_pool2d(x, [2, 2], [3, 2], CHANCES[:, :4].reshape(2, 2, 2)), IMAGES[2]
+    ),
+    "fractional3d": case(
+        lambda x: aten.fractional_max_pool3d(x, [2, 1, 2], [2, 1, 3], CHANCES[:, None, :3]), IMAGES[3]
+    ),
+    "unpool2d": case(lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), (2, 2, 4, 4)),
+    "unpool3d": case(lambda x: F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2), (2, 1, 4, 2, 4)),
     "antialias": case(lambda x: [op(x, [3, 3], False) for op in ANTIALIASED], IMAGES[2]),
     "convolution": case(partial(F.conv1d, stride=2, padding=1), IMAGES[1], (4, 2, 3), (4,)),
     "patches": case(lambda x: F.unfold(x, 2), IMAGES[2]),

@@ -159,6 +159,33 @@ def test_out_is_filled_and_resized(function, size, mesh):
     assert_same(out, expected)
 
 
+def test_a_sparse_embedding_gets_a_dense_gradient(mesh):
+    weight, rows = split(torch.ones(4, 1), mesh).requires_grad_(), torch.tensor([[1, 3, 1]])
+    (
+        F.embedding(rows, weight, sparse=True).sum() + F.embedding_bag(rows, weight, mode="sum", sparse=True)
+    ).backward()
+    assert weight.grad.flatten().tolist() == [0, 4, 0, 2]
+
+
+def test_a_mask_is_filled_from_a_number_of_another_dtype(mesh):
+    x = split([1.0, -1, 3], mesh)
+    x[x > 0] = torch.tensor(2)
+    assert_same(x, torch.tensor([2.0, -1, 2]))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_encoder_in_inference_with_padding(nested, mesh):
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    encoder = torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=nested).eval()
+    x, padding = torch.randn(4, 5, 4), torch.arange(5) >= torch.tensor([[5], [3], [2], [4]])
+    with torch.no_grad(), om.strict(not nested):
+        expected = encoder(x, src_key_padding_mask=padding)
+        for parameter in encoder.parameters():
+            torch.utils.swap_tensors(parameter, torch.nn.Parameter(om.distribute_tensor(parameter, mesh)))
+        assert_same(encoder(split(x, mesh), src_key_padding_mask=split(padding, mesh)), expected)
+
+
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
 def test_recurrent_layers_on_a_split_batch(kind, mesh):
     layer, lengths = kind(2, 3, batch_first=True), torch.tensor([2, 3, 1, 3])

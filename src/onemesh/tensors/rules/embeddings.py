@@ -41,6 +41,13 @@ def _embedding_backward(
     return Factors({gradient: [*labels, "d"], indices: labels}, [[None, "d"]], labels if scaled else ())
 
 
+def _dense_gradient(usual: Any, *args: Any) -> torch.Tensor:
+    """Workers hold no sparse tensors, so `sparse=True` gives the same gradient, dense."""
+    return usual(*args[:-1], False)
+
+
+torch_private.catch_whole("embedding_backward", _dense_gradient)
+
 UNTRUSTED_META.add(aten.embedding_renorm_.default)
 
 
@@ -107,7 +114,7 @@ def _bagged(
 
 @rule(aten._embedding_bag_backward.default)
 def _embedding_bag_backward(call: Call, gradient: Operand, indices: Operand, *rest: Any) -> Composite | None:
-    special = call.argument("sparse") or call.argument("scale_grad_by_freq") or not gradient.numel()
+    special = call.argument("scale_grad_by_freq") or not gradient.numel()
     return None if special or not indices.numel() else Composite(_spread)
 
 

@@ -200,7 +200,9 @@ def _index(call: Call, x: Operand, indices: Sequence[Operand | None]) -> Answer:
 
 @rule([aten.index_put.default, aten.index_put_.default])
 def _index_put(call: Call, x: Operand, indices: Sequence[Any], values: Operand, accumulate: bool) -> Answer:
-    if values.dtype != x.dtype:
+    given = [index for index in indices if index is not None]
+    fills = len(given) == 1 and masks.any_mask(given) and values.numel() == 1 and not accumulate
+    if values.dtype != x.dtype and not fills:
         raise RuntimeError(
             f"Index put requires the source and destination dtypes match, got {x.dtype} for the destination and "
             f"{values.dtype} for the source."

@@ -8,8 +8,9 @@ import torch
 from onemesh import torch_private
 from onemesh.layout import spans
 from onemesh.tensors.calls import Call, Composite, Kernel, Operand
+from onemesh.tensors.dispatch import run_here
 from onemesh.tensors.factors import Factors, Place
-from onemesh.tensors.ops import aten
+from onemesh.tensors.ops import Op, aten, handler
 from onemesh.tensors.rules.reductions import widened
 from onemesh.tensors.rules.registry import composite, dims_of, rule
 
@@ -70,6 +71,12 @@ def _affine_grid(call: Call, theta: Operand, size: Sequence[int], aligned: bool)
         return call.kernel(size=[spans.length(place.spans["n"]), *size[1:]])
 
     return Factors({theta: ["n", None, None]}, [["n", *[None] * (len(size) - 1)]], kernel=kernel)
+
+
+@handler(aten._nested_tensor_from_mask.default)
+def _nest(op: Op, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A nested tensor has no shape to split, so it lives in this process."""
+    return run_here(op, args, kwargs)
 
 
 def _lstm(usual: Any, *args: Any) -> Any:

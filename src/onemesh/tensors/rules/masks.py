@@ -149,7 +149,7 @@ def index_put(x: torch.Tensor, indices: Indices, values: torch.Tensor, accumulat
     after = x.ndim - dims.stop
     if values.ndim <= after or values.numel() == 1:
         # Every chosen element gets the same, so nobody needs to count.
-        values = values.reshape(()) if values.numel() == 1 else values
+        values = values.reshape(()).to(x.dtype) if values.numel() == 1 else values
         check_values(values.shape, x.shape[dims.stop :])
         return torch.where(mask[(..., *[None] * after)], x + values if accumulate else values, x)
     x, mask, lead = _lined_up(x, mask, dims)

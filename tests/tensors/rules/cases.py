@@ -410,7 +410,9 @@ def _batch_norms(x, weight, bias):
     return (
         F.batch_norm(x, *statistics(), weight, bias, training=True),
         aten._native_batch_norm_legit(x, weight, bias, *statistics(), True, 0.1, 1e-5),
+        aten._batch_norm_with_update(x, weight, bias, *statistics(), 0.1, 1e-5),
         aten._native_batch_norm_legit(x, weight, bias, True, 0.1, 1e-5),
+        aten._batch_norm_with_update(x, weight, bias, *statistics(), 0.1, 1e-5),
         aten._native_batch_norm_legit_no_training(x, weight, bias, *statistics(), 0.1, 1e-5)[0],
         aten._native_batch_norm_legit_functional(x, weight, bias, *statistics(), True, 0.1, 1e-5),
     )

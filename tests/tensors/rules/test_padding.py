@@ -14,6 +14,10 @@ CASES = {
     "cropping": lambda x: (F.pad(x, (-1, 1, 2, -4)), F.pad(x, (0, 0, -6, 0))),
     "reflect": lambda x: (F.pad(x, (1, 4, 6, 2), "reflect"), F.pad(x, (0, 2), "reflect")),
     "replicate": lambda x: (F.pad(x, (1, 7, 9, 0), "replicate"), F.pad(x[None], (1,) * 6, "replicate")),
+    "cropping and mirroring": lambda x: (
+        F.pad(x, (-2, 3, 4, -3), "reflect"),
+        F.pad(x, (2, -1, -5, 3), "replicate"),
+    ),
     "circular": lambda x: (F.pad(x, (1, 5, 4, 2), "circular"), F.pad(x, (0, 2), "circular")),
     "roll": lambda x: (x.roll(1, 1), x.roll((-4, 9, 1), (1, 2, 1)), x.roll(7, 1), x.roll(3), x.roll(1, 0)),
     "flip": lambda x: (x.flip(1), x.flip(0, -1) + x, x.flip(1).roll(2, 1), F.pad(x.flip(1), (0, 0, 1, 2))),

@@ -116,7 +116,7 @@ def _batch_norm(call: Call, x: Operand, *args: Any) -> Composite | None:
 
 # Their meta kernels give a GPU's shapes and dtypes for the statistics.
 UNTRUSTED_META.update(overloads([aten._native_batch_norm_legit, aten._native_batch_norm_legit_no_training]))
-UNTRUSTED_META.add(aten._native_batch_norm_legit_functional.default)
+UNTRUSTED_META.update(overloads([aten._native_batch_norm_legit_functional, aten._batch_norm_with_update]))
 composite(aten._native_batch_norm_legit.default)(lambda *args: aten.native_batch_norm(*args))
 
 
@@ -134,6 +134,16 @@ def _in_evaluation(*args: Any) -> Any:
 def _functional(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *args: Any) -> Any:
     running = mean.clone(), variance.clone()
     return *aten.native_batch_norm(x, weight, bias, *running, *args), *running
+
+
+@composite(aten._batch_norm_with_update.default)
+def _with_update(*args: Any) -> Any:
+    """The last result is cuDNN's scratch space."""
+    results = aten.native_batch_norm(*args[:5], True, *args[5:])
+    return *results, results[0].new_empty(0, dtype=torch.uint8)
+
+
+composite(aten.batch_norm_backward.default)(lambda *args: aten.native_batch_norm_backward(*args[:-1]))
 
 
 def _backward_rule(call: Call, gradient: Operand, x: Operand, *args: Any) -> Factors:

@@ -134,7 +134,7 @@ def _padded_format(x: Operand, pad: Sequence[int]) -> torch.memory_format:
 )
 def _border_pad_backward(
     call: Call, gradient: Operand, x: Operand, pad: Sequence[int]
-) -> Factors | Composite:
+) -> Factors | Composite | None:
     sides, mirror = _sides(x.ndim, pad), "reflection" in call.op.name
     if not gradient.is_split(*sides) and not x.is_split(*sides):
         labels = [None if dim in sides else dim for dim in range(x.ndim)]
@@ -153,7 +153,8 @@ def _border_pad_backward(
             gradient = inner
         return gradient
 
-    return Composite(folded_in) if min(pad) >= 0 else None  # type: ignore[return-value]
+    some_left = all(x.shape[dim] + min(*amounts, 0) > 0 for dim, amounts in sides.items())
+    return Composite(folded_in) if some_left else None
 
 
 def _circular_pad(usual: Any, x: Any, pad: Sequence[int]) -> torch.Tensor:

@@ -242,7 +242,7 @@ def solve(call: Call, factors: Factors) -> Local:
     def kernel(rank: int) -> Kernel:
         shares = {label: spans.between(0, size) for label, size in factors.sizes.items()}
         shares.update({label: split.span(mesh, rank) for label, split in assignment.items()})
-        shapes = [layout and layout.local_shapes[rank] for layout in outputs]
+        shapes = [layout.local_shapes[rank] if layout else None for layout in outputs]
         if any(not shares[label] and factors.sizes[label] for label in assignment):
             dtypes = [getattr(result, "dtype", None) for result in call.outputs]
             return Kernel(basic.neutral, shapes, dtypes, factors.reduce, Device())

@@ -15,7 +15,7 @@ from onemesh.tensors.tensor import Tensor, layout_of
 def become(tensor: Tensor, other: torch.Tensor) -> Tensor:
     """Give a tensor another's storage, shape and strides. Autograd has been told already."""
     with torch_private.catching():
-        tensor.data = other  # type: ignore[assignment]
+        tensor.data = other
     return tensor
 
 

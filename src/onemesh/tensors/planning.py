@@ -165,7 +165,9 @@ def fresh_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ..
 def _step(plan: Plan, local: Local, rank: int, specs: Sequence[Spec | None]) -> Step:
     call = plan.call
     kernel = local.kernel(rank) if local.kernel else call.kernel()
-    pieces: list[Piece | None] = [spec and spec.piece(spec.layout.local_shapes[rank]) for spec in specs]
+    pieces: list[Piece | None] = [
+        spec.piece(spec.layout.local_shapes[rank]) if spec else None for spec in specs
+    ]
     if call.op.is_view:
         pieces = [piece and piece._replace(strides=None) for piece in pieces]
     if (default := torch.get_default_dtype()) != torch.float32:

@@ -68,7 +68,7 @@ def _nonzero(call: Call, x: Operand) -> Composite | None:
     def nonzero(x: torch.Tensor) -> torch.Tensor:
         layout, lead = _in_rows(settled_layout(x), range(x.ndim))
         mask = placed(x if x.dtype == torch.bool else x != 0, layout)
-        around = ([], [Split.whole(x.ndim)])
+        around: tuple[Any, Any] = ([], [Split.whole(x.ndim)])
         return _found(selection.nonzero, mask, lead, around, torch.int64, lead, _starts(layout, lead))
 
     return Composite(nonzero) if x.is_split() else None

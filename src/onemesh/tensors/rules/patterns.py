@@ -103,7 +103,7 @@ def _repeat(call: Call, x: Operand, repeats: Sequence[int]) -> Local:
 
 
 @composite(aten.rot90.default)
-def _rot90(x: torch.Tensor, turns: int, dims: Sequence[int]) -> torch.Tensor:
+def _rot90(x: torch.Tensor, turns: int, dims: list[int]) -> torch.Tensor:
     flipped = [[], [dims[1]], dims, [dims[0]]][turns % 4]
     x = x.flip(flipped) if flipped else x
     return x.transpose(*dims) if turns % 2 else x

@@ -39,6 +39,8 @@ def _by_image(call: Call, x: Operand, *args: Any) -> Factors | None:
     batch = range(_space(call, x).start)
     if len(batch) != 2:
         return None
+    if call.op.func is aten.fractional_max_pool3d_backward.default:
+        call.result = args[0].meta()  # it has no meta kernel
     inputs = {other: [*batch, *[None] * (other.ndim - 2)] for other in call.operands}
     return Factors(inputs, [inputs[x]] * 2)
 

@@ -96,7 +96,7 @@ def _integers(op: Op, x: Tensor, *bounds: int | None, generator: Any = None) -> 
 
 
 # The others come from a uniform or a normal number. In double precision, so that their tails are not cut short.
-_TRANSFORMED = {
+_TRANSFORMED: dict[Any, tuple[str, Any]] = {
     aten.exponential_: ("uniform", lambda u, rate=1.0: -torch.log1p(-u) / rate),
     aten.geometric_: ("uniform", lambda u, p: (torch.log1p(-u) / math.log1p(-p)).floor() + 1),
     aten.cauchy_: (

@@ -9,7 +9,7 @@ from onemesh.layout.spans import Box, box_shape
 from onemesh.protocol.pieces import indices
 from onemesh.worker.steps import resolve
 
-Dims = Sequence[int]
+Dims = list[int]
 
 
 def positions(box: Box, dim: int, device: torch.device) -> torch.Tensor:

@@ -82,7 +82,7 @@ class _Matching:
         elif isinstance(target, nn.Module):
             self._module(target, self._entries(tree, where), where)
         elif isinstance(target, torch.optim.Optimizer):
-            self._optimizer(target, *self._content(tree, "optimizer", where), where)
+            self._optimizer(target, where, *self._content(tree, "optimizer", where))
         elif isinstance(target, torch.Generator):
             self._content(tree, "generator", where)
             self.actions.append(lambda: target.set_state(self.decoded(tree)))
@@ -147,7 +147,7 @@ class _Matching:
             )
 
     def _optimizer(
-        self, optimizer: torch.optim.Optimizer, kind: str, shapes: Any, tree: Any, where: str
+        self, optimizer: torch.optim.Optimizer, where: str, kind: str, shapes: Any, tree: Any
     ) -> None:
         groups = [group["params"] for group in optimizer.param_groups]
         if kind != type(optimizer).__name__:

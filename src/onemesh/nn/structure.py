@@ -78,9 +78,8 @@ def projections_of(module: nn.Module, parent: nn.Module | None = None) -> Iterat
         yield Projection(module, module, module.in_proj_weight, module.in_proj_bias, 0)
     elif isinstance(module, nn.Linear) and weight is not None:
         yield Projection(module, parent or module, weight, bias, 0)
-    elif weight is not None and bias is not None and weight.ndim == 2 and bias.ndim == 1:
+    elif weight is not None and bias is not None and weight.ndim == 2 and bias.shape in zip(weight.shape):
         # The bias tells which way round the matrix is. A square one that is no `Linear` is taken as `x @ w`.
-        if len(bias) in weight.shape:
-            yield Projection(module, parent or module, weight, bias, int(weight.shape[1] == len(bias)))
+        yield Projection(module, parent or module, weight, bias, int(weight.shape[1] == len(bias)))
     for child in module.children():
         yield from projections_of(child, module)

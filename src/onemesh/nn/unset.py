@@ -26,21 +26,22 @@ def unset(layout: Layout, dtype: torch.dtype) -> Tensor:
 def initialise(model: nn.Module, fresh: Collection[int]) -> None:
     """Run the model's own initialisers, where they would write only to the tensors whose `id` is in `fresh`."""
 
-    def only_fresh(module: nn.Module, recurse: bool) -> bool:
-        parameters = list(module.parameters(recurse))
+    def only_fresh(module: nn.Module) -> bool:
+        parameters = list(module.parameters())
         return all(id(p) in fresh for p in parameters) and any(
-            id(t) in fresh for t in (*parameters, *module.buffers(recurse))
+            id(t) in fresh for t in (*parameters, *module.buffers())
         )
 
     def visit(module: nn.Module) -> None:
         for child in module.children():
             visit(child)
         # Parents come last, as they do in a constructor. The last two names are Hugging Face's and timm's.
-        for name in ("reset_parameters", "_reset_parameters", "initialize_weights", "init_weights"):
-            if callable(method := getattr(module, name, None)) and only_fresh(module, True):
-                if name.endswith("parameters") or module is model:
-                    method()
-                    return
+        names = ("reset_parameters", "_reset_parameters", "initialize_weights", "init_weights")
+        methods = [
+            getattr(module, name) for name in names[: 4 if module is model else 2] if hasattr(module, name)
+        ]
+        if methods and only_fresh(module):
+            methods[0]()
 
     with torch.no_grad():
         visit(model)

@@ -55,14 +55,15 @@ def find_plan(
                 tensors.clear()
                 scalars.clear()
                 continue
-            plan.stay = plan = plan.stay or make_plan(plan.call, pool)
+            plan.stay = plan.stay or make_plan(plan.call, pool)
+            plan = plan.stay
         if plan.settles:
             settle(
                 [tensors[index]._node for index, _ in plan.settles], [target for _, target in plan.settles]
             )
         elif not (
             plan.writes and writes.prepare([getattr(tensors[index], "_node", None) for index in plan.writes])
-        ):  # type: ignore[misc]
+        ):
             return plan
         tensors.clear()
         scalars.clear()

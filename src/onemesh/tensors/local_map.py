@@ -34,7 +34,7 @@ def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]
             f"out_placements must be a list of placements, or a list of such lists, not {out_placements!r}."
         )
     single = out_placements is None or any(isinstance(entry, Placement) for entry in out_placements)
-    wanted = [out_placements] if single else list(out_placements)
+    wanted: list[Any] = [out_placements] if single else list(out_placements or ())
 
     @functools.wraps(fn, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -110,7 +110,7 @@ class Tensor(torch.Tensor):
     t_, transpose_, swapaxes_, swapdims_ = map(in_place, ("t", "transpose", "swapaxes", "swapdims"))
     squeeze_, unsqueeze_, as_strided_ = map(in_place, ("squeeze", "unsqueeze", "as_strided"))
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         raise BufferError("An onemesh tensor has no memory in this process to share: use .to_torch().")
 
     # torch calls these with dispatch switched off, as in `torch.tensor([a, b])`.
@@ -136,7 +136,7 @@ class Tensor(torch.Tensor):
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if self.ndim == 0 else object.__format__(self, format_spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         from onemesh.tensors.printing import text
 
         return text(self)
@@ -158,7 +158,7 @@ class Tensor(torch.Tensor):
 
         return deep_copy(self, memo)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> "Tensor":
         return _data.__get__(self)
 
@@ -177,7 +177,7 @@ class Tensor(torch.Tensor):
             self._node.storage.loan.pass_to(value._node)
         self._node = value._node
 
-    def requires_grad_(self, mode: bool = True) -> "Tensor":  # type: ignore[override]
+    def requires_grad_(self, mode: bool = True) -> "Tensor":
         super().requires_grad_(mode)
         if mode and self.is_leaf and not torch_private.gradient_hooks(self):
             self.register_hook(_keeping(layout_of(self).reduced(), self._node.storage.value.pool))
@@ -187,7 +187,7 @@ class Tensor(torch.Tensor):
         data = data.to_torch() if isinstance(data, Tensor) else data
         return torch.empty(0, dtype=self.dtype).new_tensor(data, **options)
 
-    def new(self, *args: Any, **options: Any) -> torch.Tensor:
+    def new(self, *args: Any, **options: Any) -> torch.Tensor:  # type: ignore[override]
         return torch.empty(0, dtype=self.dtype).new(*args, **options)
 
     def share_memory_(self) -> "Tensor":
@@ -282,7 +282,7 @@ class _Relay(torch.autograd.Function):
         return wrap(Storage(transfers.move(value, layout)))
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         source = ctx.source
         return (
             gradient.cpu() if source is None else conformed(gradient, source.layout.reduced(), source.pool),
@@ -298,5 +298,5 @@ class _Fetch(torch.autograd.Function):
         return tensor.to_torch()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         return conformed(gradient, ctx.source.layout.reduced(), ctx.source.pool)

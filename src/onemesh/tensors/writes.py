@@ -15,7 +15,7 @@ from onemesh.tensors.values import Program, Value, remember
 from onemesh.worker.kernels import basic
 
 
-def prepare(nodes: Sequence[Node]) -> bool:
+def prepare(nodes: Sequence[Node | None]) -> bool:
     """Before a write: make sure that it can reach the storage. Says whether that changed any layout."""
     views = [node for node in nodes if type(node) is View]
     if pending := [view for view in views if view.storage.value.spec.layout.partial]:

@@ -96,13 +96,13 @@ class _Attention(torch.autograd.Function):
         return attend(q, k, v, mask, causal, scale)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         *inputs, mask = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return *attend_backward(*inputs, mask, *ctx.options, gradient), None, None, None
-        inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
-        result = _in_steps(*inputs, mask, 0.0, *ctx.options)
-        return *torch.autograd.grad(result, inputs, gradient, create_graph=True), None, None, None
+        q, k, v = (x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs)
+        result = _in_steps(q, k, v, mask, 0.0, *ctx.options)
+        return *torch.autograd.grad(result, (q, k, v), gradient, create_graph=True), None, None, None
 
 
 def _in_steps(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, scale: Any) -> torch.Tensor:

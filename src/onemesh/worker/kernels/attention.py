@@ -26,6 +26,6 @@ def attend_backward(
     q: Any, k: Any, v: Any, mask: Any, causal: Any, scale: Any, gradient: torch.Tensor
 ) -> Any:
     """Runs the forward pass again, since what a kernel saves differs from one kernel to the next."""
-    inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+    q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
     with torch.enable_grad():
-        return torch.autograd.grad(attend(*inputs, mask, causal, scale), inputs, gradient)
+        return torch.autograd.grad(attend(q, k, v, mask, causal, scale), (q, k, v), gradient)

@@ -200,3 +200,15 @@ def test_bad_arguments_leave_the_model_as_it_was(make_mesh):
         with pytest.raises(ValueError, match=message):
             om.parallelize(model, mesh, placements)
     assert all(type(p) is nn.Parameter for p in model.parameters())
+
+
+def test_inputs_are_still_split_after_an_interrupted_call(make_mesh):
+    model = om.parallelize(mlp(), make_mesh((2,), ["dp"]))
+
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    with model[2].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(torch.ones(4, 64))
+    assert model(torch.ones(4, 64)).placements == (om.Shard(0),)
+    assert torch.zeros_like(model[0][0].weight.detach()).placements == (om.Shard(0),)

@@ -56,11 +56,15 @@ class Hooks:
             handle.remove()
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if root := getattr(module, "_onemesh", None) is self:
+            # After Ctrl-C torch runs no hook, so the last pass may never have left.
+            loans.forward.depth -= self.current.depth
+            self.current.depth = 0
         self.current.depth += 1
         loans.forward.depth += 1
         if self.current.depth > 1:
             return None
-        if self.unset and getattr(module, "_onemesh", None) is self:
+        if self.unset and root:
             require_set(module, self.unset)
             self.unset = []
         for order in self.orders:

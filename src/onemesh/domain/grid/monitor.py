@@ -1,7 +1,6 @@
 """Reductions that are read late, so that a time loop never waits for them."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -82,9 +81,7 @@ def sample(reductions: Mapping[str, tuple[Any, torch.Tensor | None, str]]) -> Re
                 tensor, owners = laid_out(tensor, layout), layout.owners()
             terms.append((tensor, base, Term(how, tensor.numel(), frozenset(owners))))
         if mesh is None:
-            future: Future[list[Any]] = Future()
-            future.set_result([reduce_together(None, terms)])
-        else:
-            future = pieces.collect(reduce_together, mesh, terms)
-    names = list(reductions)
+            values = dict(zip(reductions, reduce_together(None, terms)))
+            return values.copy
+    names, future = list(reductions), pieces.collect(reduce_together, mesh, terms)
     return lambda: dict(zip(names, future.result()[0]))

@@ -2,7 +2,6 @@
 
 import copy
 import threading
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -15,6 +14,7 @@ from onemesh.nn.traced import Arrival, Enter, Leave
 from onemesh.nn.unset import require_set
 from onemesh.tensors import loans
 from onemesh.tensors.calls import mapped
+from onemesh.tensors.compile.inlined import Placer
 from onemesh.tensors.tensor import Tensor, layout_of, relaid
 from onemesh.torch_private import version
 
@@ -43,12 +43,12 @@ class Hooks:
 
     def guard(self, module: nn.Module) -> None:
         """For the model, and for those of its modules that users call by themselves, such as an encoder."""
-        enter = Enter(self, partial(split_input, self.plan.stages[0]))
+        enter = Enter(self, Placer(split_input, self.plan.stages[0]))
         self.handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
         self.handles.append(module.register_forward_hook(Leave(self), always_call=True))
 
     def pin(self, module: nn.Module, stage: int) -> None:
-        arrival = Arrival(self, stage, partial(_on_stage, self.plan.stages[stage]))
+        arrival = Arrival(self, stage, Placer(_on_stage, self.plan.stages[stage]))
         self.handles.append(module.register_forward_pre_hook(arrival, with_kwargs=True))
 
     def remove(self) -> None:

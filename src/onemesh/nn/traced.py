@@ -4,7 +4,6 @@ The rest of their work is about loans, which a compiled graph sees to itself. A 
 graph, and the hook then runs as it does uncompiled.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -14,8 +13,8 @@ from onemesh.tensors.compile.inlined import Placer
 
 
 class Enter:
-    def __init__(self, hooks: Any, place: Callable[..., Any]) -> None:
-        self._hooks, self._placer = hooks, Placer(place)
+    def __init__(self, hooks: Any, placer: Placer) -> None:
+        self._hooks, self._placer = hooks, placer
 
     def __call__(self, module: Any, args: Any, kwargs: Any) -> Any:
         hooks = self._hooks
@@ -39,8 +38,8 @@ class Leave:
 class Arrival:
     """Brings a layer's arguments to its stage. Micro-batches take turns there, so their graphs end there too."""
 
-    def __init__(self, hooks: Any, stage: int, place: Callable[..., Any]) -> None:
-        self._hooks, self._stage, self._placer = hooks, stage, Placer(place)
+    def __init__(self, hooks: Any, stage: int, placer: Placer) -> None:
+        self._hooks, self._stage, self._placer = hooks, stage, placer
 
     def __call__(self, module: Any, args: Any, kwargs: Any) -> Any:
         if not is_dynamo_compiling() or pipeline.running.batch is not None:

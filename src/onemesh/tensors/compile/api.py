@@ -112,7 +112,9 @@ def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
 def _is_users(fn: Any) -> bool:
     """Whether Dynamo can start at `fn` itself."""
     code = getattr(fn, "__code__", None)
-    return code is not None and not code.co_filename.startswith(str(_PACKAGE))
+    return code is not None and not code.co_filename.startswith(
+        (str(_PACKAGE), os.path.dirname(torch.__file__) + os.sep)
+    )
 
 
 def _caller(fn: Any) -> Callable[..., Any]:

@@ -3,8 +3,6 @@
 All else of ours ends a graph. Code here must stay simple enough for Dynamo, and call nothing of ours but `_placed`.
 """
 
-import itertools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,22 +13,22 @@ from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.placements import Partial, Replicate, Shard
 from onemesh.torch_private import is_fake
 
-_placers: weakref.WeakValueDictionary[int, "Placer"] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
+Place = Callable[[DeviceMesh, torch.Tensor, Any], torch.Tensor]
+
+# A graph can hold a number, but not a function or a mesh.
+_places: list[tuple[Place, DeviceMesh]] = []
 
 
 class Placer:
-    """`function(tensor, shapes)` gives a tensor's value in some layout. `shapes` are those of all that come with it.
+    """`function(mesh, tensor, shapes)` gives a tensor's value in some layout. `shapes` are of all that come with it.
 
-    It is called when a graph is recorded, so it must depend on nothing that changes.
+    It is called when a graph is recorded, so it must depend on nothing else.
     """
 
-    def __init__(self, function: Callable[[torch.Tensor, Any], torch.Tensor]) -> None:
-        self.function, self.number = function, next(_numbers)
-        _placers[self.number] = self
-
-    def __deepcopy__(self, memo: Any) -> "Placer":
-        return self
+    def __init__(self, function: Place, mesh: DeviceMesh) -> None:
+        if (function, mesh) not in _places:
+            _places.append((function, mesh))
+        self.number = _places.index((function, mesh))
 
     def __call__(self, arguments: Any) -> Any:
         """For use under Dynamo: the arguments, with each tensor placed."""
@@ -55,7 +53,8 @@ def _mapped(argument: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
 
 
 def _placed(tensor: torch.Tensor, number: int, shapes: Any) -> torch.Tensor:
-    return tensor if is_fake(tensor) else _placers[number].function(tensor, shapes)
+    function, mesh = _places[number]
+    return tensor if is_fake(tensor) else function(mesh, tensor, shapes)
 
 
 def redistribute(tensor: torch.Tensor, device_mesh: Any = None, placements: Any = None) -> torch.Tensor:

@@ -146,20 +146,25 @@ class Racks:
     def _wire(self, uplink):
         ip = [
             "link set lo up",
-            "link add top up type bridge",
+            # A bridge borrows a port's hardware address, and any interface answers ARP for the spine.
+            # Left so, a cut would also change the address by which other hosts know the spine.
+            "link add top up address 02:00:00:00:00:01 type bridge",
             f"address add {self.address(SPINE)}/24 dev top",
         ]
         shaping = []
         for rack, hosts in self.racks.items():
-            ip += [f"link add {rack} up type bridge", f"link add {rack}-out type veth peer name {rack}-in"]
-            ip += [f"link set {rack}-out master {rack} up", f"link set {rack}-in master top up"]
+            ip += [
+                f"link add {rack} up arp off type bridge",
+                f"link add {rack}-out type veth peer name {rack}-in",
+            ]
+            ip += [f"link set {rack}-out master {rack} up", f"link set {rack}-in master top arp off up"]
             shaping += [
                 f"qdisc add dev {rack}-{end} root tbf rate {uplink} burst 256kb latency 100ms"
                 for end in ("in", "out")
             ]
             for host in hosts:
                 ip += [f"link add {host}-in type veth peer name eth0 netns {self._holders[host].pid}"]
-                ip += [f"link set {host}-in master {rack} up"]
+                ip += [f"link set {host}-in master {rack} arp off up"]
         self._shell(SPINE, "ip -batch -", ip)
         self._shell(SPINE, "tc -batch -", shaping)
         for host in self.hosts:

@@ -84,7 +84,7 @@ def layouts(tensors, line, grid, rng):
     """Each operand in each of its layouts on a line, with the others as chance has it; and a few on a grid."""
     found = []
     for index, x in enumerate(tensors[:3]):
-        for way in _ways(x, line):
+        for way in _ways(x, line)[bool(index) :]:  # The first way is to replicate: once is enough.
             # Like-minded operands are the common case, and the only one in which pending sums pass.
             alike = rng.random() < 0.5
             choice = [

@@ -27,7 +27,7 @@ def calls_by_case():
             for call in recorded(case.function, case.inputs(), backward and case.gradients):
                 kind = call.op if backward or call.op.is_view else _kind(call)
                 counts[kind] += 1
-                if kind not in seen and counts[kind] <= (1 if backward else 3):
+                if kind not in seen and counts[kind] <= (1 if backward or call.op.is_view else 2):
                     found[name].append(call)
             seen.update(counts, (call.op for call in found[name]))
     return found

@@ -45,3 +45,14 @@ def test_a_sharded_tensor_is_not_in_the_controller():
     assert held >= 2 << 30
     del x
     assert held - sum(worker.memory_bytes for worker in om.workers()) >= 2 << 30
+
+
+def test_small_survivors_do_not_pin_large_holes():
+    x = om.ones(2048, 1024, device_mesh=om.init_device_mesh("cpu", (1,)))
+    pid, kept = om.workers()[0].pid, []
+    before = resident(pid)
+    for _ in range(200):
+        x = x + 1
+        kept.append(x[0, :4].sum())
+    assert kept[-1].item() == 4 * 201
+    assert resident(pid) - before < 20 * x.nbytes

@@ -12,6 +12,9 @@ from onemesh.protocol.channel import Channel
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from onemesh.worker import nursery; nursery.serve(int(sys.argv[1]))"
 _LEAST_LIMIT = 64
+# glibc cannot reuse a freed tensor's hole for another of its size until the hole merges with the scraps beside it,
+# which its cache of small blocks prevents. Huge pages make fresh memory cheap. Both can be set only at the start.
+_TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.hugetlb=1"
 
 
 class LocalLauncher:
@@ -26,6 +29,7 @@ class LocalLauncher:
                 [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
+                env={"GLIBC_TUNABLES": _TUNABLES, **os.environ},
                 start_new_session=True,
             )
 

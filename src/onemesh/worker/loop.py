@@ -24,6 +24,7 @@ from onemesh.worker.values import Values, allocate
 
 # Longer than a pause for data or for a checkpoint: faulting the heap back in can take as long as a step.
 _IDLE_SECONDS = 20.0
+_HEAP_SECONDS = 0.02
 # A batch is thousands of tuples, none in a cycle: by default each would set off several collections.
 _YOUNG_OBJECTS = 20_000
 
@@ -59,6 +60,7 @@ class Worker:
         """Run until the controller's end of the channel closes, which raises ConnectionError."""
         handlers, recorder = self.handlers, self.recorder
         gc.set_threshold(_YOUNG_OBJECTS)
+        memory, clock, due = heap.Heap(), time.monotonic, 0.0
         while True:
             start = time.time()
             if not self.channel.ready(_IDLE_SECONDS):
@@ -71,6 +73,9 @@ class Worker:
                     self.run_recorded(command)
                 else:
                     handlers[command[1]](*command[2:])
+                if clock() > due:
+                    memory.bound()
+                    due = clock() + _HEAP_SECONDS
             batch = command = None
 
     def run_recorded(self, command: Command) -> None:

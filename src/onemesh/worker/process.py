@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from onemesh.protocol.channel import Channel
 from onemesh.protocol.commands import Goodbye, Hello, LastWords, Printed, Start
-from onemesh.worker import hardware, heap
+from onemesh.worker import hardware
 
 # Exit statuses.
 DISMISSED, ABANDONED, FAILED = 0, 1, 3
@@ -65,7 +65,6 @@ def _serve(channel: Channel, made: Future[Any]) -> None:
     from onemesh.comm.endpoint import Endpoint
     from onemesh.worker.loop import Worker
 
-    heap.keep_freed_memory()
     start: Start = channel.receive()
     # All members of a group must pick the same schedules, so only the controller's settings count.
     os.environ.pop("ONEMESH_TOPOLOGY", None)

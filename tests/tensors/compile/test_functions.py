@@ -120,7 +120,7 @@ def test_moves_between_meshes_are_captured(make_mesh):
     assert (result.device_mesh, result.placements) == (far, (om.Replicate(),))
 
 
-def test_small_reductions_travel_together_and_a_pending_input_is_reduced_once(mesh):
+def test_a_pending_input_is_reduced_once(mesh):
     def function(total, x):
         return total.abs() + x.sum().abs() + x.exp().sum().abs()
 
@@ -315,3 +315,16 @@ def test_awkward_functions_give_the_same(mesh, function):
     compiled = om.compile(function)
     for _ in range(2):
         check(function, lambda: [split(torch.randn(6, 4, requires_grad=True), mesh)], compiled)
+
+
+def test_code_that_reads_an_arguments_layout_sees_it_change(make_mesh):
+    def function(x, like):
+        moved = x.redistribute(like.device_mesh, like.placements)
+        return moved * like.local_shapes[0][0] + isinstance(like.placements[0], om.Shard)
+
+    compiled, x = om.compile(function), om.ones(6, device_mesh=make_mesh((2,)))
+    for workers, placement, expected in [(2, om.Shard(0), 4), (3, om.Shard(0), 3), (3, om.Replicate(), 6)]:
+        like = om.ones(6, device_mesh=make_mesh((workers,)), placements=[placement])
+        result = compiled(x, like)
+        assert result.tolist() == [expected] * 6
+        assert (result.device_mesh, result.placements) == (like.device_mesh, like.placements)

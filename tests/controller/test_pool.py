@@ -16,7 +16,11 @@ import torch
 
 import onemesh as om
 from onemesh.controller import interrupts
-from tests.processes import all_end, pool_set_aside
+from onemesh.controller.answers import Future
+from onemesh.controller.runtime import current_pool
+from onemesh.protocol.commands import Card
+from onemesh.topology.machine import Device, Machine
+from tests.processes import all_end, eventually, pool_set_aside
 
 TIMEOUT = 2
 ROWS = [om.Shard(0)]
@@ -229,6 +233,28 @@ def test_cuda_without_a_gpu_is_a_clear_error(mesh):
     with pytest.raises(RuntimeError, match='"cuda" mesh needs a GPU, but torch finds none'):
         om.init_device_mesh("cuda", (2,))
     assert counting(mesh).sum().item() == 66
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it makes up GPUs")
+def test_workers_are_pinned_near_the_gpus_that_they_report(mesh, monkeypatch):
+    pool, cpus = current_pool(), sorted(os.sched_getaffinity(0))
+    near = [cpus[-1:], cpus[:1]]
+    machine = Machine(tuple(Device(f"bus{index}", cpus=tuple(own)) for index, own in enumerate(near)))
+    (found := Future()).set_result([([Card("a", "bus0"), Card("b", "bus1")], machine)] * 3)
+    ask, binds = pool.ask, []
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="more workers than GPUs"):
+        patch.setattr(
+            pool, "ask", lambda who, what, *args: found if what == "gpus" else ask(who, what, *args)
+        )
+        patch.setattr(pool.stream, "emit", binds.append)
+        om.init_device_mesh("cuda", (3,))
+    assert [bind[2:] for bind in binds] == [(0, True), (1, False), (0, True)]
+    for info, own in zip(om.workers(), [*near, near[0]]):
+        assert all(
+            os.sched_getaffinity(thread.id) == set(own) for thread in psutil.Process(info.pid).threads()
+        )
+        os.kill(info.pid, signal.SIGKILL)  # The next test gets workers that have no made-up GPU.
+    assert eventually(lambda: not set(mesh.workers) & set(pool.alive))
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def seats(views, cpus=range(16), machine=MACHINE):
     for cards in views:
         result.append(take_seat(cards, machine, frozenset(cpus), taken))
         taken[result[-1].uuid] += 1
-    return [(seat.index, seat.uuid[-1], sorted(seat.cpus)) for seat in result]
+    return [(seat.gpu, seat.uuid[-1], sorted(seat.cpus)) for seat in result]
 
 
 def test_neighbouring_workers_get_linked_cards_and_the_cores_near_card_and_nic():

@@ -137,8 +137,8 @@ class Pool:
         self.ask(workers, "pin", self._cpus).result()
         self._meet()
         for worker, seat in seats.items():
-            self.stream.emit((1 << worker, BIND, seat.index, taken[seat.uuid] > 1))
-            self.links[worker].device, self._cards[worker] = f"cuda:{seat.index}", seat.uuid
+            self.stream.emit((1 << worker, BIND, seat.gpu, taken[seat.uuid] > 1))
+            self.links[worker].device, self._cards[worker] = f"cuda:{seat.gpu}", seat.uuid
 
     def host(self, worker: int) -> str:
         return self.links[worker].arrival.host

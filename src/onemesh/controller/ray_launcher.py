@@ -47,7 +47,8 @@ class RayLauncher:
         self.disown = self._lobby.disown
 
     def start(self, count: int, running: int) -> list[Arrival]:
-        bundles, groups, tasks = self._vacated(len(self._tasks) - running)[:count], len(self._groups), []
+        bundles, groups = self._vacated(len(self._tasks) - running)[:count], len(self._groups)
+        tasks: list[Any] = []
         try:
             bundles += self._reserve(count - len(bundles))
             tasks += map(self._run_in, bundles)

@@ -10,7 +10,7 @@ from onemesh.topology.machine import Machine
 
 
 class Seat(NamedTuple):
-    index: int  # of the GPU, as this worker's torch counts them
+    gpu: int  # as this worker's torch counts them
     uuid: str
     cpus: frozenset[int]
 

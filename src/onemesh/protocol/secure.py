@@ -83,7 +83,7 @@ class SecureSocket:
     def recv_into(self, view: memoryview) -> int:
         while True:
             with self._lock, suppress(ssl.SSLWantReadError):
-                return self._tls.read(min(len(view), _CHUNK_BYTES), view)  # type: ignore[arg-type,return-value]
+                return self._tls.read(min(len(view), _CHUNK_BYTES), view)  # type: ignore[return-value]
             self._take()
 
     def pending(self) -> bool:

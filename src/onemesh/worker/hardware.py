@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from onemesh.comm.address import machine_id
 from onemesh.protocol.commands import Card, Cores
@@ -36,7 +37,7 @@ def gpus() -> tuple[list[Card], Machine]:
 
     cards = []
     for index in range(torch.cuda.device_count()):
-        card = torch.cuda.get_device_properties(index)
+        card: Any = torch.cuda.get_device_properties(index)
         bus = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
         cards.append(Card(str(card.uuid), bus))
     return cards, detect_machine() if cards else Machine()

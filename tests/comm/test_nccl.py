@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from onemesh.comm.communicator import CommError, Communicator
 from onemesh.comm.nccl import NcclTransport
-from onemesh.torch_private import wrap_backend
+from onemesh.torch_private.groups import wrap_backend
 from tests.comm.cases import CHECKS, reduced, same, values
 from tests.ranks import Ranks
 

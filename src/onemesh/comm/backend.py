@@ -22,7 +22,7 @@ from onemesh.comm.failure import CommError
 from onemesh.comm.rendezvous import meet
 from onemesh.comm.watchdog import Watchdog
 from onemesh.comm.work import Work
-from onemesh.torch_private import PythonGroup
+from onemesh.torch_private.groups import PythonGroup
 
 _R: Any = dist.ReduceOp
 _OPS = {

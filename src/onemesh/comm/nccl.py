@@ -28,7 +28,7 @@ from onemesh.comm.nccl_calls import as_bytes, library_call, library_has, run_rou
 from onemesh.comm.request import Request
 from onemesh.comm.transport import Finish, Transfers, Transport
 from onemesh.comm.work import Work
-from onemesh.torch_private import grouped_transfers, nccl_group
+from onemesh.torch_private.groups import grouped_transfers, nccl_group
 
 _POLL_SECONDS = 0.2
 FOR_EVER = timedelta(days=365)  # a peer may compute for hours; liveness is watched elsewhere

@@ -9,7 +9,7 @@ from torch import Tensor
 from onemesh.comm.actions import Place
 from onemesh.comm.lowering import Lowered
 from onemesh.comm.request import Request
-from onemesh.torch_private import flat_collective, grouped_transfers
+from onemesh.torch_private.groups import flat_collective, grouped_transfers
 
 _FLOATS = (torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)

@@ -55,7 +55,7 @@ def as_on_a_gpu(instructions, kept, wide):
 
 
 EVERYTHING_FUSED = {
-    "onemesh.torch_private.inductor": traced_only,
+    "onemesh.torch_private.capture.inductor": traced_only,
     "onemesh.worker.graphs.stretches._LEAST_STEPS": 2,
     "onemesh.worker.graphs.fusion.require_compiler": lambda device: None,
 }
@@ -148,7 +148,7 @@ def test_a_kernel_that_fails_gives_way_to_its_steps(make_mesh):
     mesh = make_mesh((2,))
     broken = {
         **EVERYTHING_FUSED,
-        "onemesh.torch_private.inductor": lambda function, examples: lambda *inputs: 1 / 0,
+        "onemesh.torch_private.capture.inductor": lambda function, examples: lambda *inputs: 1 / 0,
     }
     with patched_workers(mesh, broken):
         check(lambda x: x.sin().cos() * 3, lambda: [split(torch.randn(11), mesh)])

@@ -27,6 +27,7 @@ from onemesh.tensors.compile.lines import lines_of
 from onemesh.tensors.compile.runs import note
 from onemesh.tensors.compile.segments import Segment
 from onemesh.tensors.tensor import Tensor
+from onemesh.torch_private import capture
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -105,7 +106,7 @@ def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
                 return traced(*args, **kwargs)
         return traced(*args, **kwargs)
 
-    torch_private.trace_instead(call, fn)
+    capture.trace_instead(call, fn)
     return call
 
 
@@ -127,15 +128,13 @@ def _caller(fn: Any) -> Callable[..., Any]:
 @functools.cache
 def _dynamo() -> Callable[[Any], Any]:
     files = (path for path in _PACKAGE.rglob("*.py") if path.relative_to(_PACKAGE).as_posix() not in _TRACED)
-    torch_private.never_trace([str(path) for path in files])
+    capture.never_trace([str(path) for path in files])
     torch.compiler.allow_in_graph(inlined.IN_GRAPH)
     # Dynamo cannot follow the lazy loading of these names.
     for name in ("Partial", "Replicate", "Shard", "Tensor", "autocast"):
         getattr(import_module("onemesh"), name)
     methods = {"redistribute": inlined.redistribute}
-    return torch_private.dynamo(
-        _backend, Tensor, methods, lambda file: file.startswith(_NEVER_COMPILED), _failed
-    )
+    return capture.dynamo(_backend, Tensor, methods, lambda file: file.startswith(_NEVER_COMPILED), _failed)
 
 
 def _failed(code: Any, error: Exception) -> bool:
@@ -146,13 +145,13 @@ def _failed(code: Any, error: Exception) -> bool:
 
 
 def _backend(graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    torch_private.restore_checkpoints(graph)
+    capture.restore_checkpoints(graph)
     nodes = graph.graph.nodes
     lines, grad = lines_of(graph)
     segment, inputs = Segment(lines), [node for node in nodes if node.op == "placeholder"]
     attributes = {node: operator.attrgetter(node.target)(graph) for node in nodes if node.op == "get_attr"}
     results = next(node for node in nodes if node.op == "output").args[0]
-    ended = torch_private.graph_break(graph)
+    ended = capture.graph_break(graph)
 
     def run(*args: Any) -> Any:
         env = dict(zip(inputs, args)) | attributes

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from onemesh import torch_private
 from onemesh.controller.sites import LIBRARIES
 from onemesh.protocol.commands import Site
+from onemesh.torch_private import capture
 
 Env = dict[Node, Any]
 
@@ -70,7 +70,7 @@ def lines_of(graph: GraphModule) -> tuple[list[Line], bool | None]:
     for node in graph.graph.nodes:
         if not node.op.startswith("call_"):
             continue
-        kind, change = torch_private.mode_change(node) or ("", {})
+        kind, change = capture.mode_change(node) or ("", {})
         if kind == "grad":
             now["grad"] = change
         elif kind == "enter":

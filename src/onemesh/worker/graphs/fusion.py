@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from onemesh import torch_private
 from onemesh.protocol.graphs import Notice
+from onemesh.torch_private import capture
 from onemesh.worker.graphs.cuda_graphs import Replayed
 from onemesh.worker.graphs.stretches import Stretch, pieces_of
 from onemesh.worker.steps import caller, flattened
@@ -140,4 +140,4 @@ def _compiled(stretch: Stretch, tensors: Tensors, device: torch.device) -> Kerne
                 values[slot] = conformed(tensor, piece)
         return [values[slot] for slot in stretch.outputs]
 
-    return torch_private.inductor(compute, tensors)
+    return capture.inductor(compute, tensors)

@@ -1,0 +1,67 @@
+"""The private side of torch.distributed."""
+
+from typing import Any
+
+import torch
+
+
+def nccl_group(store: Any, rank: int, size: int, device: torch.device, timeout: Any) -> Any:
+    """A connected NCCL (or RCCL) group, outside torch.distributed's registry."""
+    options = torch.distributed.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout
+    backend = torch.distributed.ProcessGroupNCCL(store, rank, size, options)
+    backend.eager_connect_single_device(device)
+    return wrap_backend(backend, store, device, torch.distributed.ProcessGroup.BackendType.NCCL)
+
+
+def wrap_backend(backend: Any, store: Any, device: torch.device, kind: Any) -> Any:
+    group = torch.distributed.ProcessGroup(store, backend.rank(), backend.size())
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device.type), kind, backend)
+    return group
+
+
+def grouped_transfers(group: Any, device: torch.device, transfers: Any) -> list[Any]:
+    """Start `(sending, peer, tensor)` transfers together, as NCCL needs if they are not to deadlock."""
+    coalesce = group._get_backend(device).supports_coalescing
+    if coalesce:
+        group._start_coalescing(device)
+    works = [
+        (group.send if sending else group.recv)([tensor], peer, 0) for sending, peer, tensor in transfers
+    ]
+    return [group._end_coalescing(device)] if coalesce else works
+
+
+def flat_collective(group: Any, name: str) -> Any:
+    """A group's all_gather or reduce_scatter on single tensors. They have public names from torch 2.13."""
+    older = {"all_gather": "_allgather_base", "reduce_scatter": "_reduce_scatter_base"}[name]
+    return getattr(group, f"{name}_single", None) or getattr(group, older)
+
+
+class PythonWork:
+    """The private name by which torch.distributed calls a call in flight."""
+
+    def _source_rank(self: Any) -> int:
+        return self.source_rank()
+
+
+class PythonGroup:
+    """The private names by which torch calls a process group, for one with no C++ backend inside."""
+
+    _device_types = property(lambda _: [torch.device("cpu"), torch.device("cuda")])
+    supports_splitting = supports_coalescing = False
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    def _allgather_base(self: Any, *arguments: Any) -> Any:
+        return self.all_gather_single(*arguments)
+
+    def _reduce_scatter_base(self: Any, *arguments: Any) -> Any:
+        return self.reduce_scatter_single(*arguments)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        """Calls start one by one, as ever."""
+
+    def _end_coalescing(self: Any, device: torch.device) -> Any:
+        return self.calls_in_flight()

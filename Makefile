@@ -29,6 +29,7 @@ test-models: .venv/.dev
 	$(BIN)/pytest -q -m hub
 
 benchmarks: .venv/.dev
+	$(BIN)/pip install -q torch==2.13.0 -e ".[bench]"
 	$(BIN)/python benchmarks/run.py
 
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard src/onemesh/native/*.[ch])
@@ -41,5 +42,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install -q torch==2.13.0 -e ".[dev]"
+	$(BIN)/pip install -q --no-compile torch==2.13.0 -e ".[dev]"
 	touch $@ .venv/.demo

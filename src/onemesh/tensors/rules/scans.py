@@ -45,7 +45,8 @@ def _scan(call: Call, x: Operand, dim: int, dtype: Any = None) -> Factors | Comp
     if not crosses(x, dims):
         return Factors({x: labels}, [labels] * len(call.outputs), dims)
     result = call.outputs[0].dtype
-    precise = wide(result, torch.float64 if op.func is aten.cumprod.default else torch.float32)
+    # A product may overflow on one worker, and the rounding of a large logarithm spoils its gradient.
+    precise = wide(result, torch.float32 if op.func is aten.cumsum.default else torch.float64)
 
     def scan(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         x = placed(x.to(result), funnelled(settled_layout(x), dims[0], dims))

@@ -30,6 +30,7 @@ ROWS = [om.Shard(0)]
 def _own_pool():
     with pool_set_aside():
         om.init(timeout=TIMEOUT)
+        counting(om.init_device_mesh("cpu", (3,))).sum().item()  # A first op imports much of torch.
         yield
 
 

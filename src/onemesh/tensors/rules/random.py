@@ -1,6 +1,7 @@
 """Random ops. A value depends on the op's key and on its global index, so no layout can change it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -96,7 +97,7 @@ def _integers(op: Op, x: Tensor, *bounds: int | None, generator: Any = None) -> 
 
 
 # The others come from a uniform or a normal number. In double precision, so that their tails are not cut short.
-_TRANSFORMED: dict[Any, tuple[str, Any]] = {
+_TRANSFORMED: dict[Any, tuple[str, Callable[..., Any]]] = {
     aten.exponential_: ("uniform", lambda u, rate=1.0: -torch.log1p(-u) / rate),
     aten.geometric_: ("uniform", lambda u, p: (torch.log1p(-u) / math.log1p(-p)).floor() + 1),
     aten.cauchy_: (

@@ -28,8 +28,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+def _parser(argv: Sequence[str]) -> _Parser:
     parser = _Parser(prog="onemesh", description="One PyTorch script drives many devices and machines.")
     parser.add_argument("--version", action="version", version=f"onemesh {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -40,17 +39,22 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = import_module(f"onemesh.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     try:
+        arguments = _parser(argv).parse_args(argv)
         return arguments.run(arguments) or 0
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (InputError, MissingExtra, OSError) as error:
-        print(f"onemesh {arguments.command}: {error}", file=sys.stderr)
+        print(f"onemesh {argv[0]}: {error}", file=sys.stderr)
         return 2
     except (WorkerError, WorkerLost) as error:
-        print(f"onemesh {arguments.command}: {error}", file=sys.stderr)
+        print(f"onemesh {argv[0]}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

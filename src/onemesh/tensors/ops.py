@@ -11,7 +11,28 @@ from onemesh import torch_private
 from onemesh.controller.shipping import shipped
 from onemesh.tensors.user_ops import function_of
 
-aten = torch.ops.aten
+
+class _Absent:
+    """An op that this version of torch lacks, and each of its overloads."""
+
+    def __getattr__(self, overload: str) -> "_Absent":
+        return self
+
+
+class _Aten:
+    """`torch.ops.aten` for the tables of rules, which must load on every supported torch."""
+
+    def __init__(self) -> None:
+        self.absent: list[str] = []
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(torch.ops.aten, name):
+            self.absent.append(name)
+        setattr(self, name, packet := getattr(torch.ops.aten, name, _Absent()))
+        return packet
+
+
+aten = _Aten()
 
 # By op. A rule is asked once for each new set of layouts; a handler takes over every call.
 RULES: dict[Any, Callable[..., Any]] = {}
@@ -54,7 +75,7 @@ def overloads(ops: Any) -> Iterator[Any]:
         if isinstance(op, torch_private.OpOverloadPacket):
             every = (getattr(op, name) for name in op.overloads())
             yield from (o for o in every if not any(a.is_out for a in torch_private.schema(o).arguments))
-        else:
+        elif not isinstance(op, _Absent):
             yield torch_private.custom_op_overload(op)
 
 
@@ -113,7 +134,9 @@ def sibling(func: Any, name: str) -> Any:
     """The overload of aten's `name` that takes the same arguments as `func` but for `out`, if there is one."""
     options = ("dtype", "layout", "device", "pin_memory")
     candidates = (
-        list(overloads(getattr(aten, name))) if func.namespace == "aten" and hasattr(aten, name) else []
+        list(overloads(getattr(aten, name)))
+        if func.namespace == "aten" and hasattr(torch.ops.aten, name)
+        else []
     )
     for skip in ((), options):
         for other in candidates:

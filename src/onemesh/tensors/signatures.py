@@ -41,7 +41,12 @@ def scan(
         elif kind in NUMBERS:
             key.append((kind, repr(argument)))
         elif isinstance(argument, torch.Tensor):
-            if argument.layout != torch.strided or argument.is_quantized or argument.is_meta or argument.is_nested:
+            if (
+                argument.layout != torch.strided
+                or argument.is_quantized
+                or argument.is_meta
+                or argument.is_nested
+            ):
                 raise NeedsController
             key.append((argument.shape, argument.stride(), argument.dtype))
             tensors.append(argument)

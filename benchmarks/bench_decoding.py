@@ -12,7 +12,7 @@ from harness import medians, report
 
 import onemesh as om
 
-TOKENS = 24
+TOKENS = 16
 
 
 def llama():

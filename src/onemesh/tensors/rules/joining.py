@@ -13,8 +13,27 @@ from onemesh.tensors.ops import aten
 from onemesh.tensors.rules.registry import composite, rule
 
 
+def _usual_result(tensors: Sequence[Operand], dim: int) -> torch.Tensor | None:
+    """torch's meta kernel imports Dynamo, which takes a second, and a growing cache would run it at every step."""
+    first = tensors[0]
+    if not -first.ndim <= dim < first.ndim or any(
+        x.dtype != first.dtype or x.ndim != first.ndim for x in tensors
+    ):
+        return None
+    dim %= first.ndim
+    # With channels innermost the result may be channels-last.
+    if len({(*x.shape[:dim], *x.shape[dim + 1 :]) for x in tensors}) > 1 or (
+        first.ndim > 3 and first.strides[1] <= first.strides[-1]
+    ):
+        return None
+    shape = (*first.shape[:dim], sum(x.shape[dim] for x in tensors), *first.shape[dim + 1 :])
+    return torch.empty(shape, dtype=first.dtype, device="meta")
+
+
 @rule(aten.cat.default)
 def _cat(call: Call, tensors: Sequence[Operand], dim: int) -> Factors | Local:
+    if (usual := _usual_result(tensors, dim)) is not None:
+        call.result = usual
     ndim = call.result.ndim
     dim %= ndim
     parts = [x for x in tensors if x.ndim == ndim]  # torch lets an empty vector join anything

@@ -30,7 +30,7 @@ _OPS = {
     "upsample_trilinear3d": 3,
     "_adaptive_avg_pool3d": 3,
 }
-_OPS = {name: count for name, count in _OPS.items() if hasattr(aten, name)}
+_OPS = {name: count for name, count in _OPS.items() if hasattr(torch.ops.aten, name)}
 
 
 class _Taps(NamedTuple):

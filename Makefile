@@ -7,7 +7,7 @@ demo: .venv/.demo
 	$(BIN)/onemesh demo
 
 test: lint chromium
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not hub"
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not hub"
 
 # The report's tests drive a browser, and skip where there is none.
 chromium:

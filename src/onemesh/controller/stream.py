@@ -1,6 +1,7 @@
 """The bounded queue of commands, and the thread that sends them in batches.
 
-The user's thread only appends to a deque. So neither Ctrl-C nor a finaliser can cut a message in half.
+But for a lone fetch, the user's thread only appends to a deque, so neither Ctrl-C nor a finaliser can cut a
+message in half.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
 from onemesh.protocol.channel import Channel, encode
-from onemesh.protocol.commands import Command
+from onemesh.protocol.commands import FETCH, Command
 
 _MOST_COMMANDS = 4096
 _MOST_BYTES = 32 << 20
@@ -23,7 +24,7 @@ class Stream:
         self._channels = channels
         self._commands: deque[Command] = deque()
         self._bell: queue.SimpleQueue[Callable[[], None] | bool] = queue.SimpleQueue()
-        self._asleep = True
+        self._asleep, self._sending = True, False
         self._bytes = 0
         self._closed = False
         # Never blocks and never wakes the sender, so it is safe in a finaliser.
@@ -43,8 +44,22 @@ class Stream:
 
     def extend(self, commands: Sequence[Command]) -> None:
         """Queue commands that must not be parted, as when each worker gets its own share of one task."""
-        self._commands.extend(commands)
-        self._queued()
+        if not (len(commands) == 1 and commands[0][1] == FETCH and self._sent_at_once(commands[0])):
+            self._commands.extend(commands)
+            self._queued()
+
+    def _sent_at_once(self, fetch: Command) -> bool:
+        """With nothing ahead of it, a fetch need not wake the sender. Half sent, it would change nothing."""
+        if self._commands or self._sending:
+            return False
+        channels = [channel for worker, channel in list(self._channels.items()) if fetch[0] >> worker & 1]
+        if not all(channel.is_local for channel in channels):
+            return False
+        frames = encode([fetch])
+        for channel in channels:
+            with contextlib.suppress(ConnectionError):
+                channel.send_encoded(frames)
+        return True
 
     def carried(self, size: int) -> None:
         """Count tensor bytes that have just been queued, and wait if there are many."""
@@ -53,7 +68,8 @@ class Stream:
             self.drain()
 
     def flush(self) -> None:
-        self._bell.put(True)
+        if self._commands:
+            self._bell.put(True)
 
     def drain(self) -> None:
         """Wait until all that is queued has been sent."""
@@ -67,7 +83,7 @@ class Stream:
     def close(self) -> None:
         self._closed = True
         self.append = lambda command: None
-        self.flush()
+        self._bell.put(True)
 
     def _serve(self) -> None:
         linger: float | None = None
@@ -79,7 +95,9 @@ class Stream:
             if ring is False:
                 self._asleep, linger = False, _FIRST_LINGER
                 continue
+            self._sending = True
             linger = _LINGER if self._send() else None
+            self._sending = False
             if callable(ring):
                 ring()
             self._asleep = linger is None

@@ -41,6 +41,8 @@ class Channel:
     def __init__(self, connection: "socket.socket | SecureSocket") -> None:
         self._socket = connection
         self._pending: Callable[[], bool] = getattr(connection, "pending", bool)
+        # A local socket takes a short message whole or not at all, even if the sender is interrupted.
+        self.is_local = getattr(connection, "family", None) == socket.AF_UNIX
         self._sending = threading.Lock()
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)

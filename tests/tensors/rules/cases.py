@@ -40,6 +40,11 @@ def forward(function, *given):
     return Case(function, given, False)
 
 
+old_cholesky = (
+    torch.cholesky if hasattr(torch.ops.aten, "cholesky") else torch.linalg.cholesky
+)  # gone in 2.14
+
+
 def each(*functions):
     return lambda *inputs: [function(*inputs) for function in functions]
 
@@ -250,7 +255,7 @@ PRODUCTS = {
         each(linalg.svd, linalg.svdvals, linalg.eigh, linalg.eig, aten._linalg_eigvals), MATRICES.triu()
     ),
     "cholesky": forward(
-        each(linalg.cholesky, torch.cholesky, torch.cholesky_inverse, linalg.ldl_factor), DEFINITE
+        each(linalg.cholesky, old_cholesky, torch.cholesky_inverse, linalg.ldl_factor), DEFINITE
     ),
     "solve": case(
         lambda a, b: (linalg.solve(a, b), linalg.solve(a, b[..., 0]), linalg.solve(a[0], b)),

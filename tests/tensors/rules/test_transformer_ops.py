@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import onemesh as om
 from tests.compare import assert_same, check, check_everywhere, placements_of
@@ -63,7 +64,8 @@ def test_attention_with_a_learned_bias_and_a_second_derivative(mesh):
         y = F.scaled_dot_product_attention(q, k, k, bias) + F.scaled_dot_product_attention(q, k, k)
         return torch.autograd.grad(y.square().sum(), q, create_graph=True)
 
-    check(penalty, [r(4, 5, 2), r(4, 5, 2), r(5, 5)], mesh, [[om.Shard(0)], [om.Shard(1)], None])
+    with sdpa_kernel(SDPBackend.MATH):  # torch's other kernels have no second derivative
+        check(penalty, [r(4, 5, 2), r(4, 5, 2), r(5, 5)], mesh, [[om.Shard(0)], [om.Shard(1)], None])
 
 
 def test_linear_with_no_gradient_adds_its_bias_once(mesh):

@@ -78,7 +78,12 @@ def projections_of(module: nn.Module, parent: nn.Module | None = None) -> Iterat
         yield Projection(module, module, module.in_proj_weight, module.in_proj_bias, 0)
     elif isinstance(module, nn.Linear) and weight is not None:
         yield Projection(module, parent or module, weight, bias, 0)
-    elif weight is not None and bias is not None and weight.ndim == 2 and bias.shape in zip(weight.shape):
+    elif (
+        weight is not None
+        and bias is not None
+        and (weight.ndim, bias.ndim) == (2, 1)
+        and len(bias) in weight.shape
+    ):
         # The bias tells which way round the matrix is. A square one that is no `Linear` is taken as `x @ w`.
         yield Projection(module, parent or module, weight, bias, int(weight.shape[1] == len(bias)))
     for child in module.children():

@@ -264,7 +264,7 @@ def is_transformed(tensor: torch.Tensor) -> bool:
 
 def holders(tensor: torch.Tensor) -> int:
     """How many native objects refer to a tensor: its views, nodes of autograd, a parameter whose gradient it is."""
-    return tensor._use_count() - 1
+    return tensor._use_count() - 1  # type: ignore[attr-defined]
 
 
 def swap_natives(a: torch.Tensor, b: torch.Tensor) -> None:

@@ -3,6 +3,9 @@ import torch
 
 import onemesh as om
 
+# References are small, and on a busy machine torch's threads spend seconds waiting for one another.
+torch.set_num_threads(1)
+
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 

@@ -10,6 +10,7 @@ import torch
 
 from onemesh.domain.mirror import mirrored
 from onemesh.domain.numbering import Numbering
+from onemesh.protocol.nested import mapped
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _OPERATORS = (
@@ -104,7 +105,7 @@ class IrregularTensor:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """NumPy would call `sum` and the like as methods, with arguments that torch's do not have."""
-        return function(*_as_arrays(args), **{key: _as_arrays(value) for key, value in kwargs.items()})
+        return function(*mapped(args, _as_array), **mapped(kwargs, _as_array))
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         return {"values": self.to_tensor()}
@@ -179,7 +180,7 @@ def _call(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: 
         ordered = _in_user_order(args)
         if in_place and args[0] is first and first is not None:
             ordered[0] = first.to_tensor()  # unlike a mirror, it can carry a gradient back
-        result = function(*ordered, **{key: _in_user_order(value) for key, value in kwargs.items()})
+        result = function(*ordered, **_in_user_order(dict(kwargs)))
         if not (in_place and args[0] is first and first is not None):
             return result
         if result.shape != first.shape:
@@ -258,20 +259,19 @@ def _keeps_rows(key: Any, ndim: int) -> bool:
     return isinstance(first, slice) and first == slice(None)
 
 
-def _in_user_order(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_in_user_order, value))
-    if isinstance(value, IrregularTensor):
-        return mirrored(value)
-    return as_tensor(value) if isinstance(value, np.ndarray) else value
+def _in_user_order(values: Any) -> Any:
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, IrregularTensor):
+            return mirrored(leaf)
+        return as_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+    return mapped(values, convert)
 
 
-def _as_arrays(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_as_arrays, value))
-    if not isinstance(value, IrregularTensor):
-        return value
-    array = np.asarray(value)
+def _as_array(leaf: Any) -> Any:
+    if not isinstance(leaf, IrregularTensor):
+        return leaf
+    array = np.asarray(leaf)
     array.flags.writeable = False  # a write to it could not reach the workers
     return array
 

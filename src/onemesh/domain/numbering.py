@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from onemesh.controller.runtime import current_pool
-from onemesh.layout import spans
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import DeviceMesh
+from onemesh.layout.spans import even_counts
 from onemesh.tensors.pieces import launch
 from onemesh.tensors.tensor import Tensor, layout_of, relaid
 from onemesh.worker import shuffles
@@ -19,8 +19,7 @@ from onemesh.worker import shuffles
 
 def row_layout(mesh: DeviceMesh, counts: Sequence[int], trailing: Sequence[int] = ()) -> Layout:
     """Each rank holds the next `counts[rank]` rows."""
-    ends = itertools.pairwise(itertools.accumulate(counts, initial=0))
-    rows = Split(tuple(range(mesh.ndim)), tuple(itertools.starmap(spans.between, ends)))
+    rows = Split.of_lengths(tuple(range(mesh.ndim)), counts)
     return Layout(mesh, (rows, *map(Split.whole, trailing)))
 
 
@@ -29,10 +28,6 @@ def in_layout(tensor: torch.Tensor, layout: Layout) -> Tensor:
     if isinstance(tensor, Tensor) and layout_of(tensor).holds(layout):
         return tensor
     return relaid(tensor, layout, current_pool())
-
-
-def even_counts(size: int, parts: int) -> tuple[int, ...]:
-    return tuple(size // parts + (rank < size % parts) for rank in range(parts))
 
 
 @dataclass(frozen=True, eq=False)

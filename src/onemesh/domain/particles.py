@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from onemesh.domain.irregular import IrregularTensor, as_tensor, stored_in
-from onemesh.domain.numbering import Numbering, even_counts, row_layout
+from onemesh.domain.numbering import Numbering, row_layout
 from onemesh.domain.proximity import hosts_of
 from onemesh.layout.mesh import DeviceMesh
+from onemesh.layout.spans import even_counts
 from onemesh.protocol.tracing import CannotCompile, Tracer
 from onemesh.tensors.pieces import collect, keep, launch
 from onemesh.worker.particles import cloud

@@ -11,6 +11,7 @@ import torch
 from onemesh.controller.shipping import shipped
 from onemesh.domain.proximity import distances
 from onemesh.layout.mesh import DeviceMesh
+from onemesh.protocol.nested import mapped
 from onemesh.tensors.dispatch import draw_key
 from onemesh.tensors.pieces import PerRank, collect
 from onemesh.worker.tasks.stealing import Task, work
@@ -45,8 +46,6 @@ def map_tasks(
 
 def _own(item: Any) -> Any:
     """Pickled as it is, a row of a tensor would take the whole tensor with it."""
-    if type(item) in (list, tuple):
-        return type(item)(map(_own, item))
     if (
         type(item) is torch.Tensor
         and item.layout == torch.strided
@@ -59,8 +58,7 @@ def _own(item: Any) -> Any:
 def _pickled(index: int, item: Any, fn: Any) -> Task:
     try:
         # An item's class must come out as the one that `fn` knows, so both are shipped in one way.
-        return index, pickle.dumps(item) if type(item) in (int, float, str, bytes) else shipped(
-            _own(item), fn
-        )
+        simple = type(item) in (int, float, str, bytes)
+        return index, pickle.dumps(item) if simple else shipped(mapped(item, _own), fn)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"item {index} cannot be sent to a worker: {error}.") from error

@@ -4,6 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from onemesh.layout.spans import even_counts
+
 Block = tuple[tuple[int, int], ...]
 # How far something reaches below and above, on each axis.
 Margins = tuple[tuple[int, int], ...]
@@ -64,8 +66,8 @@ def cut(block: Block, counts: Sequence[int]) -> list[Block]:
     """Balanced parts, row-major, the larger first. Some are empty if there are more parts than cells."""
     axes = []
     for (start, stop), count in zip(block, counts):
-        size, extra = divmod(stop - start, count)
-        axes.append(list(itertools.pairwise(start + i * size + min(i, extra) for i in range(count + 1))))
+        edges = itertools.accumulate(even_counts(stop - start, count), initial=start)
+        axes.append(list(itertools.pairwise(edges)))
     return list(itertools.product(*axes))
 
 

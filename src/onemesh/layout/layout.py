@@ -1,7 +1,7 @@
 """Which indices of a tensor each worker holds."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -28,6 +28,15 @@ class Split:
     def whole(size: int) -> "Split":
         return Split((), (spans.between(0, size),))
 
+    @staticmethod
+    def cut_at(axes: tuple[int, ...], edges: Sequence[int], skew: int = 0) -> "Split":
+        """Parts in order, each from one edge to the next."""
+        return Split(axes, tuple(map(spans.between, edges, edges[1:])), skew)
+
+    @staticmethod
+    def of_lengths(axes: tuple[int, ...], lengths: Iterable[int]) -> "Split":
+        return Split.cut_at(axes, [0, *itertools.accumulate(lengths)])
+
     @property
     def size(self) -> int:
         return sum(map(spans.length, self.parts))
@@ -44,8 +53,7 @@ class Split:
 
     def in_units(self, unit: int) -> "Split":
         """The nearest split that cuts only between whole units. This one must be in order."""
-        edges = [(edge + unit // 2) // unit * unit for edge in self.edges]
-        return Split(self.axes, tuple(map(spans.between, edges, edges[1:])))
+        return Split.cut_at(self.axes, [(edge + unit // 2) // unit * unit for edge in self.edges])
 
     def over(self, mesh: DeviceMesh, axes: tuple[int, ...], unit: int = 1) -> "Split":
         """The nearest split along other axes: merged along the axes that go, balanced along the new."""

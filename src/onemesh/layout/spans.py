@@ -78,9 +78,8 @@ def portion(span: Span, first: int, last: int) -> Span:
 
 
 def balanced(span: Span, parts: int, unit: int = 1) -> list[Span]:
-    """Deal a span out in whole units, larger parts first: 10 over 4 is 3, 3, 2, 2."""
-    each, extra = divmod(length(span) // unit, parts)
-    edges = [unit * (part * each + min(part, extra)) for part in range(parts + 1)]
+    """Deal a span out evenly, in whole units."""
+    edges = [unit * edge for edge in accumulate(even_counts(length(span) // unit, parts), initial=0)]
     return [portion(span, edges[part], edges[part + 1]) for part in range(parts)]
 
 
@@ -100,3 +99,8 @@ def overlap(held: Span, wanted: Span) -> tuple[Span, Span]:
             in_wanted.append((place + low - start, place + high - start))
         place += stop - start
     return joined(in_held), joined(in_wanted)
+
+
+def even_counts(size: int, parts: int) -> tuple[int, ...]:
+    """Larger parts first: 10 over 4 is 3, 3, 2, 2."""
+    return tuple(size // parts + (rank < size % parts) for rank in range(parts))

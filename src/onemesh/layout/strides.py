@@ -25,9 +25,8 @@ def may_overlap(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 class Nesting(NamedTuple):
     """A view as a block of its storage, once that is reshaped to `frame`."""
 
-    dims: list[
-        int
-    ]  # the view's dimension for each of the frame's, but for the last, of which it takes one index
+    # The view's dimension for each of the frame's, but for the last, of which it takes one index.
+    dims: list[int]
     frame: list[int]
     starts: list[int]
 
@@ -42,3 +41,25 @@ def nesting(shape: Sequence[int], strides: Sequence[int], offset: int, total: in
     starts = [offset % outer // inner for outer, inner in itertools.pairwise(steps)]
     fits = all(start + shape[dim] <= room for dim, start, room in zip(dims, starts, frame))
     return Nesting(dims, frame, starts) if fits else None
+
+
+def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Strides with no gaps, with the dimensions in the order of the strides `like`, or else row-major."""
+    dims = list(range(len(shape)))
+    if like is not None and 0 not in like:
+        dims.sort(key=lambda dim: -like[dim])
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(dims):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return tuple(strides)
+
+
+def fresh_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a new result: those given, unless they leave gaps or overlap."""
+    dense = dense_strides(shape, strides)
+    return tuple(strides) if same_strides(shape, dense, strides) else dense
+
+
+def same_strides(shape: Sequence[int], one: Sequence[int], other: Sequence[int]) -> bool:
+    """The stride of a dimension of size 1 means nothing."""
+    return all(size == 1 or a == b for size, a, b in zip(shape, one, other))

@@ -1,11 +1,9 @@
 """Which indices of its input each index of a result reads, along one dimension."""
 
-import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from onemesh.layout import spans
 from onemesh.layout.layout import Split
 from onemesh.layout.mesh import DeviceMesh
 
@@ -77,5 +75,4 @@ class Window:
         for held, even in zip(split.edges[1:-1], balanced.edges[1:-1]):
             ends = bisect_right(results, held, key=self._high), bisect_left(results, held, key=self._low)
             edges.append(min(max(even, min(ends)), max(ends)))
-        parts = tuple(itertools.starmap(spans.between, itertools.pairwise([*edges, self.size])))
-        return Split(split.axes, parts, skew)
+        return Split.cut_at(split.axes, [*edges, self.size], skew)

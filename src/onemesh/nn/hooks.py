@@ -12,8 +12,8 @@ from onemesh.nn.inputs import split_input, split_inputs
 from onemesh.nn.plan import Plan
 from onemesh.nn.traced import Arrival, Enter, Leave
 from onemesh.nn.unset import require_set
+from onemesh.protocol.nested import mapped
 from onemesh.tensors import loans
-from onemesh.tensors.calls import mapped
 from onemesh.tensors.compile.inlined import Placer
 from onemesh.tensors.tensor import Tensor, layout_of, relaid
 from onemesh.torch_private import version

@@ -9,7 +9,7 @@ from onemesh.controller.runtime import current_pool
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh, count_along
 from onemesh.nn.plan import axes_named
-from onemesh.tensors.calls import leaves, mapped
+from onemesh.protocol.nested import leaves, mapped
 from onemesh.tensors.tensor import Tensor, layout_of, relaid
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from onemesh import torch_private
-from onemesh.tensors.calls import leaves, mapped
+from onemesh.protocol.nested import leaves, mapped
 
 
 class _Running(threading.local):

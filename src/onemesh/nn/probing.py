@@ -16,7 +16,7 @@ from torch import nn
 
 from onemesh import torch_private
 from onemesh.nn.structure import Projection
-from onemesh.tensors.calls import leaves
+from onemesh.protocol.nested import leaves
 
 _TOKENS = 2
 

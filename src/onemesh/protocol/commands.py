@@ -6,6 +6,7 @@ one of the codes below, and that code's fields. Handles name values and plans on
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -66,6 +67,10 @@ class Piece(NamedTuple):
     strides: tuple[int, ...] | None
     dtype: torch.dtype
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 @dataclass
 class Step:
@@ -79,6 +84,10 @@ class Step:
     writes: Sequence[int]
     device_type: str
 
+    @property
+    def is_view(self) -> bool:
+        return len(self.outputs) == 1 and self.outputs[0] is not None and self.outputs[0].strides is None
+
 
 @dataclass
 class Route:
@@ -91,6 +100,11 @@ class Route:
     # Workers that hold the source but not the target tell one that does if their piece has failed.
     leaving: tuple[int, ...] = ()
     heir: int = -1
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of this worker's piece before the move, and after it."""
+        return self.source.nbytes if self.source else 0, self.target.nbytes if self.target else 0
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from onemesh.protocol.commands import Site
+from onemesh.protocol.commands import RUN, Site
 
 
 @dataclass
@@ -16,6 +16,10 @@ class Instruction:
     scalars: Sequence[Any] = ()  # a `Scalar` among them stands for one of the run's numbers
     site: Site | None = None  # None for the line that runs the graph
     share: bool = False
+
+    @property
+    def is_view(self) -> bool:
+        return self.code == RUN and self.parts[0].is_view
 
 
 @dataclass

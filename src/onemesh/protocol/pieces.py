@@ -1,6 +1,5 @@
 """Local tensors: their bytes on the wire, and the boxes inside them."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,17 +27,6 @@ def unpack(packed: Packed) -> torch.Tensor:
     if not packed.data.size:
         return torch.empty(packed.shape, dtype=packed.dtype, device="cpu")
     return torch.from_numpy(packed.data).view(packed.dtype).view(packed.shape)
-
-
-def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> tuple[int, ...]:
-    """Strides with no gaps, with the dimensions in the order of the strides `like`, or else row-major."""
-    dims = list(range(len(shape)))
-    if like is not None and 0 not in like:
-        dims.sort(key=lambda dim: -like[dim])
-    strides, step = [0] * len(shape), 1
-    for dim in reversed(dims):
-        strides[dim], step = step, step * max(shape[dim], 1)
-    return tuple(strides)
 
 
 def indices(span: Span, device: torch.device) -> torch.Tensor:

@@ -105,6 +105,11 @@ class Scheme:
     def computed(self) -> tuple[int, ...]:
         return tuple(output for output in range(self.num_outputs) if output not in self.aliases)
 
+    @cached_property
+    def kernel_program(self) -> Program:
+        """The program with only its `computed` outputs."""
+        return self.program._replace(outputs=tuple(self.program.outputs[at] for at in self.computed))
+
     def reads_corners(self, field: int) -> bool:
         return any(sum(map(bool, offset)) > 1 for offset in self.program.offsets(field))
 

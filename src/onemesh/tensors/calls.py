@@ -13,11 +13,9 @@ from onemesh import torch_private
 from onemesh.layout.layout import Layout, Region
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.protocol.commands import Device, Input, Scalar
+from onemesh.protocol.nested import leaves, mapped
 from onemesh.tensors.ops import Op
 from onemesh.tensors.values import Spec
-from onemesh.worker.steps import flattened, leaves
-
-__all__ = ["Call", "Composite", "Kernel", "Local", "Operand", "leaves", "mapped"]
 
 
 @dataclass(eq=False)
@@ -51,15 +49,6 @@ class Operand:
         if self.spec is not None and self.spec.bits:
             torch_private.set_lazy_bits(tensor, self.spec.bits)
         return tensor
-
-
-def mapped(argument: Any, convert: Callable[[Any], Any]) -> Any:
-    """Arguments with `convert` applied to each leaf."""
-    if type(argument) in (list, tuple):
-        return type(argument)(mapped(item, convert) for item in argument)
-    if type(argument) is dict:
-        return {key: mapped(item, convert) for key, item in argument.items()}
-    return convert(argument)
 
 
 class Kernel:
@@ -122,8 +111,7 @@ class Call:
 
     @cached_property
     def written(self) -> list[Operand]:
-        leaves = flattened([self.argument(name) for name in self.op.writes])
-        return [leaf for leaf in leaves if isinstance(leaf, Operand)]
+        return [leaf for leaf in leaves(*map(self.argument, self.op.writes)) if isinstance(leaf, Operand)]
 
     def kernel(self, **changes: Any) -> Kernel:
         """This call as a worker makes it, with some arguments changed by name."""
@@ -146,7 +134,11 @@ class Call:
             return torch.device(device) if isinstance(leaf, Device) else leaf
 
         args, kwargs = mapped((self.args, self.kwargs), convert)
-        return mapped_results(self.op.func(*args, **kwargs), tensors, self)
+        result = self.op.func(*args, **kwargs)
+        written = {id(tensors[operand.index]): operand for operand in self.written}
+        # `mapped` would take a named tuple for a leaf.
+        result = tuple(result) if isinstance(result, tuple) else result
+        return mapped(result, lambda leaf: written.get(id(leaf), leaf))
 
     @cached_property
     def result(self) -> Any:
@@ -156,14 +148,7 @@ class Call:
     @property
     def outputs(self) -> list[Any]:
         """`result`, flattened."""
-        return list(flattened(self.result))
-
-
-def mapped_results(result: Any, tensors: Sequence[torch.Tensor], call: Call) -> Any:
-    written = {id(tensors[operand.index]): operand for operand in call.written}
-    if isinstance(result, tuple):
-        result = tuple(result)
-    return mapped(result, lambda leaf: written.get(id(leaf), leaf))
+        return list(leaves(self.result))
 
 
 @dataclass

@@ -9,11 +9,12 @@ import torch
 from onemesh import torch_private
 from onemesh.controller.sites import user_site
 from onemesh.layout.layout import Layout
+from onemesh.layout.strides import fresh_strides, same_strides
 from onemesh.protocol.commands import RUN
+from onemesh.protocol.nested import leaves, mapped
 from onemesh.tensors import fallback, loans, pieces, writes
-from onemesh.tensors.calls import leaves, mapped
 from onemesh.tensors.ops import Op
-from onemesh.tensors.planning import Plan, assembled, fresh_strides, make_plan
+from onemesh.tensors.planning import Plan, assembled, make_plan
 from onemesh.tensors.signatures import NeedsController, call_of, scan
 from onemesh.tensors.storage import Node, Storage, View, settle
 from onemesh.tensors.tensor import Tensor, keep_gradient_plain, wrap
@@ -177,7 +178,7 @@ def _like(tensor: Any, meta: torch.Tensor, taken: set[Storage], op: Op) -> Any:
     if type(tensor) is not Tensor:
         return tensor
     strides = fresh_strides(meta.shape, meta.stride())
-    same = all(n == 1 or a == b for n, a, b in zip(meta.shape, strides, tensor.stride()))
+    same = same_strides(meta.shape, strides, tensor.stride())
     if not same or tensor.dtype != meta.dtype or tensor._node.offset or tensor._node.storage in taken:
         tensor = tensor.new_empty_strided(meta.shape, strides, dtype=meta.dtype).copy_(tensor)
     taken.add(tensor._node.storage)

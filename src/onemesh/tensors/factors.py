@@ -12,9 +12,10 @@ from onemesh.layout import spans
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.moves import missing_elements
 from onemesh.layout.spans import Span
+from onemesh.layout.strides import dense_strides
 from onemesh.protocol.commands import Device
-from onemesh.protocol.pieces import dense_strides
-from onemesh.tensors.calls import Call, Kernel, Local, Operand, mapped
+from onemesh.protocol.nested import mapped
+from onemesh.tensors.calls import Call, Kernel, Local, Operand
 from onemesh.worker.kernels import basic
 
 # A factor for each dimension of a tensor. None marks a dimension that must be whole.
@@ -127,9 +128,8 @@ def _between(a: Split, b: Split) -> list[Split]:
     """The split halfway between two that are shifted against each other."""
     if not (a.in_order and b.in_order):
         return []
-    lengths = [itertools.accumulate(map(spans.length, split.parts)) for split in (a, b)]
-    edges = [0, *((x + y) // 2 for x, y in zip(*lengths))]
-    return [Split(a.axes, tuple(map(spans.between, edges, edges[1:])), (a.skew + b.skew) // 2)]
+    edges = [(x + y) // 2 for x, y in zip(a.edges, b.edges)]
+    return [Split.cut_at(a.axes, edges, (a.skew + b.skew) // 2)]
 
 
 def _substitutes(call: Call, factors: Factors, labels: list[list[Hashable]], axis: int) -> list[Hashable]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from onemesh import torch_private
-from onemesh.tensors.calls import leaves, mapped
+from onemesh.protocol.nested import leaves, mapped
 from onemesh.tensors.dispatch import run_here
 from onemesh.tensors.ops import Op, aten, sibling
 from onemesh.tensors.tensor import Tensor, layout_of

@@ -1,19 +1,17 @@
 """`local_map`: a user's function on each worker's own pieces."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from onemesh.controller.shipping import shipped
-from onemesh.layout import spans
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import DeviceMesh, index_along
 from onemesh.layout.placements import Placement
+from onemesh.protocol.nested import leaves, mapped
 from onemesh.tensors import pieces, writes
-from onemesh.tensors.calls import leaves, mapped
 from onemesh.tensors.dispatch import draw_key
 from onemesh.tensors.tensor import Tensor, layout_of, relaid, shown_layout, uploaded
 from onemesh.tensors.values import spec_of
@@ -121,8 +119,9 @@ def _layout(name: str, mesh: DeviceMesh, shapes: Sequence[tuple[int, ...]], plac
     if len(set(map(len, shapes))) == 1:
         for dim, split in enumerate(layout.splits):
             sizes = {index_along(mesh, rank, split.axes): shape[dim] for rank, shape in enumerate(shapes)}
-            edges = [0, *itertools.accumulate(sizes[index] for index in sorted(sizes))]
-            layout = layout.with_split(dim, Split(split.axes, tuple(map(spans.between, edges, edges[1:]))))
+            layout = layout.with_split(
+                dim, Split.of_lengths(split.axes, map(sizes.__getitem__, sorted(sizes)))
+            )
     if layout.local_shapes != tuple(shapes):
         raise ValueError(
             f"{name} gave pieces of shapes {list(shapes)}, which do not fit together as {list(placements)}."

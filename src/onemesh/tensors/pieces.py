@@ -21,8 +21,8 @@ from onemesh.controller.sites import user_site
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.protocol.commands import CALL, Command, Input, PerRank, Task
+from onemesh.protocol.nested import mapped
 from onemesh.tensors import writes as writing
-from onemesh.tensors.calls import mapped
 from onemesh.tensors.storage import Storage, settled
 from onemesh.tensors.tensor import Tensor, layout_of, relaid, wrap
 from onemesh.tensors.values import Handle, Spec, Value, spec_of

@@ -10,9 +10,10 @@ from onemesh import torch_private
 from onemesh.controller.pool import Pool
 from onemesh.layout.layout import Layout, Region
 from onemesh.layout.moves import missing_elements
+from onemesh.layout.strides import dense_strides, fresh_strides
 from onemesh.protocol.commands import Piece, Step
-from onemesh.protocol.pieces import dense_strides
-from onemesh.tensors.calls import Call, Composite, Kernel, Local, Operand, mapped
+from onemesh.protocol.nested import mapped
+from onemesh.tensors.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.tensors.factors import Factors, solve
 from onemesh.tensors.ops import UNTRUSTED_META
 from onemesh.tensors.values import Program, Spec, spec_of
@@ -154,12 +155,6 @@ def _spec(plan: Plan, result: Any, layout: Layout | None) -> Spec | None:
     if plan.call.op.is_view:
         return spec_of(plan.pool, layout, result.dtype, result.stride(), torch_private.lazy_bits(result))
     return spec_of(plan.pool, layout, result.dtype, fresh_strides(result.shape, result.stride()))
-
-
-def fresh_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """The strides of a new result: those given, unless they leave gaps or overlap."""
-    dense = dense_strides(shape, strides)
-    return tuple(strides) if all(n == 1 or a == b for n, a, b in zip(shape, dense, strides)) else dense
 
 
 def _step(plan: Plan, local: Local, rank: int, specs: Sequence[Spec | None]) -> Step:

@@ -12,7 +12,7 @@ from onemesh.controller.pool import Pool
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.placements import Placement
-from onemesh.protocol.pieces import dense_strides
+from onemesh.layout.strides import dense_strides
 from onemesh.tensors import transfers
 from onemesh.tensors.assigning import kept_in_place
 from onemesh.tensors.memory import local_copy

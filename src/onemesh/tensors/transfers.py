@@ -13,8 +13,9 @@ from onemesh.controller.sites import user_site
 from onemesh.layout.layout import Layout, Region
 from onemesh.layout.moves import AllGather, AllReduce, Exchange, ReduceScatter, plan_move
 from onemesh.layout.spans import box_shape
+from onemesh.layout.strides import dense_strides
 from onemesh.protocol.commands import FETCH, MOVE, UPLOAD, Route, mask_of
-from onemesh.protocol.pieces import Packed, dense_strides, pack, put, take, unpack
+from onemesh.protocol.pieces import Packed, pack, put, take, unpack
 from onemesh.tensors.values import Handle, Program, Spec, Value, remember, spec_of
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from onemesh import torch_private
-from onemesh.worker.steps import leaves
+from onemesh.protocol.nested import leaves
 
 _SAMPLES = {"int": 0, "float": 0.0, "number": 0, "bool": False, "str": "", "Device": torch.device("cpu")}
 

@@ -9,9 +9,9 @@ import torch
 
 from onemesh.controller.pool import Pool
 from onemesh.layout.layout import Layout
+from onemesh.layout.strides import dense_strides
 from onemesh.protocol.commands import DEFINE, FORGET, FREE, Piece, Route, Step, mask_of
 from onemesh.protocol.graphs import Graph
-from onemesh.protocol.pieces import dense_strides
 
 # Past this many plans, as when every step has new shapes, the older half is dropped.
 _MOST_PLANS = 8192

@@ -10,10 +10,11 @@ import torch
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.failure import CommError
 from onemesh.protocol.commands import Input, Task
+from onemesh.protocol.nested import mapped
 from onemesh.worker.peers import Peers
 from onemesh.worker.recorder import Recorder
 from onemesh.worker.stalls import timed, waiting, watched
-from onemesh.worker.values import Values, conformed, memory_of
+from onemesh.worker.values import Values, conformed, unshared
 
 _running: list[Communicator] = []
 
@@ -23,29 +24,6 @@ def communicator() -> Communicator:
     if not _running:
         raise RuntimeError("om.communicator() works only inside a function that om.local_map runs.")
     return _running[-1]
-
-
-def filled(argument: Any, inputs: list[Any]) -> Any:
-    if isinstance(argument, Input):
-        return inputs[argument.index]
-    if type(argument) in (list, tuple):
-        return type(argument)(filled(item, inputs) for item in argument)
-    if type(argument) is dict:
-        return {key: filled(item, inputs) for key, item in argument.items()}
-    return argument
-
-
-def unshared(tensors: list[Any], inputs: list[Any]) -> list[Any]:
-    """Each result with memory of its own, since the controller knows of no aliases between them."""
-    seen = {memory_of(tensor) for tensor in inputs if isinstance(tensor, torch.Tensor)}
-    results = []
-    for tensor in tensors:
-        if isinstance(tensor, torch.Tensor):
-            tensor = tensor.detach().resolve_conj().resolve_neg()
-            tensor = tensor.clone() if memory_of(tensor) in seen else tensor
-            seen.add(memory_of(tensor))
-        results.append(tensor)
-    return results
 
 
 class Collaboration:
@@ -92,9 +70,10 @@ class Collaboration:
         values.before_write(task.inputs if task.checked else written)
         sys.path.extend(folder for folder in task.path if folder not in sys.path)
         function, args = pickle.loads(task.call)
+        args = mapped(args, lambda leaf: inputs[leaf.index] if isinstance(leaf, Input) else leaf)
         _running.append(comm)
         try:
-            result = function(comm, *filled(args, inputs))
+            result = function(comm, *args)
         finally:
             _running.pop()
         if task.checked:

@@ -9,7 +9,8 @@ import torch
 from onemesh.comm.communicator import Communicator
 from onemesh.layout.moves import AllGather, AllReduce, Exchange, Neutral, ReduceScatter
 from onemesh.layout.spans import Box, box_shape
-from onemesh.protocol.pieces import dense_strides, is_block, put, take
+from onemesh.layout.strides import dense_strides
+from onemesh.protocol.pieces import is_block, put, take
 
 Tensors = Sequence[torch.Tensor]
 # The communication under way, if any, and what gives the results once it is done.

@@ -9,10 +9,9 @@ from importlib import import_module, resources
 
 import torch
 
+from onemesh.layout.spans import Box
 from onemesh.worker.kernel_cache import NoCompiler
 from onemesh.worker.nvrtc import load_cuda
-
-Box = Sequence[Sequence[tuple[int, int]]]
 
 # The order of the enumeration in native/philox.h. The Bernoulli kinds go by the logarithm of the item size.
 _UNIFORM32, _NORMAL32, _UNIFORM64, _NORMAL64, _INTEGER, _BERNOULLI8 = range(6)

@@ -2,13 +2,14 @@
 
 import functools
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from onemesh.layout.strides import dense_strides
 from onemesh.protocol.commands import Device, Input, Scalar, Step
-from onemesh.protocol.pieces import dense_strides
+from onemesh.protocol.nested import leaves
 from onemesh.torch_private import unwrapped
 from onemesh.worker.values import Values, conformed
 
@@ -39,22 +40,6 @@ def _quickest(step: Step) -> Callable[..., Any]:
     return (regular and _BINDINGS.get(step.function)) or unwrapped(resolve(step.function))  # type: ignore[arg-type]
 
 
-def flattened(result: Any) -> Iterator[Any]:
-    if isinstance(result, list | tuple):
-        for item in result:
-            yield from flattened(item)
-    else:
-        yield result
-
-
-def leaves(*arguments: Any) -> Iterator[Any]:
-    for argument in arguments:
-        if isinstance(argument, dict | list | tuple):
-            yield from leaves(*(argument.values() if isinstance(argument, dict) else argument))
-        else:
-            yield argument
-
-
 def caller(step: Step, device: torch.device) -> Callable[[Any, Sequence[int], Sequence[Any]], Any]:
     """`lambda values, handles, scalars: function(...)`, generated, so that no run walks the arguments."""
     names: dict[str, Any] = {"function": _quickest(step)}
@@ -65,7 +50,7 @@ def caller(step: Step, device: torch.device) -> Callable[[Any, Sequence[int], Se
         if isinstance(argument, Scalar):
             return f"scalars[{argument.index}]"
         if type(argument) in (list, tuple) and any(
-            isinstance(item, Input | Scalar | Device) for item in flattened(argument)
+            isinstance(item, Input | Scalar | Device) for item in leaves(argument)
         ):
             return f"[{', '.join(map(source, argument))}]"
         name = f"constant{len(names)}"
@@ -85,7 +70,7 @@ class Runner:
         self._call: Callable[..., Any] | None = None
         self._proven = False
         only = step.outputs[0] if len(step.outputs) == 1 else None
-        self._view = only is not None and only.strides is None
+        self._view = step.is_view
         self._contiguous = only is not None and only.strides == dense_strides(only.shape)
 
     def __call__(
@@ -103,7 +88,7 @@ class Runner:
         if self._proven and (self._view or (self._contiguous and result.is_contiguous())):
             values[outputs[0]] = result
         elif outputs:
-            pairs = [pair for pair in zip(flattened(result), self.step.outputs) if pair[1] is not None]
+            pairs = [pair for pair in zip(leaves(result), self.step.outputs) if pair[1] is not None]
             for handle, (tensor, piece) in zip(outputs, pairs, strict=True):
                 values[handle] = conformed(tensor, piece)  # type: ignore[arg-type]
             self._proven = values[outputs[0]] is result

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from onemesh.comm.failure import CommError
+from onemesh.layout.strides import dense_strides, same_strides
 from onemesh.protocol.commands import Failure, Piece, Site
-from onemesh.protocol.pieces import dense_strides
 
 
 class Poisoned(Exception):
@@ -119,10 +119,10 @@ def allocate(piece: Piece, device: torch.device) -> torch.Tensor:
     return torch.empty_strided(piece.shape, strides, dtype=piece.dtype, device=device)
 
 
-def laid_out(tensor: torch.Tensor, piece: Piece) -> bool:
+def _laid_out(tensor: torch.Tensor, piece: Piece) -> bool:
     if piece.strides is None or tensor.stride() == piece.strides or 0 in piece.shape:
         return True
-    return all(size == 1 or a == b for size, a, b in zip(piece.shape, tensor.stride(), piece.strides))
+    return same_strides(piece.shape, tensor.stride(), piece.strides)
 
 
 def conformed(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
@@ -130,6 +130,19 @@ def conformed(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor) or tensor.shape != piece.shape:
         found = tuple(tensor.shape) if isinstance(tensor, torch.Tensor) else tensor
         raise RuntimeError(f"the local result is {found}, where a tensor of shape {piece.shape} was planned")
-    if tensor.dtype == piece.dtype and laid_out(tensor, piece):
+    if tensor.dtype == piece.dtype and _laid_out(tensor, piece):
         return tensor
     return allocate(piece, tensor.device).copy_(tensor)
+
+
+def unshared(tensors: list[Any], inputs: list[Any]) -> list[Any]:
+    """Each result with memory of its own, since the controller knows of no aliases between them."""
+    seen = {memory_of(tensor) for tensor in inputs if isinstance(tensor, torch.Tensor)}
+    results = []
+    for tensor in tensors:
+        if isinstance(tensor, torch.Tensor):
+            tensor = tensor.detach().resolve_conj().resolve_neg()
+            tensor = tensor.clone() if memory_of(tensor) in seen else tensor
+            seen.add(memory_of(tensor))
+        results.append(tensor)
+    return results

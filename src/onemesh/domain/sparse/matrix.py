@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from onemesh.domain.irregular import IrregularTensor, as_tensor, stored_in
-from onemesh.domain.numbering import Numbering, even_counts
+from onemesh.domain.numbering import Numbering
 from onemesh.domain.partition import Partition, graph
 from onemesh.domain.partition.graphs import as_csr, row_of_each_entry
 from onemesh.domain.partition.mapping import ranks_of_parts
@@ -16,6 +16,7 @@ from onemesh.domain.partition.readers import read_matrix
 from onemesh.domain.partition.result import checked_labels, ghost_counts
 from onemesh.domain.proximity import distances
 from onemesh.layout.mesh import DeviceMesh
+from onemesh.layout.spans import even_counts
 from onemesh.tensors.pieces import PerRank, keep, launch
 from onemesh.worker.sparse import block
 

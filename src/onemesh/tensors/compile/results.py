@@ -10,10 +10,10 @@ from typing import Any
 
 from torch.fx import Node
 
-from onemesh.tensors.calls import leaves
+from onemesh.layout.strides import fresh_strides
+from onemesh.protocol.nested import leaves
 from onemesh.tensors.compile.lines import Env, Line
 from onemesh.tensors.compile.tape import Uncapturable
-from onemesh.tensors.planning import fresh_strides
 from onemesh.tensors.storage import Storage
 from onemesh.tensors.tensor import Tensor
 

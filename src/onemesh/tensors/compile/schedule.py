@@ -12,7 +12,6 @@ from typing import Any
 from onemesh.protocol.commands import MOVE
 from onemesh.protocol.graphs import Graph, Instruction
 from onemesh.tensors.compile.tape import Entry
-from onemesh.worker.graphs.stretches import bytes_of
 
 _PACKET_BYTES = 1 << 20
 # A move whose result is large takes memory from its start, so it starts at most this many commands early.
@@ -151,8 +150,8 @@ def _windows(entries: Sequence[Entry], pinned: Collection[int]) -> list[_Window]
 
 def _sizes(move: Entry) -> tuple[int, int]:
     """The bytes of the largest piece before a move and after it."""
-    sent = sum(max(bytes_of(route.source) for route in routes.values()) for routes in move.parts)
-    return sent, sum(max(bytes_of(route.target) for route in routes.values()) for routes in move.parts)
+    sent = sum(max(route.sizes[0] for route in routes.values()) for routes in move.parts)
+    return sent, sum(max(route.sizes[1] for route in routes.values()) for routes in move.parts)
 
 
 def inputs_of(entries: Sequence[Entry]) -> list[int]:

@@ -8,8 +8,8 @@ import torch
 from onemesh import torch_private
 from onemesh.controller.pool import Pool
 from onemesh.controller.runtime import current_pool
+from onemesh.protocol.nested import leaves
 from onemesh.tensors import writes
-from onemesh.tensors.calls import leaves
 from onemesh.tensors.compile.lines import Env, Line, OneByOne, inputs_of, modes, outputs_of
 from onemesh.tensors.compile.results import tensors_in
 from onemesh.tensors.compile.runs import MOST_CASES, Compiled, for_any_floats, note

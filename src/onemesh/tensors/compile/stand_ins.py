@@ -7,9 +7,9 @@ import torch
 
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh
-from onemesh.protocol.pieces import dense_strides
+from onemesh.layout.strides import dense_strides
+from onemesh.protocol.nested import leaves
 from onemesh.tensors import loans
-from onemesh.tensors.calls import leaves
 from onemesh.tensors.compile.tape import Tape, Uncapturable
 from onemesh.tensors.storage import Excerpt, Storage, View, settle
 from onemesh.tensors.tensor import Tensor, wrap

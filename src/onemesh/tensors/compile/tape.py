@@ -71,8 +71,7 @@ class Entry:
 
     @property
     def is_view(self) -> bool:
-        pieces = self.step.outputs if self.step else ()
-        return len(pieces) == 1 and pieces[0] is not None and pieces[0].strides is None
+        return self.step is not None and self.step.is_view
 
     @property
     def writes(self) -> list[int]:

@@ -13,7 +13,7 @@ from torch.fx import Node
 from onemesh import torch_private
 from onemesh.controller.pool import Pool
 from onemesh.protocol.commands import RUN, Site
-from onemesh.tensors.calls import leaves
+from onemesh.protocol.nested import leaves
 from onemesh.tensors.compile.lines import Env, Line, modes
 from onemesh.tensors.compile.results import Results, fills_storage, results_of, tensors_in
 from onemesh.tensors.compile.stand_ins import Ambient, Given, Other, Ours, Plain, Source, StandIns

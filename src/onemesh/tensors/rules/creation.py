@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from onemesh.layout.layout import Layout, Split
+from onemesh.layout.strides import dense_strides
 from onemesh.protocol.commands import Device
-from onemesh.protocol.pieces import dense_strides
 from onemesh.tensors.calls import Call, Kernel, Local, Operand
 from onemesh.tensors.ops import aten
 from onemesh.tensors.rules.registry import rule

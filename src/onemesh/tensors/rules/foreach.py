@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from onemesh.layout.layout import Layout
-from onemesh.tensors.calls import Call, Local, Operand, leaves
+from onemesh.protocol.nested import leaves
+from onemesh.tensors.calls import Call, Local, Operand
 from onemesh.tensors.dispatch import run
 from onemesh.tensors.ops import Op, aten, base_name, handler
 from onemesh.tensors.rules.registry import rule

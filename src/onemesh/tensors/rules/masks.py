@@ -11,7 +11,7 @@ from onemesh.tensors import pieces
 from onemesh.tensors.calls import Call, Composite, Operand
 from onemesh.tensors.ops import UNTRUSTED_META, aten
 from onemesh.tensors.rules.registry import composite, rule
-from onemesh.tensors.rules.shares import beside, consecutive, funnelled, placed, settled_layout
+from onemesh.tensors.rules.shares import beside, funnelled, placed, settled_layout
 from onemesh.tensors.values import spec_of
 from onemesh.worker.kernels import selection
 
@@ -46,7 +46,7 @@ def _in_rows(layout: Layout, dims: range) -> tuple[Layout, int]:
 def _counted(layout: Layout, lead: int, counts: Sequence[int]) -> Split:
     axes = layout.splits[lead].axes
     by_part = {index_along(layout.mesh, rank, axes): count for rank, count in enumerate(counts)}
-    return consecutive(axes, (by_part[part] for part in sorted(by_part)))
+    return Split.of_lengths(axes, (by_part[part] for part in sorted(by_part)))
 
 
 def _found(

@@ -1,11 +1,9 @@
 """Reorders the rows of a split dimension, as a shuffle or a beam search does, and leaves the result split."""
 
-import itertools
 from typing import Any
 
 import torch
 
-from onemesh.layout import spans
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import ranks_along
 from onemesh.tensors import pieces
@@ -27,7 +25,7 @@ def reordering(call: Call, x: Operand, dim: int, index: Operand, wraps: bool) ->
         before = funnelled(settled_layout(x), dim, [dim])
         mesh, axes = before.mesh, before.splits[dim].axes
         after = before.with_split(dim, Split.whole(len(index)).over(mesh, axes))
-        edges = [[0, *itertools.accumulate(map(spans.length, y.splits[dim].parts))] for y in (before, after)]
+        edges = [layout.splits[dim].edges for layout in (before, after)]
         peers = pieces.PerRank([ranks_along(mesh, rank, axes) for rank in range(mesh.size)])
         arguments = (
             placed(x, before),

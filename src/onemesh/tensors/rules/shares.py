@@ -1,6 +1,5 @@
 """What composites are built from, where a result depends on which share of a tensor each worker holds."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -52,11 +51,6 @@ def funnelled(layout: Layout, dim: int, dims: Iterable[int]) -> Layout:
     return layout.reduced().gathered(*dims).with_split(dim, split)
 
 
-def consecutive(axes: tuple[int, ...], lengths: Iterable[int]) -> Split:
-    edges = [0, *itertools.accumulate(lengths)]
-    return Split(axes, tuple(map(spans.between, edges, edges[1:])))
-
-
 def _positions_rule(call: Call, x: Operand, dim: int) -> Local:
     splits = [split if d == dim else Split.whole(1) for d, split in enumerate(x.layout.splits)]
     layout = Layout(call.mesh, tuple(splits))
@@ -83,7 +77,7 @@ def _summary_rule(
     for dim in dims:
         split = before.splits[dim]
         after = after.with_split(
-            dim, consecutive(split.axes, (min(most, spans.length(p)) for p in split.parts))
+            dim, Split.of_lengths(split.axes, (min(most, spans.length(p)) for p in split.parts))
         )
     call.result = [torch.empty(after.shape, dtype=dtype, device="meta") for dtype in dtypes]
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from onemesh import torch_private
+from onemesh.layout.strides import may_overlap
 
 Tensors = Sequence[torch.Tensor]
 Kernel = Callable[..., Tensors]
@@ -66,11 +67,10 @@ class Replayed:
         moving = [tensors[place] for place in self._moving]
         copied = self._result_bytes + sum(tensor.nbytes for tensor in moving)
         self._captures += 1
-        if (
-            copied <= self._budget
-            and self._written.isdisjoint(self._moving)
-            and not any(map(_overlaps, moving))
-        ):
+        expanded = any(
+            may_overlap(tensor.shape, tensor.stride()) for tensor in moving
+        )  # so not to be copied into
+        if copied <= self._budget and self._written.isdisjoint(self._moving) and not expanded:
             try:
                 self._moving = {place: _like(tensors[place]) for place in self._moving}
                 inputs = [self._moving.get(place, tensor) for place, tensor in enumerate(tensors)]
@@ -83,13 +83,3 @@ class Replayed:
 
 def _like(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
-
-
-def _overlaps(tensor: torch.Tensor) -> bool:
-    """Whether elements may share memory, as in an expanded tensor, which cannot be copied into."""
-    reach = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
-        if size > 1 and stride < reach:
-            return True
-        reach += (size - 1) * stride
-    return False

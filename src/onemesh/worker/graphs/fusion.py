@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from onemesh.protocol.graphs import Notice
+from onemesh.protocol.nested import leaves
 from onemesh.torch_private import capture
 from onemesh.worker.graphs.cuda_graphs import Replayed
 from onemesh.worker.graphs.stretches import Stretch, pieces_of
-from onemesh.worker.steps import caller, flattened
+from onemesh.worker.steps import caller
 from onemesh.worker.values import allocate, conformed, memory_of
 
 Tensors = Sequence[torch.Tensor]
@@ -135,7 +136,7 @@ def _compiled(stretch: Stretch, tensors: Tensors, device: torch.device) -> Kerne
         for instruction in stretch.instructions:
             step = instruction.parts[0]
             result = caller(step, device)(values, instruction.inputs, instruction.scalars)
-            pairs = [pair for pair in zip(flattened(result), step.outputs) if pair[1] is not None]
+            pairs = [pair for pair in zip(leaves(result), step.outputs) if pair[1] is not None]
             for slot, (tensor, piece) in zip(instruction.outputs, pairs, strict=True):
                 values[slot] = conformed(tensor, piece)
         return [values[slot] for slot in stretch.outputs]

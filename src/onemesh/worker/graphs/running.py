@@ -11,7 +11,7 @@ import torch
 from onemesh.protocol.commands import MOVE, RUN, Scalar, Site
 from onemesh.protocol.graphs import Graph, Instruction, Notice
 from onemesh.worker.graphs.fusion import Compiler, Fused
-from onemesh.worker.graphs.stretches import Stretch, bytes_of, fused
+from onemesh.worker.graphs.stretches import Stretch, fused
 from onemesh.worker.peers import Peers
 from onemesh.worker.recorder import Recorder
 from onemesh.worker.routes import Mover
@@ -136,9 +136,8 @@ class Graphs:
 
     def _move(self, instruction: Instruction) -> Callable[[_Run], None]:
         values, route = self._values, instruction.parts[0]
-        reduces = route.target is not None and bytes_of(route.source) >= max(
-            _LARGE_BYTES, bytes_of(route.target)
-        )
+        sent, received = route.sizes
+        reduces = route.target is not None and sent >= max(_LARGE_BYTES, received)
 
         def act(run: _Run) -> None:
             inputs = [run.handles[slot] for slot in instruction.inputs]

@@ -1,6 +1,5 @@
 """Chooses the runs of steps that are handed to Inductor. Pure: nothing runs here."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,21 +37,12 @@ class Stretch:
     written: list[int]  # among the inputs
 
 
-def is_view(instruction: Instruction) -> bool:
-    pieces = instruction.parts[0].outputs if instruction.code == RUN else []
-    return len(pieces) == 1 and pieces[0] is not None and pieces[0].strides is None
-
-
 def pieces_of(instruction: Instruction) -> list[Piece]:
     return [piece for piece in instruction.parts[0].outputs if piece is not None]
 
 
 def written_by(instruction: Instruction) -> list[int]:
     return [instruction.inputs[index] for index in instruction.parts[0].writes]
-
-
-def bytes_of(piece: Piece | None) -> int:
-    return math.prod(piece.shape) * piece.dtype.itemsize if piece else 0
 
 
 def fused(instructions: Sequence[Instruction], kept: set[int], wide: bool) -> list[Instruction | Stretch]:
@@ -116,7 +106,7 @@ def _runs(instructions: Sequence[Instruction], wide: bool) -> Iterator[tuple[lis
         arriving.difference_update(instruction.inputs)
         if instruction.code == MOVE:
             arriving.update(instruction.outputs)
-        elif is_view(instruction):
+        elif instruction.is_view:
             views.update(instruction.outputs)
     yield run, True
 
@@ -126,7 +116,7 @@ def _fusable(instruction: Instruction, wide: bool) -> bool:
         return False
     step: Step = instruction.parts[0]
     function = step.args[0] if step.function in _WRAPPERS else step.function
-    if is_view(instruction):
+    if instruction.is_view:
         return function is torch.reshape or (isinstance(function, str) and "as_strided" not in function)
     # Integer arithmetic stays out: compiled, a division by zero would end the worker.
     if not all(
@@ -146,12 +136,12 @@ def _fusable(instruction: Instruction, wide: bool) -> bool:
 def _stretch(run: list[Instruction], later: set[int]) -> Sequence[Instruction | Stretch]:
     needed, after = set(later), []
     for instruction in reversed(run):
-        if is_view(instruction) and instruction.outputs[0] in needed:
+        if instruction.is_view and instruction.outputs[0] in needed:
             after.append(instruction)
             needed.update(instruction.inputs)
-    steps = [instruction for instruction in run if not is_view(instruction)]
+    steps = [instruction for instruction in run if not instruction.is_view]
     made = {slot: piece for step in steps for slot, piece in zip(step.outputs, pieces_of(step))}
-    inner = sum(bytes_of(piece) for slot, piece in made.items() if slot not in needed)
+    inner = sum(piece.nbytes for slot, piece in made.items() if slot not in needed)
     if len(steps) < 2 or (len(steps) < _LEAST_STEPS and inner < _LEAST_BYTES):
         return run
     own = {slot for instruction in run for slot in instruction.outputs}

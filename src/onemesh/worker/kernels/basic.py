@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from onemesh.protocol.commands import Step
+from onemesh.protocol.nested import leaves
 from onemesh.torch_private import lazy_bits, version
-from onemesh.worker.collaboration import unshared
-from onemesh.worker.steps import caller, flattened, leaves, resolve
-from onemesh.worker.values import memory_of
+from onemesh.worker.steps import caller, resolve
+from onemesh.worker.values import memory_of, unshared
 
 
 def neutral_value(op: str, dtype: torch.dtype) -> Any:
@@ -88,7 +88,7 @@ def described(results: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any],
 def learn(comm: Any, step: Step, scalars: Sequence[Any], *inputs: torch.Tensor) -> tuple[Any, Any]:
     """Run an op whose results' shapes only the data can tell."""
     result = caller(step, comm.device)(inputs, range(len(inputs)), scalars)
-    kept, descriptions = described(list(flattened(result)), inputs)
+    kept, descriptions = described(list(leaves(result)), inputs)
     return kept, (_outline(result), descriptions)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from onemesh.layout.spans import Box, box_shape
-from onemesh.protocol.pieces import dense_strides, indices
+from onemesh.layout.strides import dense_strides
+from onemesh.protocol.pieces import indices
 from onemesh.worker.philox import draw
 
 

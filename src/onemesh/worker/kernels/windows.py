@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from onemesh.protocol.pieces import dense_strides
+from onemesh.layout.strides import dense_strides
 from onemesh.worker.steps import resolve
 
 aten = torch.ops.aten

@@ -102,7 +102,7 @@ def _function(name: str, symbol: str | None, dtype: torch.dtype) -> str:
 def _compute(scheme: Scheme, shape: Shape) -> str:
     printer = Printer()
     reads: dict[tuple[int, int], int] = {}
-    program = scheme.program._replace(outputs=tuple(scheme.program.outputs[at] for at in scheme.computed))
+    program = scheme.kernel_program
     # Loads that differ only along z are shared by the planes that are computed together.
     operands = (program.nodes[at] for node in program.nodes for at in node.operands)
     uses = Counter((node.index, node.offset[1:]) for node in operands if node.op == "load")

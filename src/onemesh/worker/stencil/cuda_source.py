@@ -8,7 +8,7 @@ each version in registers, and gets its neighbours' along x by shuffle and along
 import itertools
 from typing import NamedTuple
 
-from onemesh.protocol.expression import Offset, Program
+from onemesh.protocol.expression import Offset
 from onemesh.protocol.stencil import Scheme
 from onemesh.worker.printer import Printer, scalar_prelude
 from onemesh.worker.stencil.patches import as_zyx
@@ -96,7 +96,7 @@ def step_source(scheme: Scheme) -> str:
         return f"read{field}(a, z + {z}, y + {y}, x + {x})"
 
     printer = Printer()
-    names = printer.emit(_computed(scheme), load, "scalars[{}]".format)
+    names = printer.emit(scheme.kernel_program, load, "scalars[{}]".format)
     lines = [_head(scheme)]
     for field in scheme.reaches:
         lines.append(
@@ -213,7 +213,7 @@ def _stage(pipeline: Pipeline, stage: Stage, tile: Tile, shared: str) -> list[st
             own = f"{_name(version)}[{plane}][{row}].at[{column}]"
             return f"__shfl_sync(0xffffffff, {own}, (lane + {lanes}) & 31)" if lanes else own
 
-        for version, name in zip(stage.writes, printer.emit(_computed(scheme), load, "scalar{}".format)):
+        for version, name in zip(stage.writes, printer.emit(scheme.kernel_program, load, "scalar{}".format)):
             results.append(f"{_newest(pipeline, version)}[{cell[0]}].at[{cell[1]}] = {name};")
     return lines + printer.lines + results
 
@@ -233,10 +233,6 @@ def _shared_rows(pipeline: Pipeline, stage: Stage, tile: Tile) -> dict[tuple[Ver
 def _head(scheme: Scheme) -> str:
     counts = f"#define FIELDS {len(scheme.boundaries)}\n#define OUTPUTS {scheme.num_outputs}\n"
     return scalar_prelude(scheme.dtype) + counts + _COMMON
-
-
-def _computed(scheme: Scheme) -> Program:
-    return scheme.program._replace(outputs=tuple(scheme.program.outputs[at] for at in scheme.computed))
 
 
 def _name(version: Version) -> str:

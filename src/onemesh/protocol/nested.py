@@ -1,0 +1,21 @@
+"""Arguments and results that are nested in lists, tuples and dicts."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def leaves(*arguments: Any) -> Iterator[Any]:
+    for argument in arguments:
+        if isinstance(argument, dict | list | tuple):
+            yield from leaves(*(argument.values() if isinstance(argument, dict) else argument))
+        else:
+            yield argument
+
+
+def mapped(argument: Any, convert: Callable[[Any], Any]) -> Any:
+    """Arguments with `convert` applied to each leaf."""
+    if type(argument) in (list, tuple):
+        return type(argument)(mapped(item, convert) for item in argument)
+    if type(argument) is dict:
+        return {key: mapped(item, convert) for key, item in argument.items()}
+    return convert(argument)

@@ -35,6 +35,10 @@ class FallbackError(RuntimeError):
     """An op had no rule, and strict mode forbids gathering its inputs."""
 
 
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onemesh.collectives.algorithms import ALGORITHMS, COLLECTIVES
-from onemesh.collectives.choice import Planner, choose
+from onemesh.collectives.choice import Pricer, choose
 from onemesh.collectives.cost import bus_factor
 from onemesh.collectives.costs_fit import fit_costs
 from onemesh.collectives.network import Costs
@@ -21,15 +21,15 @@ IDEAL = Costs(call=0, network_latency=L, message=0, host_bandwidth=B, reduce_ban
 @pytest.mark.parametrize("ranks", [2, 5, 16])
 def test_a_ring_costs_what_the_textbook_says(ranks):
     group, size = flat(ranks), 80 << 14
-    quote = Planner("all_reduce", group, IDEAL).quote("ring", size)
+    quote = Pricer("all_reduce", group, IDEAL).quote("ring", size)
     expected = 2 * (ranks - 1) * L + 2 * (ranks - 1) / ranks * size / B
     assert quote.seconds == pytest.approx(expected, rel=1e-4)
     assert simulate(quote.schedule, group, size, IDEAL).seconds == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_doubled_and_pipelined_tree_nears_its_limit():
-    planner, size = Planner("all_reduce", flat(64), IDEAL), 1 << 30
-    quote = planner.quote("tree", size)
+    pricer, size = Pricer("all_reduce", flat(64), IDEAL), 1 << 30
+    quote = pricer.quote("tree", size)
     assert quote.schedule.channels == 2 and quote.schedule.segments > 8
     assert 1 < quote.seconds / (2 * size / B + 2 * L * 6) < 1.2
 
@@ -42,7 +42,7 @@ def test_trees_win_for_small_messages_at_scale_and_rings_for_large(hosts):
 
 def test_behind_slow_uplinks_the_choice_sends_the_least_that_is_possible():
     group, size = racked(4, per_host=1, racks=2, uplink=50e6), 16 << 20
-    best = next(iter(Planner("all_reduce", group).quotes(size).values()))
+    best = next(iter(Pricer("all_reduce", group).quotes(size).values()))
     assert uplink_bytes(best.traffic, group, size) == {"r0": (size, size), "r1": (size, size)}
     assert best.seconds == pytest.approx(size / 50e6, rel=0.15)
 
@@ -51,7 +51,7 @@ def test_behind_slow_uplinks_the_choice_sends_the_least_that_is_possible():
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_the_model_agrees_with_the_simulator(collective, cluster):
     group, size = cluster(12), 12 * 9 << 15
-    quotes = Planner(collective, group, root=5).quotes(size)
+    quotes = Pricer(collective, group, root=5).quotes(size)
     for name, quote in quotes.items():
         played = simulate(quote.schedule, group, size)
         for switch, both in uplink_bytes(quote.traffic, group, size).items():
@@ -81,11 +81,11 @@ def test_calibration_finds_slow_uplinks_that_no_file_states():
 
     def seconds(algorithm, size):
         return simulate(
-            Planner("all_reduce", group).quote(algorithm, size).schedule, group, size, real
+            Pricer("all_reduce", group).quote(algorithm, size).schedule, group, size, real
         ).seconds
 
     timed = [(name, 8 << shift) for name in ("ring", "tree", "hierarchical") for shift in range(0, 19, 3)]
     costs, _ = fit_costs([Sample("all_reduce", a, hosts, size, seconds(a, size), racks) for a, size in timed])
     for algorithm in ("ring", "hierarchical", "direct"):
-        predicted = Planner("all_reduce", group, costs).quote(algorithm, 16 << 20).seconds
+        predicted = Pricer("all_reduce", group, costs).quote(algorithm, 16 << 20).seconds
         assert predicted == pytest.approx(seconds(algorithm, 16 << 20), rel=0.2)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from onemesh.comm.communicator import CommError
+from onemesh.comm.failure import CommError
 from tests.comm.cases import CHECKS, progresses_without_the_gil, reduced, same, values
 
 COUNTS = (0, 1, 3, 13, 1001, 300_007)  # the last is larger than a ring

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from onemesh.comm.communicator import CommError
+from onemesh.comm.failure import CommError
 from tests.comm.cases import CHECKS
 from tests.ranks import Ranks
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from onemesh.comm.communicator import CommError, Communicator
+from onemesh.comm.communicator import Communicator
+from onemesh.comm.failure import CommError
 from onemesh.comm.nccl import NcclTransport
 from onemesh.torch_private.groups import wrap_backend
 from tests.comm.cases import CHECKS, reduced, same, values

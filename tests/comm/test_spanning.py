@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 import torch
 
-from onemesh.comm.communicator import CommError
+from onemesh.comm.failure import CommError
 from tests.comm.cases import CHECKS, progresses_without_the_gil, reduced, same, values
 from tests.ranks import Ranks
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onemesh.collectives.calibration import Calibration
-from onemesh.collectives.choice import Planner
+from onemesh.collectives.choice import Pricer
 from onemesh.domain.grid.scaling import Problem
 from onemesh.report import timeline
 from onemesh.report.grid import grid_section
@@ -29,10 +29,10 @@ def test_our_order_is_not_slower_where_the_uplinks_are_ample():
 
 def test_the_choice_changes_at_each_crossover():
     group = flat(64)
-    winners, planner = times_section(group, Calibration(), [])[0]["winners"], Planner("all_reduce", group)
+    winners, pricer = times_section(group, Calibration(), [])[0]["winners"], Pricer("all_reduce", group)
     assert (winners[0][1], winners[-1][1]) == ("tree", "ring")
     for (_, before), (size, after) in pairwise(winners):
-        assert [next(iter(planner.quotes(size * factor))) for factor in (0.98, 1.02)] == [before, after]
+        assert [next(iter(pricer.quotes(size * factor))) for factor in (0.98, 1.02)] == [before, after]
 
 
 def test_each_rack_gets_a_square_of_blocks():

@@ -14,9 +14,10 @@ from onemesh.checkpoint.index import Index, Stored
 from onemesh.errors import InputError
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.spans import whole_box
+from onemesh.protocol.commands import PerRank
 from onemesh.tensors import pieces
 from onemesh.tensors.storage import settled
-from onemesh.tensors.tensor import Tensor
+from onemesh.tensors.tensor import Tensor, layout_of
 from onemesh.worker import piece_files
 from onemesh.worker.piece_files import Fingerprint, Source
 
@@ -89,8 +90,8 @@ def _write(
         sources.update({key: [] for key in held})
         for rank, share in enumerate(shares):
             for key in share:
-                sources[key].append(Source(paths[rank], key, pieces.layout_of(held[key]).box(rank)))
-        arguments = (pieces.PerRank(paths), held, pieces.PerRank(shares))
+                sources[key].append(Source(paths[rank], key, layout_of(held[key]).box(rank)))
+        arguments = (PerRank(paths), held, PerRank(shares))
         writing.append((paths, pieces.collect(piece_files.write_task, mesh, *arguments)))
     files = {own: piece_files.write(own, plain)}
     for paths, future in writing:

@@ -9,6 +9,7 @@ from typing import Any
 from onemesh.collectives.algorithms import COLLECTIVES, check_algorithm
 from onemesh.collectives.cost import bus_factor
 from onemesh.errors import InputError, WorkerError
+from onemesh.topology.detect import memory_bytes
 from onemesh.topology.units import format_size, parse_size
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
@@ -75,7 +76,7 @@ def _checked(arguments: argparse.Namespace) -> tuple[int, list[int]]:
         sizes = [parse_size(text) for text in arguments.sizes.split(",")]
     except ValueError as error:
         raise InputError(f"--sizes: {error}") from None
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = memory_bytes()
     # Each worker holds an input, an output, and what that should be.
     if arguments.device == "cpu" and 3 * workers * max(sizes) > memory:
         raise InputError(

@@ -1,17 +1,14 @@
-"""The options with which `predict` and `report` describe a cluster."""
+"""The options with which `predict`, `report` and `scaling` describe a cluster."""
 
 import argparse
-import os
 from dataclasses import dataclass
 
-from onemesh.collectives.calibration import Calibration, load_calibration
-from onemesh.collectives.group import Group, locate
+from onemesh.collectives.calibration import Calibration, calibration_file, load_calibration
+from onemesh.collectives.group import MAX_RANKS, Group, locate
 from onemesh.errors import InputError
 from onemesh.topology.model import Topology, with_racks
 from onemesh.topology.placement import order_hosts
 from onemesh.topology.readers import read_topology, topology_files
-
-MAX_RANKS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -27,24 +24,28 @@ def count(text: str) -> int:
     return int(text)
 
 
-def add_cluster_options(parser: argparse.ArgumentParser) -> None:
+def add_file_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--topology", action="append", metavar="FILE", help="may be repeated (default: ONEMESH_TOPOLOGY)")
     add("--calibration", metavar="FILE", help="from `onemesh calibrate` (default: ONEMESH_CALIBRATION)")
+
+
+def add_cluster_options(parser: argparse.ArgumentParser) -> None:
+    add_file_options(parser)
+    add = parser.add_argument
     add("--hosts", type=count, metavar="N", help="the first N in ring order (default: all, or as calibrated)")
-    add(
-        "--devices-per-host",
-        type=count,
-        metavar="N",
-        help="default: the host's GPUs or slots, or as calibrated",
-    )
+    add("--devices-per-host", type=count, metavar="N", help="default: its GPUs or slots, or as calibrated")
+
+
+def read_files(arguments: argparse.Namespace) -> tuple[Topology, Calibration]:
+    topology = read_topology(arguments.topology or topology_files())
+    path = arguments.calibration or calibration_file()
+    return topology, load_calibration(path) if path else Calibration()
 
 
 def read_cluster(arguments: argparse.Namespace, otherwise: tuple[int, int]) -> Cluster:
     """`otherwise` is the number of hosts, and of devices in each, where nothing at all gives one."""
-    topology = read_topology(arguments.topology or topology_files())
-    path = arguments.calibration or os.environ.get("ONEMESH_CALIBRATION")
-    calibration = load_calibration(path) if path else Calibration()
+    topology, calibration = read_files(arguments)
     if not (topology.hosts or arguments.hosts):
         racks = {
             host: rack for sample in calibration.samples for host, rack in zip(sample.hosts, sample.racks)
@@ -61,14 +62,14 @@ def read_cluster(arguments: argparse.Namespace, otherwise: tuple[int, int]) -> C
     names = order_hosts(topology.hosts, topology)[:hosts] or [
         f"host{i + 1}" for i in range(min(hosts, MAX_RANKS + 1))
     ]
-    counts = [arguments.devices_per_host or _devices(topology, name) or devices for name in names]
+    counts = [arguments.devices_per_host or devices_of(topology, name) or devices for name in names]
     if sum(counts) > MAX_RANKS:
         raise InputError(f"{hosts:,} hosts with their devices are past the limit of {MAX_RANKS:,} ranks")
     group = locate([name for name, n in zip(names, counts) for _ in range(n)], topology)
     return Cluster(group, calibration, described)
 
 
-def _devices(topology: Topology, name: str) -> int | None:
+def devices_of(topology: Topology, name: str) -> int | None:
     machine = topology.machine_of(name)
     if machine and machine.gpus:
         return len(machine.gpus)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from onemesh.errors import InputError
+from onemesh.errors import InputError, require
 
 
 def check_output(output: Path, inputs: Iterable[str | None]) -> None:
@@ -11,3 +11,10 @@ def check_output(output: Path, inputs: Iterable[str | None]) -> None:
         raise InputError(f"{output}: the output must be a file in a folder that exists")
     if any(file and output.resolve() == Path(file).resolve() for file in inputs):
         raise InputError(f"{output}: the output would overwrite an input")
+
+
+def check_picture(picture: Path, inputs: Iterable[str | None] = ()) -> None:
+    require("matplotlib", "plot")
+    check_output(picture, inputs)
+    if picture.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"{picture}: a picture's name must end in .png, .svg or .pdf")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onemesh.cli.output_file import check_output
+from onemesh.cli.output_file import check_output, check_picture
 from onemesh.domain import partition
 from onemesh.domain.partition.drawing import draw
 from onemesh.domain.partition.graphs import Graph
@@ -29,8 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     path, parts = arguments.file, arguments.parts
-    for target in filter(None, (arguments.output, arguments.picture)):
-        check_output(Path(target), (path, arguments.coordinates))
+    for check, target in ((check_output, arguments.output), (check_picture, arguments.picture)):
+        if target:
+            check(Path(target), (path, arguments.coordinates))
     graph = read_graph(path)
     if arguments.coordinates:
         graph = replace(graph, points=_coordinates(Path(arguments.coordinates), graph), outlines=())

@@ -9,7 +9,7 @@ from typing import Any
 
 from onemesh.cli.cluster_options import Cluster, add_cluster_options, read_cluster
 from onemesh.collectives.algorithms import COLLECTIVES, check_algorithm
-from onemesh.collectives.choice import Planner
+from onemesh.collectives.choice import Pricer
 from onemesh.collectives.cost import bus_factor
 from onemesh.collectives.nccl_model import NCCL_COLLECTIVES
 from onemesh.collectives.simulator import simulate
@@ -89,7 +89,7 @@ def _price_schedules(
     if collective not in COLLECTIVES:
         raise InputError(f"{collective} has no schedule to choose: it is priced only from nccl-tests logs")
     costs = cluster.calibration.costs
-    quotes = Planner(collective, cluster.group, costs).quotes(nbytes)
+    quotes = Pricer(collective, cluster.group, costs).quotes(nbytes)
     uplinks = {name: uplink_bytes(quote.traffic, cluster.group, nbytes) for name, quote in quotes.items()}
     algorithm = _pick(quotes, forced)
     result: dict[str, Any] = {

@@ -9,11 +9,12 @@ from onemesh.cli.grid_options import add_grid_options, read_problem
 from onemesh.cli.output_file import check_output
 from onemesh.report.grid import grid_section
 from onemesh.report.machine import machine_section
+from onemesh.report.measured import read_bench
 from onemesh.report.network import example_group, network_section
 from onemesh.report.page import render
 from onemesh.report.player import player_section
 from onemesh.report.timeline import timeline_section
-from onemesh.report.times import read_bench, times_section
+from onemesh.report.times import times_section
 from onemesh.topology.readers import topology_files
 from onemesh.topology.units import parse_size
 

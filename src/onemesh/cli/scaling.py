@@ -2,17 +2,16 @@
 
 import argparse
 import json
-import os
 from dataclasses import asdict, replace
+from pathlib import Path
 
-from onemesh.cli.cluster_options import MAX_RANKS, count
+from onemesh.cli.cluster_options import add_file_options, count, devices_of, read_files
 from onemesh.cli.grid_options import add_grid_options, read_problem
-from onemesh.collectives.calibration import load_calibration
-from onemesh.domain.grid.drawing import check_picture, draw
+from onemesh.cli.output_file import check_picture
+from onemesh.collectives.group import MAX_RANKS
+from onemesh.domain.grid.drawing import draw
 from onemesh.domain.grid.scaling import Cluster, Curve, Step, Study, study
 from onemesh.errors import InputError
-from onemesh.topology.model import Topology
-from onemesh.topology.readers import read_topology, topology_files
 from onemesh.topology.units import format_duration, format_size
 
 
@@ -20,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_grid_options(parser, "16384x16384")
     add("--workers", type=count, metavar="N", help="default: all in the topology, or 64")
-    add("--topology", action="append", metavar="FILE", help="may be repeated (default: ONEMESH_TOPOLOGY)")
-    add("--calibration", metavar="FILE", help="from `onemesh calibrate` (default: ONEMESH_CALIBRATION)")
+    add_file_options(parser)
     add("--devices-per-host", type=count, metavar="N", help="default: the host's GPUs or slots, or 1")
     add("--measure", nargs="?", const="cpu", choices=["cpu", "cuda"], help="time what this host can run")
     add("--plot", metavar="FILE", help="draw the curves, as PNG, SVG or PDF")
@@ -29,16 +27,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    topology = read_topology(arguments.topology or topology_files())
-    path = arguments.calibration or os.environ.get("ONEMESH_CALIBRATION")
-    devices = arguments.devices_per_host or _devices(topology)
-    cluster = Cluster(topology, devices, load_calibration(path).costs if path else None)
+    topology, calibration = read_files(arguments)
+    # Where hosts differ, each runs as many workers as the smallest.
+    devices = arguments.devices_per_host or min(
+        devices_of(topology, name) or 1 for name in topology.hosts or [""]
+    )
+    cluster = Cluster(topology, devices, calibration.costs)
     workers = arguments.workers or len(topology.hosts) * devices or 64
     if workers > MAX_RANKS:
         raise InputError(f"{workers:,} workers are past the limit of {MAX_RANKS:,}")
     cluster.hosts(workers)
     if arguments.plot:
-        check_picture(arguments.plot)
+        check_picture(Path(arguments.plot))
 
     problem = read_problem(arguments, (16384, 16384))
     measure = None
@@ -51,15 +51,6 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         draw(result, arguments.plot)
     print(json.dumps(asdict(result)) if arguments.json else _describe(result, arguments.dtype))
-
-
-def _devices(topology: Topology) -> int:
-    """The fewest that any host has."""
-    machines = {name: topology.machine_of(name) for name in topology.hosts} or {"": topology.machine}
-    slots = {name: host.slots for name, host in topology.hosts.items()}
-    return min(
-        (machine and len(machine.gpus or ())) or slots.get(name) or 1 for name, machine in machines.items()
-    )
 
 
 def _describe(result: Study, dtype: str) -> str:

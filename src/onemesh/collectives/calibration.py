@@ -12,7 +12,7 @@ from onemesh.collectives.nccl_model import NCCL_COLLECTIVES, PRIORS
 from onemesh.collectives.network import Costs
 from onemesh.collectives.sample import Sample
 from onemesh.errors import InputError
-from onemesh.topology.readers.text import at, read_lines
+from onemesh.text_files import at, read_lines
 
 VERSION = 1
 
@@ -38,6 +38,10 @@ class Calibration:
 
     def to_json(self) -> str:
         return json.dumps({"onemesh_calibration": VERSION, **asdict(self)}, indent=1) + "\n"
+
+
+def calibration_file() -> str | None:
+    return os.environ.get("ONEMESH_CALIBRATION") or None
 
 
 def load_calibration(path: str | os.PathLike[str]) -> Calibration:

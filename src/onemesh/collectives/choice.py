@@ -26,7 +26,7 @@ class Quote:
     traffic: Traffic
 
 
-class Planner:
+class Pricer:
     """Prices one collective on one group, at any size."""
 
     def __init__(self, collective: str, group: Group, costs: Costs | None = None, root: int = 0) -> None:
@@ -70,10 +70,10 @@ def _rounded(seconds: float) -> float:
 
 
 @lru_cache(maxsize=64)
-def _planner(
+def _pricer(
     collective: str, hosts: tuple[str, ...], topology: Topology | None, costs: Costs | None, root: int
-) -> Planner:
-    return Planner(collective, locate(hosts, topology), costs, root)
+) -> Pricer:
+    return Pricer(collective, locate(hosts, topology), costs, root)
 
 
 def choose(
@@ -90,7 +90,7 @@ def choose(
 
     `algorithm` forces one, for the collectives that have it.
     """
-    planner = _planner(collective, tuple(hosts), topology, calibration and calibration.costs, root)
+    pricer = _pricer(collective, tuple(hosts), topology, calibration and calibration.costs, root)
     if algorithm and check_algorithm(algorithm) in COLLECTIVES[collective]:
-        return planner.quote(check_algorithm(algorithm), nbytes).schedule
-    return next(iter(planner.quotes(nbytes).values())).schedule
+        return pricer.quote(check_algorithm(algorithm), nbytes).schedule
+    return next(iter(pricer.quotes(nbytes).values())).schedule

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from onemesh.collectives import least_squares
-from onemesh.collectives.choice import Planner
+from onemesh.collectives.choice import Pricer
 from onemesh.collectives.cost import price_of
 from onemesh.collectives.group import locate
 from onemesh.collectives.network import OVERSUBSCRIPTION, Costs, Floats, network_of
@@ -20,12 +20,12 @@ def fit_costs(samples: Sequence[Sample], topology: Topology | None = None) -> tu
     """The costs, and the time that they give each sample. The samples ran what the default costs pick."""
     topology = with_racks(topology, {host: rack for s in samples for host, rack in zip(s.hosts, s.racks)})
     groups = {sample.hosts: locate(sample.hosts, topology) for sample in samples}
-    planners = {(s.collective, s.hosts): Planner(s.collective, groups[s.hosts]) for s in samples}
+    pricers = {(s.collective, s.hosts): Pricer(s.collective, groups[s.hosts]) for s in samples}
     quotes = []
     for sample in samples:
-        planner = planners[sample.collective, sample.hosts]
+        pricer = pricers[sample.collective, sample.hosts]
         quotes.append(
-            planner.quote(sample.algorithm or next(iter(planner.quotes(sample.nbytes))), sample.nbytes)
+            pricer.quote(sample.algorithm or next(iter(pricer.quotes(sample.nbytes))), sample.nbytes)
         )
 
     # Each cost starts from its default, scaled so that the smallest and the largest samples are met.

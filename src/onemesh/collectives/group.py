@@ -12,6 +12,8 @@ from onemesh.topology.machine import Machine
 from onemesh.topology.model import Topology
 from onemesh.topology.placement import order_hosts
 
+MAX_RANKS = 1 << 18  # in a group that is priced
+
 
 @dataclass(frozen=True, eq=False)
 class Level:

@@ -8,7 +8,7 @@ from onemesh.collectives.cost import bus_factor
 from onemesh.collectives.nccl_model import NCCL_COLLECTIVES
 from onemesh.collectives.sample import Sample
 from onemesh.errors import InputError
-from onemesh.topology.readers.text import at, read_lines
+from onemesh.text_files import at, read_lines
 
 _LAUNCHER = re.compile(r"\s*(\[[0-9]+,[0-9]+\]<stdout>:|[0-9]+: |\[[0-9]+\] )")  # mpirun's and srun's labels
 _RANK = re.compile(r"\brank\s+([0-9]{1,7})\s+(?:group\s+([0-9]{1,7})\s+)?pid\s+[0-9]+\s+on\s+(\S+)\s+device")

@@ -9,13 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from onemesh.collectives.algorithms import COLLECTIVES
 from onemesh.collectives.cost import bus_factor
 
 PROTOCOLS = ("ll", "ll128", "simple")
-NCCL_COLLECTIVES = (
-    *("all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce"),
-    *("gather", "scatter", "all_to_all", "send_recv"),
-)
+NCCL_COLLECTIVES = (*COLLECTIVES, "send_recv")
 
 # Each parameter's typical value in seconds, bytes or bytes a second, and the factor by which machines differ.
 PRIORS = {

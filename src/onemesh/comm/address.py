@@ -1,11 +1,13 @@
-"""Where an endpoint is, and how to find this process's own place."""
+"""Where an endpoint is, and how this process finds and opens its own place on the network."""
 
 import fcntl
 import os
+import resource
 import socket
 import struct
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 
 _SIOCGIFADDR = 0x8915
@@ -19,10 +21,6 @@ class Address:
     segments: str  # the name of its SegmentServer
     mailbox: tuple[str, int] | None = None  # its address and port, if other hosts can reach it
     secret: str = field(default="", repr=False)  # opens the mailbox
-
-
-def host_name() -> str:
-    return os.environ.get("ONEMESH_HOST") or socket.gethostname()
 
 
 def machine_id() -> str:
@@ -44,9 +42,16 @@ def address_towards(host: str) -> str:
         raise OSError(
             f"GLOO_SOCKET_IFNAME names {interface!r}, but no interface of that name has an IPv4 address."
         )
-    family, kind, _, _, target = min(
-        socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM), key=lambda found: found[0]
-    )
+    family, kind, _, _, target = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM), key=itemgetter(0))
     with socket.socket(family, kind) as probe:
         probe.connect(target)
         return str(probe.getsockname()[0])
+
+
+def listening(host: str, port: int = 0) -> socket.socket:
+    """On IPv4, if the name has both. Each peer takes a few descriptors, so their limit is raised."""
+    with suppress(OSError, ValueError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    family, *_, where = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=itemgetter(0))
+    return socket.create_server(where, family=family, backlog=socket.SOMAXCONN)

@@ -20,18 +20,13 @@ from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU
 from onemesh.comm.failure import CommError
 from onemesh.comm.rendezvous import meet
+from onemesh.comm.request import OPS
 from onemesh.comm.watchdog import Watchdog
 from onemesh.comm.work import Work
 from onemesh.torch_private.groups import PythonGroup
 
 _R: Any = dist.ReduceOp
-_OPS = {
-    int(op): name
-    for op, name in zip(
-        (_R.SUM, _R.AVG, _R.MIN, _R.MAX, _R.PRODUCT, _R.BAND, _R.BOR, _R.BXOR),
-        ("sum", "mean", "min", "max", "product", "and", "or", "xor"),
-    )
-}
+_OPS = dict(zip(map(int, (_R.SUM, _R.AVG, _R.MIN, _R.MAX, _R.PRODUCT, _R.BAND, _R.BOR, _R.BXOR)), OPS))
 _EXIT_SECONDS = 10.0
 Tensors = Sequence[Tensor]
 

@@ -8,12 +8,8 @@ import torch
 from torch import Tensor
 
 from onemesh.comm.dtypes import accumulator, divide
-from onemesh.comm.failure import CommError
 from onemesh.comm.request import Request
 from onemesh.comm.transport import Transport
-from onemesh.comm.work import Work
-
-__all__ = ["CommError", "Communicator", "Work"]
 
 # Where a result was computed, and where the caller wants it.
 _Delivery = tuple[Tensor, Tensor]

@@ -28,7 +28,7 @@ def is_launched() -> bool:
 
 def run_on_ranks(job: Job[Result], workers: int, device_type: str = "cpu") -> Result | None:
     """Rank 0's result. The ranks are the launcher's, of which the others get None; or else new local ones."""
-    complete(None, None)  # a bad setting is reported once, before anything starts
+    complete()  # a bad setting is reported once, before anything starts
     if device_type == "cuda" and not torch.cuda.device_count():
         raise InputError("the device 'cuda' was asked for, but torch sees no GPU.")
     return _run_launched(job, device_type) if is_launched() else _run_local(job, workers, device_type)

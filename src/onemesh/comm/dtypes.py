@@ -4,6 +4,8 @@ from functools import cache
 
 import torch
 
+from onemesh.comm.request import OPS
+
 _BITWISE = ("and", "or", "xor")
 _ON_BOOL = {"sum": "or", "max": "or", "product": "and", "min": "and"}
 
@@ -12,7 +14,7 @@ _ON_BOOL = {"sum": "or", "max": "or", "product": "and", "min": "and"}
 def accumulator(dtype: torch.dtype, op: str, ranks: int) -> torch.dtype:
     """The dtype that a reduction runs in. Narrow floats are summed in float32, and rounded once."""
     inexact = dtype.is_floating_point or dtype.is_complex
-    if op not in ("sum", "mean", "min", "max", "product", *_BITWISE):
+    if op not in OPS:
         raise ValueError(f"op is {op!r}: choose sum, mean, min, max, product, and, or or xor.")
     if op in _BITWISE and inexact:
         raise TypeError(f"The op {op!r} takes integers or bools, not {dtype}.")

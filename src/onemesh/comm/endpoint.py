@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from onemesh.comm.address import Address, host_name, machine_id
+from onemesh.comm.address import Address, machine_id
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU, CpuTransport
 from onemesh.comm.failure import LOST, Failure
@@ -22,9 +22,8 @@ from onemesh.comm.segments import SegmentServer, fetch_segment, is_served
 from onemesh.comm.settings import complete
 from onemesh.comm.spanning import SpanningTransport
 from onemesh.comm.transport import Members, Transport
+from onemesh.topology.detect import host_name, rack_id
 from onemesh.topology.model import Topology
-
-__all__ = ["Address", "Endpoint"]
 
 _Key = tuple[tuple[int, ...], torch.device, Hashable, bool]
 
@@ -53,8 +52,7 @@ class Endpoint:
         self._mailbox = None if bind is None else Mailbox(bind)
         self._segments = SegmentServer()
         reach = () if self._mailbox is None else (self._mailbox.address, self._mailbox.secret)
-        rack = os.environ.get("RACK_ID") or None
-        self.address = Address(host_name(), rack, machine_id(), self._segments.name, *reach)
+        self.address = Address(host_name(), rack_id(), machine_id(), self._segments.name, *reach)
         self._peers = {worker_id: self.address}
         self._groups: dict[_Key, tuple[Communicator, Transport]] = {}
         self._times_made: Counter[bytes] = Counter()

@@ -11,7 +11,7 @@ from onemesh.comm.request import Request
 WHOLE, PART, SCRATCH = range(3)
 
 
-class Transfer(NamedTuple):
+class Leg(NamedTuple):
     """This rank's end of one transfer. The range is in bytes of the whole buffer."""
 
     peer: int
@@ -27,7 +27,7 @@ class Lowered(NamedTuple):
     bytes_sent: int
 
 
-def lower(request: Request, rank: int, itemsize: int, rounds: Sequence[Sequence[Transfer]]) -> Lowered:
+def lower(request: Request, rank: int, itemsize: int, rounds: Sequence[Sequence[Leg]]) -> Lowered:
     """Inputs that are not also outputs are only read: what passes through goes to a scratch buffer."""
     total = request.count * itemsize
     edges = [0, *accumulate(count * itemsize for count in request.counts or ())]

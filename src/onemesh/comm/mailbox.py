@@ -1,7 +1,6 @@
 """A process's one TCP port. Other hosts open their streams through it, and bring word of failed groups."""
 
 import hmac
-import resource
 import secrets
 import select
 import selectors
@@ -14,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from onemesh.comm.address import Address
+from onemesh.comm.address import Address, listening
 from onemesh.comm.forks import kept_from_children
 
 FAILURE, STREAM, ROLL_CALL, WAITING = range(4)
@@ -69,15 +68,7 @@ class Mailbox:
     """Has a box for each group. Notes may come before the group is made here."""
 
     def __init__(self, bind: str) -> None:
-        with suppress(OSError, ValueError):  # a group takes up to four sockets for each rank on another host
-            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        family, *_, where = min(
-            socket.getaddrinfo(bind, 0, type=socket.SOCK_STREAM), key=lambda found: found[0]
-        )
-        self._listener = kept_from_children(
-            socket.create_server(where, family=family, backlog=socket.SOMAXCONN)
-        )
+        self._listener = kept_from_children(listening(bind))
         self.address: tuple[str, int] = self._listener.getsockname()[:2]
         self.secret = secrets.token_hex(16)
         self._early: dict[bytes, list[Note]] = {}

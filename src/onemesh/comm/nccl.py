@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from onemesh.comm.address import Address
+from onemesh.comm.address import Address, listening
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU, CpuTransport
 from onemesh.comm.failure import LOST, OUT_OF_STEP, CommError, Failure
@@ -243,9 +243,7 @@ class NcclTransport(Transport):
         host = "127.0.0.1" if local or first.mailbox is None else first.mailbox[0]
         port, store = 0, None
         if self.rank == ranks[0]:
-            listener = socket.create_server(
-                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-            )
+            listener = listening(host)
             port = listener.getsockname()[1]
             serve = partial(dist.TCPStore, is_master=True, wait_for_workers=False)
             store = serve(host, port, master_listen_fd=listener.detach())

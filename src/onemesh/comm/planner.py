@@ -6,7 +6,7 @@ from onemesh.collectives.choice import choose
 from onemesh.collectives.group import locate
 from onemesh.collectives.schedule import Schedule
 from onemesh.comm.address import Address
-from onemesh.comm.lowering import Lowered, Transfer, lower
+from onemesh.comm.lowering import Leg, Lowered, lower
 from onemesh.comm.request import Request
 from onemesh.comm.settings import Settings
 from onemesh.topology.model import with_racks
@@ -54,14 +54,13 @@ class Planner:
         if self._swaps(request.collective) and schedule.algorithm == "direct":
             # Both halves of "direct" at once: the same bytes in one latency, and one pass over memory.
             both = [
-                Transfer(1 - self.rank, 0, request.count * itemsize, sending, True)
-                for sending in (True, False)
+                Leg(1 - self.rank, 0, request.count * itemsize, sending, True) for sending in (True, False)
             ]
             return lower(request, self.rank, itemsize, [both])
         at = [offset * itemsize for offset in schedule.offsets(request.counts or request.count)]
         rounds = [
             [
-                Transfer(transfer.peer, at[transfer.start], at[transfer.stop], sending, transfer.reduce)
+                Leg(transfer.peer, at[transfer.start], at[transfer.stop], sending, transfer.reduce)
                 for sending, transfers in ((True, step.sends), (False, step.receives))
                 for transfer in transfers
             ]

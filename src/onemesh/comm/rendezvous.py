@@ -10,10 +10,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from onemesh.comm.address import Address, address_towards, host_name, machine_id
+from onemesh.collectives.calibration import calibration_file
+from onemesh.comm.address import Address, address_towards, machine_id
 from onemesh.comm.endpoint import Endpoint
 from onemesh.comm.failure import CommError
 from onemesh.errors import InputError
+from onemesh.topology.detect import host_name
 from onemesh.topology.readers import topology_files
 
 
@@ -67,7 +69,7 @@ def _place(store: Any) -> dict[str, Any]:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     known_to_all = store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR")
-    files = [*topology_files(), *filter(None, [os.environ.get("ONEMESH_CALIBRATION")])]
+    files = [*topology_files(), *filter(None, [calibration_file()])]
     return {
         "host": host_name(),
         "machine": machine_id(),

@@ -7,17 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-COLLECTIVES = (
-    "all_reduce",
-    "reduce_scatter",
-    "all_gather",
-    "broadcast",
-    "reduce",
-    "gather",
-    "scatter",
-    "all_to_all",
-    "barrier",
-)
+from onemesh.collectives import algorithms
+
+COLLECTIVES = (*algorithms.COLLECTIVES, "barrier")
 OPS = ("sum", "mean", "min", "max", "product", "and", "or", "xor")
 SIGNATURE = struct.Struct("7q")
 

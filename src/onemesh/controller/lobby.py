@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import resource
 import socket
 import ssl
 import sys
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from onemesh.comm.address import listening
 from onemesh.controller.launcher import Arrival
 from onemesh.protocol import joining
 from onemesh.protocol.channel import Channel
@@ -29,15 +29,12 @@ class Lobby:
         self._context = context_for("controller", token)
         self._timeout, self._versions = timeout, joining.versions()
         try:
-            family, *_, where = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-            self._listener = socket.create_server(where, family=family, backlog=socket.SOMAXCONN)
+            self._listener = listening(host, port)
         except OSError as error:
             address = joining.format_address(host, port)
             raise OSError(error.errno, f"Cannot listen on {address}: {error.strerror}") from None
         self.address = joining.format_address(*self._listener.getsockname()[:2])
         self._private = _is_loopback(self._listener.getsockname()[0])
-        with contextlib.suppress(ValueError, OSError):  # Each worker takes two descriptors.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._halves: dict[str, SecureSocket] = {}
         self._waiting: list[Arrival] = []
         self._refusals: dict[str, None] = {}

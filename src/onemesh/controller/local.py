@@ -6,9 +6,9 @@ import subprocess
 import sys
 from importlib import import_module
 
-from onemesh.comm.address import host_name
 from onemesh.controller.launcher import Arrival
 from onemesh.protocol.channel import Channel
+from onemesh.topology.detect import host_name, rack_id
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from onemesh.worker import nursery; nursery.serve(int(sys.argv[1]))"
 _LEAST_LIMIT = 64
@@ -45,8 +45,7 @@ class LocalLauncher:
             (commands, their_commands), (health, their_health) = socket.socketpair(), socket.socketpair()
             with their_commands, their_health:
                 socket.send_fds(self._requests, [b"."], [their_commands.fileno(), their_health.fileno()])
-            rack = os.environ.get("RACK_ID") or None
-            arrivals.append(Arrival(Channel(commands), Channel(health), host_name(), rack))
+            arrivals.append(Arrival(Channel(commands), Channel(health), host_name(), rack_id()))
         import_module("torch")  # It takes seconds, which the workers are spending on the same.
         return arrivals
 

@@ -28,7 +28,7 @@ _pool: Pool | None = None
 def current_pool() -> Pool:
     global _pool
     if _pool is None:
-        settings = complete(None, None)
+        settings = complete()
         _pool = Pool(LocalLauncher(), _DEFAULT_TIMEOUT, settings)
     return _pool
 
@@ -71,7 +71,7 @@ def init(
         raise RuntimeError("Workers are already running: call om.init first, or after om.shutdown().")
     from onemesh.topology.readers import read_topology
 
-    settings = complete(None if topology is None else read_topology(topology), None)
+    settings = complete(None if topology is None else read_topology(topology))
     shutdown()
     _pool = Pool(_launcher(ray, listen, cpus_per_worker, timeout, patience), float(timeout), settings)
     try:

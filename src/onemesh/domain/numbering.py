@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from onemesh.controller.runtime import current_pool
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.spans import even_counts
-from onemesh.tensors.pieces import launch
-from onemesh.tensors.tensor import Tensor, layout_of, relaid
+from onemesh.tensors.pieces import in_layout, launch
+from onemesh.tensors.tensor import Tensor
 from onemesh.worker import shuffles
 
 
@@ -21,13 +20,6 @@ def row_layout(mesh: DeviceMesh, counts: Sequence[int], trailing: Sequence[int] 
     """Each rank holds the next `counts[rank]` rows."""
     rows = Split.of_lengths(tuple(range(mesh.ndim)), counts)
     return Layout(mesh, (rows, *map(Split.whole, trailing)))
-
-
-def in_layout(tensor: torch.Tensor, layout: Layout) -> Tensor:
-    """The tensor itself, if it is laid out so already; or else a copy."""
-    if isinstance(tensor, Tensor) and layout_of(tensor).holds(layout):
-        return tensor
-    return relaid(tensor, layout, current_pool())
 
 
 @dataclass(frozen=True, eq=False)

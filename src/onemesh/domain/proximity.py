@@ -3,14 +3,13 @@
 import numpy as np
 
 from onemesh.controller.runtime import current_pool
-from onemesh.layout.mesh import DeviceMesh
+from onemesh.layout.mesh import DeviceMesh, checked_mesh
 from onemesh.topology.placement import distance
 
 
 def hosts_of(mesh: DeviceMesh) -> list[str]:
     """By rank. The workers are started, if need be."""
-    if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"mesh must be a DeviceMesh, such as om.init_device_mesh gives, not {mesh!r}.")
+    checked_mesh(mesh)
     pool = current_pool()
     pool.attach(mesh)
     return [pool.host(worker) for worker in mesh.workers]

@@ -11,9 +11,10 @@ import torch
 from onemesh.controller.shipping import shipped
 from onemesh.domain.proximity import distances
 from onemesh.layout.mesh import DeviceMesh
+from onemesh.protocol.commands import PerRank
 from onemesh.protocol.nested import mapped
 from onemesh.tensors.dispatch import draw_key
-from onemesh.tensors.pieces import PerRank, collect
+from onemesh.tensors.pieces import collect
 from onemesh.worker.tasks.stealing import Task, work
 
 Item = TypeVar("Item")

@@ -124,3 +124,9 @@ def ranks_along(mesh: DeviceMesh, rank: int, axes: Sequence[int]) -> list[int]:
     others = [axis for axis in range(mesh.ndim) if axis not in axes]
     place = index_along(mesh, rank, others)
     return [peer for peer in range(mesh.size) if index_along(mesh, peer, others) == place]
+
+
+def checked_mesh(mesh: object) -> DeviceMesh:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"Expected a DeviceMesh, such as om.init_device_mesh gives, not {mesh!r}.")
+    return mesh

@@ -8,14 +8,14 @@ from torch import nn
 from onemesh import torch_private
 from onemesh.controller.runtime import current_pool
 from onemesh.layout.layout import Layout
-from onemesh.layout.mesh import DeviceMesh
+from onemesh.layout.mesh import DeviceMesh, checked_mesh
 from onemesh.nn.gradients import Buckets
 from onemesh.nn.hooks import Hooks
 from onemesh.nn.plan import Choices, Home, Plan, make_plan
-from onemesh.nn.structure import Part, is_stack, parts_of
+from onemesh.nn.structure import Part, is_stack, named_tensors, parts_of
 from onemesh.nn.unset import initialise, unset
 from onemesh.tensors.loans import Loan, Order, Unit
-from onemesh.tensors.tensor import Tensor, checked_mesh, relaid
+from onemesh.tensors.tensor import Tensor, relaid
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -41,7 +41,7 @@ def parallelize(model: Model, mesh: DeviceMesh, placements: Choices | None = Non
     plan = parallel_plan(model, checked_mesh(mesh), placements)
     current_pool().attach(mesh)
     parts = list(parts_of(model))
-    named = dict(model.named_parameters()) | dict(model.named_buffers())
+    named = named_tensors(model)
     on_meta = [name for name, tensor in named.items() if tensor.is_meta]
     # Everything is sent before anything is changed, so that an error leaves the model as it was.
     parameters = {id(p): _sent(p, plan.homes[name].stored) for name, p in model.named_parameters()}
@@ -60,7 +60,7 @@ def parallelize(model: Model, mesh: DeviceMesh, placements: Choices | None = Non
         own.update({name: buffers[id(buffer)] for name, buffer in own.items() if id(buffer) in buffers})
     orders = _adopt(parts, plan, parameters)
     if on_meta:
-        named = dict(model.named_parameters()) | dict(model.named_buffers())
+        named = named_tensors(model)
         initialise(model, {id(named[name]) for name in on_meta})
     model._onemesh = _hook(model, parts, Hooks(plan, orders, on_meta))  # type: ignore[assignment]
     return model

@@ -22,6 +22,10 @@ class Part:
         return self.module.named_buffers(self.name, self.whole, remove_duplicate=False)
 
 
+def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
 def is_stack(module: nn.Module) -> bool:
     listed = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
     return listed and sum(any(True for _ in child.parameters()) for child in module.children()) > 1

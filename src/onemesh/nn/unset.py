@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from onemesh.layout.layout import Layout
+from onemesh.nn.structure import named_tensors
 from onemesh.tensors.factories import created
 from onemesh.tensors.tensor import Tensor
 from onemesh.worker.kernels import creation
@@ -49,7 +50,7 @@ def initialise(model: nn.Module, fresh: Collection[int]) -> None:
 
 def require_set(model: nn.Module, names: Collection[str]) -> None:
     """Before the first call: a tensor that nothing has filled would give a wrong answer."""
-    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    tensors = named_tensors(model)
     flags = {}
     for name in names:
         if isinstance(tensor := tensors.get(name), Tensor) and tensor.numel():

@@ -35,6 +35,16 @@ def encode(message: Any) -> Frames:
     return [_HEADER.pack(len(body), len(raw) // 2) + body, *raw]
 
 
+def read_into(connection: "socket.socket | SecureSocket", buffer: Any) -> Any:
+    """Fill all of `buffer`, and return it."""
+    view = memoryview(buffer)
+    while view:
+        if not (count := connection.recv_into(view)):
+            raise ConnectionError("the stream has ended")
+        view = view[count:]
+    return buffer
+
+
 class Channel:
     """Any thread may send; one thread receives. Both raise `ConnectionError` once the other end is gone."""
 
@@ -75,16 +85,10 @@ class Channel:
         return pickle.loads(body, buffers=buffers)
 
     def _fill(self, buffer: Any) -> Any:
-        view = memoryview(buffer)
-        while view:
-            try:
-                count = self._socket.recv_into(view)
-            except OSError as error:
-                raise ConnectionError(error) from None
-            if not count:
-                raise ConnectionError("the stream has ended")
-            view = view[count:]
-        return buffer
+        try:
+            return read_into(self._socket, buffer)
+        except OSError as error:
+            raise ConnectionError(error) from None
 
     def close(self) -> None:
         """End the stream, which also releases any thread that is blocked on it."""

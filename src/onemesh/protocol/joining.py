@@ -11,6 +11,7 @@ from typing import Any
 
 import onemesh
 from onemesh.errors import InputError
+from onemesh.protocol.channel import read_into
 from onemesh.protocol.secure import SecureSocket
 
 HANDSHAKE_SECONDS = 20.0
@@ -51,17 +52,8 @@ def send_note(connection: SecureSocket, **note: Any) -> None:
 
 def receive_note(connection: SecureSocket) -> dict[str, Any]:
     """Raises ValueError for what is not a note."""
-    if (size := int.from_bytes(_read(connection, 4))) > _MOST_BYTES:
+    if (size := int.from_bytes(read_into(connection, bytearray(4)))) > _MOST_BYTES:
         raise ValueError(f"a note of {size} bytes is too long")
-    if not isinstance(note := json.loads(_read(connection, size)), dict):
+    if not isinstance(note := json.loads(read_into(connection, bytearray(size))), dict):
         raise ValueError("a note must be a JSON object")
     return note
-
-
-def _read(connection: SecureSocket, size: int) -> bytearray:
-    rest = memoryview(data := bytearray(size))
-    while rest:
-        if not (count := connection.recv_into(rest)):
-            raise ConnectionError("the stream has ended")
-        rest = rest[count:]
-    return data

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from onemesh.collectives.algorithms import variants
-from onemesh.collectives.choice import Planner, cheapest
+from onemesh.collectives.choice import Pricer, cheapest
 from onemesh.collectives.group import Group, locate
 from onemesh.collectives.network import Costs
 from onemesh.collectives.patterns import AllPairs
@@ -25,12 +25,12 @@ def network_section(group: Group, costs: Costs | None, nbytes: int) -> dict[str,
     topology, hosts = group.topology, [name or "" for name in group.levels[0].names]
     paths = [topology.path(host) for host in hosts]
     switches = {name: index for index, name in enumerate(dict.fromkeys(s for path in paths for s in path))}
-    planner = Planner("all_reduce", group, costs)
+    pricer = Pricer("all_reduce", group, costs)
     blind = locate(group.rank_hosts, Topology(machine=group.machine))
 
     def overlay(algorithm: str, ordered: Group) -> dict[str, Any]:
         forms = variants("all_reduce", algorithm, ordered)
-        quote = cheapest([planner.priced(s) for s in forms if algorithm == "ring" or s.channels == 2], nbytes)
+        quote = cheapest([pricer.priced(s) for s in forms if algorithm == "ring" or s.channels == 2], nbytes)
         uplinks = uplink_bytes(quote.traffic, group, nbytes)
         return {
             # A ring's channels differ only inside the hosts.

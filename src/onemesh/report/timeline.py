@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onemesh.errors import InputError
-from onemesh.topology.readers.text import at
+from onemesh.text_files import at
 
 _KINDS = ("compute", "communication", "wait")
 _MOST_BYTES = 256 << 20

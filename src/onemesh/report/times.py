@@ -1,25 +1,19 @@
 """Predicted time against size for each algorithm, with the crossovers, and with what was measured."""
 
-import json
-import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from onemesh.collectives.algorithms import COLLECTIVES
 from onemesh.collectives.calibration import Calibration
-from onemesh.collectives.choice import Planner
+from onemesh.collectives.choice import Pricer
 from onemesh.collectives.cost import bus_factor
 from onemesh.collectives.group import Group, locate
 from onemesh.collectives.sample import Sample
-from onemesh.errors import InputError
 from onemesh.report.player import SIDE_BY_SIDE
 from onemesh.topology.model import with_racks
-from onemesh.topology.readers.text import at, read_lines
 
 _SIZES = [round(2 ** (half / 2)) for half in range(6, 69)]  # 8 B to 16 GiB
-_MOST_RANKS = 1 << 18
 
 Prices = Callable[[float], dict[str, float]]  # from bytes to each algorithm's seconds, the cheapest first
 
@@ -34,17 +28,15 @@ def times_section(group: Group, calibration: Calibration, measured: Sequence[Sam
     charts = _nccl_charts(usual, calibration) if calibration.nccl else []
     for key in dict.fromkeys([*([] if calibration.nccl else usual), *runs]):
         samples = runs.get(key, [])
-        planner = Planner(
-            key[0], group if key[1:] == here else _group_of(samples[0], group), calibration.costs
-        )
+        pricer = Pricer(key[0], group if key[1:] == here else _group_of(samples[0], group), calibration.costs)
         points = [(sample.nbytes, sample.seconds, sample.algorithm) for sample in samples]
         basis = "calibrated" if calibration.costs else "default"
-        charts.append(_chart(key, basis, _prices(planner), points))
+        charts.append(_chart(key, basis, _prices(pricer), points))
     return charts
 
 
-def _prices(planner: Planner) -> Prices:
-    return lambda nbytes: {name: quote.seconds for name, quote in planner.quotes(nbytes).items()}
+def _prices(pricer: Pricer) -> Prices:
+    return lambda nbytes: {name: quote.seconds for name, quote in pricer.quotes(nbytes).items()}
 
 
 def _group_of(sample: Sample, cluster: Group) -> Group:
@@ -99,21 +91,3 @@ def _reigns(winner: Callable[[float], str]) -> list[tuple[int, str]]:
             reigns.append((high, winner(high)))
             low = high
     return reigns
-
-
-def read_bench(path: str | os.PathLike[str]) -> list[Sample]:
-    """The rows of `onemesh bench --json`. It counts hosts but does not name them."""
-    with at(os.fspath(path)):
-        text = "\n".join(read_lines(path))
-        try:
-            data = json.loads(text)
-            collective, ranks, hosts = data["collective"], data["workers"], data["hosts"]
-            rows = [(str(row["algorithm"]), int(row["bytes"]), float(row["seconds"])) for row in data["rows"]]
-            if collective in COLLECTIVES and 1 <= hosts <= ranks <= _MOST_RANKS:
-                names = tuple(f"host{rank * hosts // ranks + 1}" for rank in range(ranks))
-                return [Sample(collective, name, names, n, s) for name, n, s in rows if n > 0 and 0 < s < 1e9]
-        except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
-            pass
-        raise InputError(
-            "this is not what `onemesh bench --json` prints; NCCL's logs go to `onemesh calibrate`"
-        )

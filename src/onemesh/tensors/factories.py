@@ -10,13 +10,13 @@ import torch
 from onemesh.controller.runtime import current_pool
 from onemesh.controller.sites import user_site
 from onemesh.layout.layout import Layout
-from onemesh.layout.mesh import DeviceMesh
+from onemesh.layout.mesh import DeviceMesh, checked_mesh
 from onemesh.layout.placements import Placement
 from onemesh.protocol.commands import RUN, Device, Scalar, Step
 from onemesh.tensors.dispatch import draw_key
 from onemesh.tensors.rules.random import check_integers
 from onemesh.tensors.storage import Storage
-from onemesh.tensors.tensor import Tensor, checked_mesh, relaid, uploaded, wrap
+from onemesh.tensors.tensor import Tensor, relaid, uploaded, wrap
 from onemesh.tensors.transfers import move
 from onemesh.tensors.values import Program, Value, remember, spec_of
 from onemesh.worker.kernels import creation

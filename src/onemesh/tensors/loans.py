@@ -60,10 +60,7 @@ class Loan:
 
     def __init__(self, storage: Storage, layout: Layout, unit: "Unit") -> None:
         self.layout, self.unit = layout, unit
-        self._attach(storage)
         unit.loans.append(self)
-
-    def _attach(self, storage: Storage) -> None:
         spec = storage.value.spec
         storage.drop_views()
         storage.value.spec = spec_of(spec.pool, spec.layout, spec.dtype, spec.strides, lent=True)

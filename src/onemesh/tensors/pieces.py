@@ -24,11 +24,9 @@ from onemesh.protocol.commands import CALL, Command, Input, PerRank, Task
 from onemesh.protocol.nested import mapped
 from onemesh.tensors import writes as writing
 from onemesh.tensors.storage import Storage, settled
-from onemesh.tensors.tensor import Tensor, layout_of, relaid, wrap
+from onemesh.tensors.tensor import Tensor, relaid, wrap
 from onemesh.tensors.values import Handle, Spec, Value, spec_of
 from onemesh.worker.kernels import basic
-
-__all__ = ["PerRank", "Resident", "adopt", "boxed", "collect", "keep", "launch", "layout_of", "learn"]
 
 
 class Resident(Handle):
@@ -171,3 +169,10 @@ def adopt(kept: Resident, specs: Sequence[Spec]) -> list[Tensor]:
     values = [Value(spec) for spec in specs]
     _Job(basic.pick, specs[0].layout.mesh, [kept], ()).send("pieces", values)
     return [wrap(Storage(value)) for value in values]
+
+
+def in_layout(tensor: torch.Tensor, layout: Layout) -> Tensor:
+    """The tensor itself, if it is laid out so already; or else a differentiable copy."""
+    if isinstance(tensor, Tensor) and settled(tensor._node).spec.layout.holds(layout):
+        return tensor
+    return relaid(tensor, layout, current_pool())

@@ -10,7 +10,7 @@ from onemesh import torch_private
 from onemesh.controller.answers import Future
 from onemesh.controller.pool import Pool
 from onemesh.layout.layout import Layout
-from onemesh.layout.mesh import DeviceMesh
+from onemesh.layout.mesh import DeviceMesh, checked_mesh
 from onemesh.layout.placements import Placement
 from onemesh.layout.strides import dense_strides
 from onemesh.tensors import transfers
@@ -29,7 +29,7 @@ class Tensor(torch.Tensor):
 
     _node: Node
     __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
-    # `dispatch`, which needs this class, supplies `__torch_dispatch__`.
+    # `entry`, which needs this class, supplies `__torch_dispatch__`.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Tensor":
         raise TypeError(
@@ -221,12 +221,6 @@ def spec_for(tensor: torch.Tensor, pool: Pool, layout: Layout) -> Spec:
     return spec_of(pool, layout, tensor.dtype, dense_strides(tensor.shape, tensor.stride()))
 
 
-def checked_mesh(mesh: object) -> DeviceMesh:
-    if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"device_mesh must come from om.init_device_mesh or om.DeviceMesh, not be {mesh!r}.")
-    return mesh
-
-
 def uploaded(tensor: torch.Tensor, pool: Pool, layout: Layout) -> Tensor:
     """A plain tensor's value in a layout, outside autograd."""
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
@@ -244,7 +238,7 @@ def relaid(tensor: torch.Tensor, layout: Layout, pool: Pool | None = None) -> Te
     return _Relay.apply(tensor, layout, pool)
 
 
-def conformed(gradient: torch.Tensor, layout: Layout, pool: Pool) -> torch.Tensor:
+def gradient_in(gradient: torch.Tensor, layout: Layout, pool: Pool) -> torch.Tensor:
     """A gradient in its tensor's layout. A reduction that changes no box stays pending: more may be added."""
     if isinstance(gradient, Tensor) and layout_of(gradient).reduced().holds(layout):
         return gradient
@@ -255,7 +249,7 @@ def _keeping(layout: Layout, pool: Pool) -> Callable[[torch.Tensor | None], torc
     @unserializable_hook
     def hook(gradient: torch.Tensor | None) -> torch.Tensor | None:
         fits = gradient is not None and gradient.shape == layout.shape
-        return conformed(gradient, layout, pool) if fits else gradient  # type: ignore[arg-type]
+        return gradient_in(gradient, layout, pool) if fits else gradient  # type: ignore[arg-type]
 
     return hook
 
@@ -285,7 +279,7 @@ class _Relay(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         source = ctx.source
         return (
-            gradient.cpu() if source is None else conformed(gradient, source.layout.reduced(), source.pool),
+            gradient.cpu() if source is None else gradient_in(gradient, source.layout.reduced(), source.pool),
             None,
             None,
         )
@@ -299,4 +293,4 @@ class _Fetch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return conformed(gradient, ctx.source.layout.reduced(), ctx.source.pool)
+        return gradient_in(gradient, ctx.source.layout.reduced(), ctx.source.pool)

@@ -1,4 +1,4 @@
-"""Finds this host's GPUs, NICs and NUMA nodes, in sysfs and through NVML."""
+"""Finds this host's name, rack and memory, and its GPUs, NICs and NUMA nodes in sysfs and through NVML."""
 
 import os
 import re
@@ -21,8 +21,20 @@ Links = Counter[tuple[str, str | None]]  # by bus id; None is an NVSwitch
 
 def detect_topology() -> Topology:
     """This host alone, in its rack if RACK_ID names one."""
-    name = os.environ.get("ONEMESH_HOST") or socket.gethostname()
-    return with_racks(Topology({name: Host(machine=detect_machine())}), {name: os.environ.get("RACK_ID")})
+    name = host_name()
+    return with_racks(Topology({name: Host(machine=detect_machine())}), {name: rack_id()})
+
+
+def host_name() -> str:
+    return os.environ.get("ONEMESH_HOST") or socket.gethostname()
+
+
+def rack_id() -> str | None:
+    return os.environ.get("RACK_ID") or None
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def detect_machine(sysfs: Path = Path("/sys")) -> Machine:

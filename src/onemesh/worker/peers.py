@@ -2,16 +2,16 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Iterator
 
 import torch
 
 from onemesh.comm.communicator import Communicator
+from onemesh.comm.cpu import CPU
 from onemesh.comm.endpoint import Endpoint
+from onemesh.comm.nccl import share_card
 from onemesh.protocol.commands import Failure, Route
 
-CPU = torch.device("cpu")
 _NOTICE_BYTES = 4096
 
 
@@ -29,9 +29,7 @@ class Peers:
 
     def bind(self, index: int, shared: bool) -> None:
         if shared:
-            # NCCL refuses two ranks on one card unless it takes them for different hosts.
-            os.environ["NCCL_HOSTID"] = f"onemesh-worker-{self.worker_id}"
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            share_card(self.worker_id)
         self._gpu = torch.device("cuda", index)
         torch.cuda.set_device(self._gpu)
 

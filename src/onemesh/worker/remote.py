@@ -10,11 +10,11 @@ import threading
 import time
 from typing import Any, NoReturn
 
-from onemesh.comm.address import host_name
 from onemesh.errors import InputError
 from onemesh.protocol import joining
 from onemesh.protocol.channel import Channel
 from onemesh.protocol.secure import SecureSocket, context_for
+from onemesh.topology.detect import host_name, rack_id
 from onemesh.topology.readers import read_topology, topology_files
 from onemesh.worker import process
 from onemesh.worker.guard import Ward, channel_pair, fork_dependant, rest
@@ -67,7 +67,7 @@ def _guard(ward: Ward) -> NoReturn:
 
 
 def _rack() -> str | None:
-    if rack := os.environ.get("RACK_ID"):
+    if rack := rack_id():
         return rack
     switches: tuple[str, ...] = ()
     with contextlib.suppress(InputError, OSError):  # The variable may name a file on the controller's host.

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from onemesh.comm.cpu import CPU
 from onemesh.comm.failure import CommError
 from onemesh.layout.moves import Exchange, Neutral, Stage
 from onemesh.protocol.commands import Failure, Route, Site
 from onemesh.worker import moves
-from onemesh.worker.peers import CPU, Peers
+from onemesh.worker.peers import Peers
 from onemesh.worker.recorder import Recorder
 from onemesh.worker.values import Flight, Poisoned, Values, allocate, conformed, memory_of
 

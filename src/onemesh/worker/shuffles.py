@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from onemesh.comm.communicator import Communicator, Work
+from onemesh.comm.communicator import Communicator
+from onemesh.comm.work import Work
 
 
 class Shuffle:

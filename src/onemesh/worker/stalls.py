@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from onemesh.comm.communicator import Communicator, Work
+from onemesh.comm.communicator import Communicator
 from onemesh.comm.request import COLLECTIVES
+from onemesh.comm.work import Work
 from onemesh.worker.recorder import Recorder
 
 _CALLS = {*COLLECTIVES, "send", "recv", "exchange"}

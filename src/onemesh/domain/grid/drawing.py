@@ -1,19 +1,9 @@
 """A picture of a grid's scaling curves."""
 
-from pathlib import Path
 from typing import Any
 
 from onemesh.domain.grid.scaling import EFFICIENT, Curve, Study
-from onemesh.errors import InputError, require
-
-
-def check_picture(path: str) -> None:
-    """Raise now for what would stop `draw`, rather than after a measurement."""
-    require("matplotlib", "plot")
-    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError(f"{path}: a plot's name must end in .png, .svg or .pdf")
-    if not Path(path).parent.is_dir():
-        raise InputError(f"{path}: there is no folder {Path(path).parent}")
+from onemesh.errors import require
 
 
 def draw(result: Study, path: str) -> None:

@@ -15,6 +15,7 @@ from onemesh.domain.grid.scaling import Problem
 from onemesh.domain.grid.stencil import stencil
 from onemesh.errors import InputError
 from onemesh.tensors.factories import ones
+from onemesh.topology.detect import memory_bytes
 
 # A timing lasts about this long, so that starting it is a small part.
 _SECONDS = 0.2
@@ -76,4 +77,4 @@ class Stopwatch:
 def _memory(device_type: str) -> int:
     if device_type == "cuda":
         return torch.cuda.get_device_properties(0).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return memory_bytes()

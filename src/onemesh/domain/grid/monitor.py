@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from onemesh.domain.grid.stepping import laid_out
 from onemesh.layout.layout import Layout
 from onemesh.tensors import pieces
 from onemesh.tensors.storage import settled
@@ -78,7 +77,7 @@ def sample(reductions: Mapping[str, tuple[Any, torch.Tensor | None, str]]) -> Re
                 if isinstance(tensor, Tensor):
                     layout = settled(tensor._node).spec.layout
                     layout = layout if layout.mesh is mesh else layout.on(mesh)
-                tensor, owners = laid_out(tensor, layout), layout.owners()
+                tensor, owners = pieces.in_layout(tensor, layout), layout.owners()
             terms.append((tensor, base, Term(how, tensor.numel(), frozenset(owners))))
         if mesh is None:
             values = dict(zip(reductions, reduce_together(None, terms)))

@@ -18,7 +18,7 @@ from onemesh.protocol.stencil import Run
 from onemesh.protocol.tracing import Scalar
 from onemesh.tensors import pieces
 from onemesh.tensors.storage import settled
-from onemesh.tensors.tensor import Tensor, relaid
+from onemesh.tensors.tensor import Tensor, layout_of
 from onemesh.tensors.values import remember
 from onemesh.worker.stencil import adjoint, loop
 
@@ -35,7 +35,7 @@ class Stepper:
         self.name, self.scheme, self._depths = name, call.scheme, (halo_depth, steps_per_pass)
         first = next((field for field in call.fields if isinstance(field, Tensor)), None)
         self.layout = None if first is None else _in_blocks(settled(first._node).spec.layout)
-        fields = tuple(laid_out(field, self.layout) for field in call.fields)
+        fields = tuple(_laid_out(field, self.layout) for field in call.fields)
         self.start, self._coefficients = fields[: self.scheme.num_outputs], fields[self.scheme.num_outputs :]
         self._scalars = [self._scalar(value) for value in call.scalars]
 
@@ -56,11 +56,9 @@ class Stepper:
         gradients: Sequence[torch.Tensor | None],
         wanted: Sequence[bool],
     ) -> list[torch.Tensor | None]:
-        gradients = [None if each is None else laid_out(each, self.layout) for each in gradients]
+        gradients = [None if each is None else _laid_out(each, self.layout) for each in gradients]
         outputs = [
-            (self.layout and pieces.layout_of(x), x.dtype)
-            for x, is_wanted in zip(inputs, wanted)
-            if is_wanted
+            (self.layout and layout_of(x), x.dtype) for x, is_wanted in zip(inputs, wanted) if is_wanted
         ]
         results = iter(self._run(adjoint.differentiate, steps, inputs, outputs, gradients, wanted))
         return [next(results) if is_wanted else None for is_wanted in wanted]
@@ -93,17 +91,15 @@ class Stepper:
         if not isinstance(value, torch.Tensor):
             return value
         if isinstance(value, Tensor) or value.requires_grad or not value.is_cpu:
-            return laid_out(value, self.layout and Layout.replicated(self.layout.mesh, value.shape))
+            return _laid_out(value, self.layout and Layout.replicated(self.layout.mesh, value.shape))
         return float(value)
 
 
-def laid_out(tensor: torch.Tensor, layout: Layout | None) -> torch.Tensor:
-    """The tensor itself, or a differentiable copy in `layout`. None stands for this process."""
+def _laid_out(tensor: torch.Tensor, layout: Layout | None) -> torch.Tensor:
+    """None stands for this process."""
     if layout is None:
         return tensor.cpu() if isinstance(tensor, Tensor) else tensor
-    if isinstance(tensor, Tensor) and settled(tensor._node).spec.layout.holds(layout):
-        return tensor
-    return relaid(tensor, layout, current_pool())
+    return pieces.in_layout(tensor, layout)
 
 
 @functools.lru_cache(maxsize=256)

@@ -35,7 +35,4 @@ def draw(graph: Graph, labels: np.ndarray, title: str, path: str) -> None:
             axes.scatter(*flat.T[:2], c=colours, s=area, linewidths=0)
         axes.autoscale_view()
     axes.set_title(title, parse_math=False)
-    try:
-        figure.savefig(path, dpi=150)
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from None
+    figure.savefig(path, dpi=150)

@@ -17,7 +17,8 @@ from onemesh.domain.partition.result import checked_labels, ghost_counts
 from onemesh.domain.proximity import distances
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.spans import even_counts
-from onemesh.tensors.pieces import PerRank, keep, launch
+from onemesh.protocol.commands import PerRank
+from onemesh.tensors.pieces import keep, launch
 from onemesh.worker.sparse import block
 
 

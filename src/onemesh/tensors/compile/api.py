@@ -21,6 +21,7 @@ from onemesh.controller import profiling
 from onemesh.controller.pool import Pool
 from onemesh.controller.runtime import current_pool
 from onemesh.controller.sites import user_site
+from onemesh.errors import first_line
 from onemesh.protocol.commands import CALL, FETCH, RUN, Command
 from onemesh.tensors.compile import inlined
 from onemesh.tensors.compile.lines import lines_of
@@ -138,7 +139,7 @@ def _dynamo() -> Callable[[Any], Any]:
 
 
 def _failed(code: Any, error: Exception) -> bool:
-    cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+    cause = first_line(error)
     note(f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}: Dynamo cannot trace it ({cause})")
     _failures[code] += 1
     return _failures[code] >= _MOST_FAILURES

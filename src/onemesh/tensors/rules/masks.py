@@ -7,6 +7,7 @@ import torch
 
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import index_along
+from onemesh.protocol.commands import PerRank
 from onemesh.tensors import pieces
 from onemesh.tensors.calls import Call, Composite, Operand
 from onemesh.tensors.ops import UNTRUSTED_META, aten
@@ -59,8 +60,8 @@ def _found(
     return pieces.adopt(kept, [spec_of(kept.pool, result, dtype)])[0]
 
 
-def _starts(layout: Layout, dim: int) -> pieces.PerRank:
-    return pieces.PerRank([box[dim][0][0] if box[dim] else 0 for box in layout.boxes])
+def _starts(layout: Layout, dim: int) -> PerRank:
+    return PerRank([box[dim][0][0] if box[dim] else 0 for box in layout.boxes])
 
 
 @rule(aten.nonzero.default)

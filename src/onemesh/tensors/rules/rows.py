@@ -6,6 +6,7 @@ import torch
 
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import ranks_along
+from onemesh.protocol.commands import PerRank
 from onemesh.tensors import pieces
 from onemesh.tensors.calls import Call, Composite, Operand
 from onemesh.tensors.rules.shares import funnelled, placed, settled_layout
@@ -26,7 +27,7 @@ def reordering(call: Call, x: Operand, dim: int, index: Operand, wraps: bool) ->
         mesh, axes = before.mesh, before.splits[dim].axes
         after = before.with_split(dim, Split.whole(len(index)).over(mesh, axes))
         edges = [layout.splits[dim].edges for layout in (before, after)]
-        peers = pieces.PerRank([ranks_along(mesh, rank, axes) for rank in range(mesh.size)])
+        peers = PerRank([ranks_along(mesh, rank, axes) for rank in range(mesh.size)])
         arguments = (
             placed(x, before),
             dim,

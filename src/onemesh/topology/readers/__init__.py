@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 
+from onemesh.text_files import at, read_lines
 from onemesh.topology.merge import merge
 from onemesh.topology.model import Topology
 from onemesh.topology.readers import (
@@ -14,7 +15,6 @@ from onemesh.topology.readers import (
     slurm_conf,
     slurm_yaml,
 )
-from onemesh.topology.readers.text import at, read_lines
 
 _READERS = (nccl_xml, onemesh_yaml, slurm_conf, slurm_yaml, rocm_smi, nvidia_smi)
 

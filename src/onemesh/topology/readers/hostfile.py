@@ -3,9 +3,9 @@
 import re
 
 from onemesh.errors import InputError
+from onemesh.text_files import at
 from onemesh.topology.model import Host, Topology
 from onemesh.topology.readers.hostlist import Expander
-from onemesh.topology.readers.text import at
 
 _LINE = re.compile(
     r"(?:[\w.-]++@)?(?P<name>\w(?:[\w.-]|\[[-0-9, ]*+\]?|,(?=\w))*+)"

@@ -3,9 +3,9 @@
 import re
 
 from onemesh.errors import InputError
+from onemesh.text_files import at
 from onemesh.topology.machine import MAX_DEVICES, PATHS, Device, Machine, parse_cpus
 from onemesh.topology.model import Topology
-from onemesh.topology.readers.text import at
 
 SIGNATURE = re.compile(r"(?i)^[ \t]*+GPU0\b", re.MULTILINE)
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 
 from onemesh.errors import InputError
+from onemesh.text_files import at
 from onemesh.topology.model import Topology
 from onemesh.topology.readers.hostlist import Expander
 from onemesh.topology.readers.switches import Switch, build_tree
-from onemesh.topology.readers.text import at
 
 SIGNATURE = re.compile(r"(?i)^[^#\n]{0,200}\b(SwitchName|BlockName)\s*=", re.MULTILINE)
 

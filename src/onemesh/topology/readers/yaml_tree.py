@@ -6,7 +6,7 @@ from typing import TypeVar
 import yaml
 
 from onemesh.errors import InputError
-from onemesh.topology.readers.text import at
+from onemesh.text_files import at
 
 T = TypeVar("T")
 MAX_NESTING = 16

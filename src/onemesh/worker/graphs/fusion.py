@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from onemesh.errors import first_line
 from onemesh.protocol.graphs import Notice
 from onemesh.protocol.nested import leaves
 from onemesh.torch_private import capture
@@ -43,7 +44,7 @@ class Compiler:
         return self._kernels[key]
 
     def gave_up(self, error: Exception) -> None:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+        cause = first_line(error)[:300]
         text = f"Workers cannot fuse some ops of a compiled graph ({cause}). They run them one by one"
         self._tell(Notice("fusion", f"{text}: the result is right, but slower."))
 

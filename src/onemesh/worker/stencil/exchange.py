@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
-from onemesh.comm.communicator import Communicator, Work
+from onemesh.comm.communicator import Communicator
+from onemesh.comm.work import Work
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
 from onemesh.layout.halos import Tiling

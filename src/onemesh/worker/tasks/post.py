@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from onemesh.comm.communicator import Communicator, Work
+from onemesh.comm.communicator import Communicator
+from onemesh.comm.work import Work
 
 _DIGEST, _DIGEST_BYTES = "sha256", 32
 

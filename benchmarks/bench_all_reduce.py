@@ -13,7 +13,7 @@ import sys
 import tempfile
 from functools import partial
 
-from harness import medians, report
+from harness import medians, not_run, report
 
 SIZES = {
     "8 B": 8,
@@ -115,7 +115,7 @@ def main():
         if mpiexec and importlib.util.find_spec("mpi4py"):
             commands = [[mpiexec, "-launcher", "fork", "-hosts", "127.0.0.1", "-n", "2", *command]]
         else:
-            print("MPICH is skipped: install the `bench` extra.")
+            not_run("MPICH", "the `bench` extra is not installed")
             commands = [[*command, str(rank)] for rank in range(2)]
         processes = [subprocess.Popen(command, env=environment) for command in commands]
         sys.exit(max(abs(process.wait()) for process in processes))

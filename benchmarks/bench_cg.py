@@ -15,7 +15,7 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
 import torch
-from harness import medians, report
+from harness import medians, not_run, report
 
 import onemesh as om
 
@@ -44,7 +44,7 @@ def with_petsc():
     python = os.environ.get("PETSC_PYTHON") or (sys.executable if find_spec("petsc4py") else None)
     mpiexec = python and (shutil.which("mpiexec", path=Path(python).parent) or shutil.which("mpiexec"))
     if not mpiexec:
-        print("PETSc is skipped: install petsc4py, or set PETSC_PYTHON to a Python that has it.")
+        not_run("PETSc", "there is no petsc4py, here or in `PETSC_PYTHON`")
         return None
     command = [
         mpiexec,
@@ -88,7 +88,7 @@ def main():
         if petsc:
             petsc.communicate()
     if not (torch.cuda.is_available() and find_spec("cupy")):
-        print("CuPy is skipped: it needs a GPU, and cupy installed.")
+        not_run("CG against CuPy (target 1.5×)", "it needs a GPU and cupy")
         return
     import cupy
     import cupyx.scipy.sparse.linalg

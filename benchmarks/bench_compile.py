@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 from gloo_ranks import GlooRanks
-from harness import medians, report
+from harness import medians, not_run, report
 
 import onemesh as om
 
@@ -106,4 +106,6 @@ if __name__ == "__main__":
     if torch.cuda.is_available() and find_spec("transformers"):
         gpt2_step()
     else:
-        print("compiled GPT-2 step: not run, since it needs a GPU and transformers")
+        not_run(
+            "a compiled GPT-2 step against `torch.compile` (target 0.95×)", "it needs a GPU and transformers"
+        )

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import torch
-from harness import medians, report
+from harness import medians, not_run, report
 from torch import nn
 
 import onemesh as om
@@ -122,7 +122,7 @@ def both():
 
 if __name__ == "__main__":
     if reason := racks.unavailable():
-        print(f"overlap: not run, because {reason}")
+        not_run("overlap", reason)
     else:
         with racks.Racks(2, 1, "200mbit") as cluster:
             run_job(cluster, both)

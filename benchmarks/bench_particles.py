@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from harness import medians, report
+from harness import bound, medians, report
 
 import onemesh as om
 
@@ -58,9 +58,7 @@ def main():
         peak = peaks[name] = (resident_bytes("VmHWM") - before) / len(melt.atoms)
         print(f"{len(melt.atoms):,} atoms: the workers' memory peaks at {peak:.0f} bytes an atom")
     ratio = peaks["small"] / peaks["large"]
-    print(
-        f"Memory for an atom, small over large: {ratio:.2f}x (target 0.85x: {'met' if ratio >= 0.85 else 'MISSED'})"
-    )
+    bound("Melt, memory for an atom, small over large", f"{ratio:.2f}×", "0.85×", ratio >= 0.85)
     times = medians({name: melt.run for name, melt in melts.items()}, rounds=3, warmup=0)
     small, large = (times[name] / STEPS / len(melt.atoms) for name, melt in melts.items())
     count = len(melts["large"].atoms)

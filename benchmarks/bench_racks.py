@@ -13,7 +13,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from harness import medians, report
+from harness import bound, medians, not_run, report
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests import racks
@@ -116,8 +116,8 @@ def rank_main():
 
 def agreement(case, measured, simulated, unit, allowed):
     error = abs(simulated / measured - 1)
-    verdict = f"{error:.1%} apart (target {allowed:.0%}: {'met' if error <= allowed else 'MISSED'})"
-    print(f"{case}: measured {measured:.4g} {unit}, simulated {simulated:.4g} {unit}, {verdict}", flush=True)
+    figures = f"{case}: measured {measured:.4g} {unit}, simulated {simulated:.4g} {unit}"
+    bound(figures, f"{error:.1%} apart", f"{allowed:.0%}", error <= allowed)
 
 
 def simulated(cluster, calibration_file=None):
@@ -159,15 +159,14 @@ def compare(cluster, environment):
         )
     for case, alone, wait in hear()[0]:
         hidden = 1 - wait / alone
-        verdict = f"{hidden:.0%} hidden (target 80%: {'met' if hidden >= 0.8 else 'MISSED'})"
-        print(f"{case}: {alone:.3g} s alone, {wait:.3g} s left to wait, {verdict}", flush=True)
+        bound(case, f"{hidden:.0%} hidden", "80%", hidden >= 0.8)
     finish(ranks)
     return seconds["onemesh"]
 
 
 def main():
     if reason := racks.unavailable():
-        print(f"Skipped: {reason}")
+        not_run("emulated racks", reason)
         return
     with racks.Racks(2, 2, "400mbit") as cluster:
         environment = {"ONEMESH_TOPOLOGY": cluster.topology, "GLOO_SOCKET_IFNAME": "eth0"}

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from harness import medians, report
+from harness import bound, medians, not_run, report
 
 import onemesh as om
 
@@ -109,8 +109,9 @@ def on_cpu(python, case, function, shape, target):
         check(result, expected)
         seconds = medians({"ours": ours, "theirs": theirs}, rounds=3, warmup=0)
     report(f"{case}, {STEPS} steps on {CORES} cores", "Devito", seconds["ours"], seconds["theirs"], target)
-    print(f"  peak memory {peak:.2f}x the fields (target 2.5x)")
-    print(f"  the first call, which compiles, took {first - seconds['ours']:.2f} s more (target 3 s)")
+    bound(f"{case}: peak memory over the fields' size", f"{peak:.2f}×", "2.5×", peak <= 2.5)
+    extra = max(first - seconds["ours"], 0)
+    bound(f"{case}: the first call's extra time, to compile", f"{extra:.2f} s", "3 s", extra <= 3)
     om.shutdown()
 
 
@@ -156,7 +157,7 @@ def on_gpu(case, function, shape, target, device="cuda"):
     if importlib.util.find_spec("jax"):
         peers["JAX"] = with_jax(function, fields[0])
     else:
-        print("JAX is not installed, so torch.compile is the only peer.")
+        not_run(f"{case} against JAX", "it is not installed")
     result = ours().to_torch()
     for _, expected in peers.values():
         check(result, expected)
@@ -174,12 +175,12 @@ def main():
             on_cpu(python, "7-point stencil, 400³", heat3d, (400,) * 3, 1.3)
             on_cpu(python, "8th-order wave, 400³", wave, (400,) * 3, 1.0)
         else:
-            print("Devito is not installed: install the `bench` extra, or set DEVITO_PYTHON.")
+            not_run("Devito", "it is neither installed nor in `DEVITO_PYTHON`")
         if torch.cuda.is_available():
             on_gpu("5-point stencil, 16384²", heat2d, (16384,) * 2, 4.0)
             on_gpu("7-point stencil, 768³", heat3d, (768,) * 3, 2.0)
         else:
-            print("There is no GPU, so stencils were not compared with torch.compile and JAX.")
+            not_run("16384² and 768³ against `torch.compile` and JAX (targets 4× and 2×)", "they need a GPU")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ Dropout is off, so that the losses can be compared. With a GPU, also a GPT-2 ste
 
 import torch
 from gloo_ranks import GlooRanks
-from harness import medians, report
+from harness import medians, not_run, report
 
 import onemesh as om
 
@@ -102,3 +102,5 @@ if __name__ == "__main__":
     on_cpus()
     if torch.cuda.is_available():
         on_a_gpu()
+    else:
+        not_run("a GPT-2 step against eager PyTorch (target 0.9×)", "it needs a GPU")

@@ -23,7 +23,21 @@ def report(case: str, peer: str, ours: float, theirs: float, target: float | Non
     ratio = theirs / ours
     verdict = "" if target is None else f" (target {target:.3g}x: {'met' if ratio >= target else 'MISSED'})"
     print(f"{case}: onemesh {ours:.4g} s, {peer} {theirs:.4g} s, {ratio:.2f}x{verdict}", flush=True)
+    _record(case=case, peer=peer, ours=ours, theirs=theirs, target=target)
+
+
+def bound(case: str, value: str, target: str, met: bool) -> None:
+    """Print a figure that is no ratio of times, such as memory or an error."""
+    print(f"{case}: {value} (target {target}: {'met' if met else 'MISSED'})", flush=True)
+    _record(case=case, value=value, target=target, met=bool(met))
+
+
+def not_run(case: str, reason: str) -> None:
+    print(f"Not run: {case}, because {reason}.", flush=True)
+    _record(case=case, reason=reason)
+
+
+def _record(**row: object) -> None:
     if path := os.environ.get("ONEMESH_BENCHMARK_ROWS"):
         with open(path, "a") as rows:
-            row = {"case": case, "peer": peer, "ours": ours, "theirs": theirs, "target": target}
             print(json.dumps(row), file=rows)

@@ -2,7 +2,7 @@
 
 python benchmarks/run.py [training stencil ...]
 
-The rows of benchmarks that are not run, or that fail, stay as they are.
+The tables of benchmarks that are not named stay as they are.
 """
 
 import importlib.metadata
@@ -18,7 +18,8 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 PAGE = FOLDER.parent / "docs" / "benchmarks.md"
 START, END = "<!-- benchmarks/run.py writes from here -->\n", "<!-- to here -->\n"
-PEERS = ("torch", "transformers", "mpich", "mpi4py", "devito", "scipy", "jax", "cupy")
+PEERS = ("torch", "transformers", "mpich", "mpi4py", "devito", "scipy", "petsc4py", "jax", "cupy")
+ELSEWHERE = {"DEVITO_PYTHON": "devito", "PETSC_PYTHON": "petsc4py"}
 
 
 def seconds(value):
@@ -28,21 +29,32 @@ def seconds(value):
     return f"{float(f'{value * scale:.3g}'):g} {unit}"
 
 
-def table(rows):
-    lines = ["| Case | onemesh | Peer | Its time | Speed-up | Target |", "|---|--:|---|--:|--:|---|"]
-    for row in rows:
-        ratio, target = row["theirs"] / row["ours"], row["target"]
-        verdict = "" if target is None else f"{target:.3g}×, {'met' if ratio >= target else '**missed**'}"
-        cells = (
-            row["case"],
-            seconds(row["ours"]),
-            row["peer"],
-            seconds(row["theirs"]),
-            f"{ratio:.2f}×",
-            verdict,
-        )
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+def cells(row):
+    if "value" in row:
+        return row["case"], row["value"], "", "", "", verdict(row["target"], row["met"])
+    ratio, target = row["theirs"] / row["ours"], row["target"]
+    judged = "" if target is None else verdict(f"{target:.3g}×", ratio >= target)
+    return row["case"], seconds(row["ours"]), row["peer"], seconds(row["theirs"]), f"{ratio:.2f}×", judged
+
+
+def verdict(target, met):
+    return f"{target}, {'met' if met else '**missed**'}"
+
+
+def section(rows):
+    lines = [f"| {' | '.join(cells(row))} |" for row in rows if "reason" not in row]
+    header = ["| Case | onemesh | Peer | Its time | Speed-up | Target |", "|---|--:|---|--:|--:|---|"]
+    gaps = [f"Not run: {row['case']}, because {row['reason']}." for row in rows if "reason" in row]
+    return "\n\n".join(["\n".join(header + lines)] * bool(lines) + gaps) + "\n"
+
+
+def versions():
+    found = {dist.name.lower(): dist.version for dist in importlib.metadata.distributions()}
+    for variable, name in ELSEWHERE.items():
+        if python := os.environ.get(variable):
+            ask = f"from importlib.metadata import version; print(version({name!r}))"
+            found[name] = subprocess.check_output([python, "-c", ask], text=True).strip()
+    return ", ".join(f"{name} {found[name]}" for name in PEERS if name in found)
 
 
 def machine():
@@ -50,10 +62,8 @@ def machine():
 
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    installed = {dist.name.lower(): dist.version for dist in importlib.metadata.distributions()}
-    versions = ", ".join(f"{name} {installed[name]}" for name in PEERS if name in installed)
     cores = f"{len(os.sched_getaffinity(0))} cores of {cpu[1] if cpu else platform.machine()}"
-    return f"Measured on {cores}, {gpu}; Python {platform.python_version()}, {versions}."
+    return f"Measured on {cores}, {gpu}; Python {platform.python_version()}, {versions()}."
 
 
 def measured(script):
@@ -62,7 +72,7 @@ def measured(script):
         done = subprocess.run(
             [sys.executable, script], env=os.environ | {"ONEMESH_BENCHMARK_ROWS": rows.name}
         )
-        return None if done.returncode else [json.loads(line) for line in rows]
+        return done.returncode, [json.loads(line) for line in rows]
 
 
 def main(names):
@@ -71,13 +81,14 @@ def main(names):
         sys.exit(f"There is no benchmark {min(unknown)!r}: choose from {', '.join(scripts)}.")
     failed = []
     for name in names or scripts:
-        if not (rows := measured(scripts[name])):
-            failed += [name] * (rows is None)
-            continue
+        status, rows = measured(scripts[name])
+        if status:
+            failed.append(name)
+            rows.append({"case": "the rest" if rows else "all of it", "reason": "the script failed"})
         before, _, rest = PAGE.read_text().partition(START)
         written, _, after = rest.partition(END)
-        sections = dict(re.findall(r"### `bench_(\w+)\.py`\n\n((?:\|.*\n)+)", written))
-        sections[name] = table(rows) + "\n"
+        sections = dict(re.findall(r"### `bench_(\w+)\.py`\n\n(.*?\n)(?=\n###|\n\Z)", written, re.S))
+        sections[name] = section(rows)
         body = "".join(f"\n### `bench_{key}.py`\n\n{sections[key]}" for key in scripts if key in sections)
         summary = f"{body.count(', met |')} targets are met, and {body.count('**missed**')} missed."
         PAGE.write_text(f"{before}{START}\n{machine()} {summary}\n{body}\n{END}{after}")

@@ -13,7 +13,9 @@ import cloudpickle
 
 _context = multiprocessing.get_context("forkserver")
 # Imported once here, rather than by each rank of each pool.
-_context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.fsdp", "onemesh.comm.backend"])
+_context.set_forkserver_preload(
+    ["pytest", "torch._dynamo", "torch.distributed.fsdp", "onemesh.comm.backend.process_group"]
+)
 
 
 def _serve(pipe, worker, environment, options):

@@ -8,7 +8,8 @@ import pytest
 import torch
 from scipy import stats
 
-from onemesh.worker import nvrtc, philox
+from onemesh.worker import philox
+from onemesh.worker.codegen import nvrtc
 from onemesh.worker.philox import draw
 
 KEY = 0x1234_5678_9ABC_DEF1

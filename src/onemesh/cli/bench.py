@@ -35,8 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     import torch
 
-    from onemesh.comm.crew import is_launched
-    from onemesh.comm.measure import sweep
+    from onemesh.comm.measuring.crew import is_launched
+    from onemesh.comm.measuring.sweeps import sweep
 
     if is_launched() and arguments.workers not in (None, int(os.environ["WORLD_SIZE"])):
         raise InputError(

@@ -61,7 +61,7 @@ def _from_workers(workers: int) -> Fitted | None:
     if int(os.environ.get("WORLD_SIZE") or workers) < 2:
         raise InputError("a collective needs at least 2 workers to be timed")
     topology = read_topology(topology_files())
-    from onemesh.comm.measure import measure  # imports torch, which fitting to logs does not need
+    from onemesh.comm.measuring.sweeps import measure  # imports torch, which fitting to logs does not need
 
     os.environ.pop("ONEMESH_CALIBRATION", None)  # the fit must know which schedules ran
     if (samples := measure(workers)) is None:

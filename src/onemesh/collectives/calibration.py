@@ -89,8 +89,8 @@ def _sample(entry: dict[str, Any]) -> Sample:
 
 
 def _numbers(values: dict[str, Any], known: Collection[str]) -> dict[str, float]:
-    for name in values.keys() - set(known):
-        raise InputError(f"{name!r:.40} is not a cost")
+    if unknown := values.keys() - set(known):
+        raise InputError(f"{min(unknown)!r:.40} is not a cost")
     names = [name for name, value in values.items() if value is not None]
     return dict(zip(names, _positive(values, *names)))
 

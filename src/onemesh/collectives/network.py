@@ -76,9 +76,8 @@ def network_of(group: Group, costs: Costs | None = None) -> Network:
             return np.inf, 0.0
         switch, (under, racks) = topology.switches[name], topology.census[name]
         guess = (costs.uplink_bandwidth or 0) * racks or under * typical / OVERSUBSCRIPTION
-        return speed(
-            switch.bandwidth, guess
-        ), costs.uplink_latency if switch.latency is None else switch.latency
+        latency = costs.uplink_latency if switch.latency is None else switch.latency
+        return speed(switch.bandwidth, guess), latency
 
     hosts = [topology.hosts.get(topology.find(name or "") or "", Host()) for name in group.levels[0].names]
     bandwidths = [np.array([speed(host.bandwidth, costs.host_bandwidth) for host in hosts])]

@@ -93,10 +93,8 @@ class _Run:
         self.adding[rank] = remote * self.costs.message
         for sign, transfers in ((1, step.sends), (-1, step.receives)):
             for peer, start, stop, reduce in transfers:
-                pair, size = (
-                    (rank, peer) if sign > 0 else (peer, rank),
-                    self.offsets[stop] - self.offsets[start],
-                )
+                pair = (rank, peer) if sign > 0 else (peer, rank)
+                size = self.offsets[stop] - self.offsets[start]
                 if reduce and sign < 0:
                     self.adding[rank] += size / self.costs.reduce_bandwidth
                 if self.posted[pair] * sign < 0:

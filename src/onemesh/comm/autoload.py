@@ -7,7 +7,7 @@ from typing import Any
 
 
 def _create(options: Any, _: Any) -> Any:
-    from onemesh.comm.backend import ProcessGroup
+    from onemesh.comm.backend.process_group import ProcessGroup
 
     ranks = tuple(options.global_ranks_in_group or range(options.group_size))
     return ProcessGroup(options.store, options.group_rank, ranks, options.timeout, options.group_id)

@@ -73,10 +73,8 @@ class Pool:
             self._meet()
 
     def _enlist(self, arrival: Arrival) -> None:
-        link, settings = (
-            Link(len(self.links), arrival, self._timeout, self._answered, self._lose),
-            self._settings,
-        )
+        link = Link(len(self.links), arrival, self._timeout, self._answered, self._lose)
+        settings = self._settings
         self.links.append(link)
         self._channels[link.id] = link.channel
         link.listen(

@@ -147,3 +147,9 @@ def profile() -> Iterator[Profile]:
             _collect(recording=len(active) > 1)
         finally:
             active.remove(result)
+
+
+def note_uncaptured(reason: str) -> None:
+    for open_profile in active:
+        if reason not in open_profile.not_captured:
+            open_profile.not_captured.append(reason)

@@ -14,7 +14,7 @@ import numpy as np
 from onemesh.comm.settings import complete
 from onemesh.controller import interrupts
 from onemesh.controller.launcher import Launcher
-from onemesh.controller.local import LocalLauncher
+from onemesh.controller.local_launcher import LocalLauncher
 from onemesh.controller.pool import Pool
 from onemesh.errors import WorkerLost
 from onemesh.layout.mesh import DeviceMesh
@@ -89,7 +89,8 @@ def _launcher(
 
         return RayLauncher(ray, cpus, float(timeout), patience)
     if listen is not None:
-        from onemesh.controller.lobby import JoinLauncher, Lobby
+        from onemesh.controller.join_launcher import JoinLauncher
+        from onemesh.controller.lobby import Lobby
         from onemesh.protocol.joining import parse_address, token
 
         return JoinLauncher(Lobby(*parse_address(listen), token(), float(timeout)), patience)

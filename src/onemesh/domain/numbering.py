@@ -33,10 +33,8 @@ class Numbering:
 
     @staticmethod
     def of_owners(mesh: DeviceMesh, owners: np.ndarray) -> "Numbering":
-        counts, ids = (
-            tuple(np.bincount(owners, minlength=mesh.size).tolist()),
-            np.argsort(owners, kind="stable"),
-        )
+        counts = tuple(np.bincount(owners, minlength=mesh.size).tolist())
+        ids = np.argsort(owners, kind="stable")
         stored = in_layout(torch.from_numpy(ids), row_layout(mesh, counts))
         return Numbering(mesh, counts, stored, bool((np.diff(owners) >= 0).all()))
 

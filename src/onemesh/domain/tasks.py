@@ -13,8 +13,8 @@ from onemesh.domain.proximity import distances
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.protocol.commands import PerRank
 from onemesh.protocol.nested import mapped
-from onemesh.tensors.dispatch import draw_key
 from onemesh.tensors.pieces import collect
+from onemesh.tensors.seeding import draw_key
 from onemesh.worker.tasks.stealing import Task, work
 
 Item = TypeVar("Item")

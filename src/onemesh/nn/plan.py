@@ -1,8 +1,6 @@
 """Where each of a model's parameters goes. A plan is made from shapes alone, and starts no worker."""
 
 import fnmatch
-import itertools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +9,8 @@ from torch import nn
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import DeviceMesh, count_along
 from onemesh.layout.placements import Partial, Placement, Replicate, Shard
-from onemesh.nn.structure import Part, parts_of
+from onemesh.nn.stages import staged
+from onemesh.nn.structure import parts_of
 from onemesh.nn.tensor_parallel import Cut, cuts_of
 
 KINDS = ("dp", "fsdp", "tp", "cp", "pp")
@@ -70,7 +69,7 @@ def make_plan(model: nn.Module, mesh: DeviceMesh, placements: Choices | None) ->
         )
     stages = mesh.unbind("pp") if "pp" in names else [mesh]
     parts = list(parts_of(model))
-    part_stages = _staged(parts, len(stages))
+    part_stages = staged(parts, len(stages))
     chosen = _chosen(model, mesh, placements or {})
     tp = axes_named(stages[0], "tp")
     cuts = cuts_of(model, count_along(stages[0], tp)) if tp else {}
@@ -151,57 +150,3 @@ def _home(
                 dim, used.splits[dim].over(mesh, tuple(sorted((*used.splits[dim].axes, *data))))
             )
     return Home(stage, stored, used, kept)
-
-
-def _staged(parts: Sequence[Part], count: int) -> dict[str, int]:
-    """Consecutive parts for each stage, with the most that any stage computes as small as can be."""
-    seen: set[int] = set()
-    costs: dict[str, int] = {}
-    for part in parts:
-        own = {id(p): p for _, p in part.parameters()}
-        if own.keys() - seen:
-            # A table is looked up, not multiplied. Tied to an output layer it is, and that layer follows it.
-            tables = {id(m.weight) for m in part.module.modules() if isinstance(m, nn.Embedding)}
-            shared = (
-                {
-                    id(p)
-                    for other in parts
-                    if not isinstance(other.module, nn.Embedding) and other is not part
-                    for _, p in other.parameters()
-                }
-                if tables
-                else set()
-            )
-            costs[part.name] = 1 + sum(
-                p.numel() for key, p in own.items() if key not in tables or key in shared
-            )
-        seen.update(own)
-    if count > max(len(costs), 1):
-        raise ValueError(
-            f"The mesh has {count} pipeline stages, but the model has only {len(costs)} layers with parameters."
-        )
-    stages = dict(zip(costs, _runs(list(costs.values()), count)))
-    return {part.name: stages.get(part.name, 0) for part in parts}
-
-
-def _runs(costs: Sequence[int], count: int) -> list[int]:
-    totals = [0, *itertools.accumulate(costs)]
-    # best[n]: the least (largest cost, sum of squares) of the first n parts on the stages so far, and its runs.
-    best: dict[int, tuple[float, float, list[int]]] = {0: (0, 0, [])}
-    for stage in range(count):
-        best = {
-            end: min(
-                (
-                    (
-                        max(worst, cost := totals[end] - totals[start]),
-                        squares + cost**2,
-                        runs + [stage] * (end - start),
-                    )
-                    for start, (worst, squares, runs) in best.items()
-                    if start < end
-                ),
-                default=(math.inf, math.inf, []),
-            )
-            for end in (range(stage + 1, len(totals)) if stage < count - 1 else [len(costs)])
-        }
-    return best[len(costs)][2]

@@ -1,33 +1,25 @@
 """Runs an op on our tensors: look up its plan, bring the operands into place, and queue one command."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 
-from onemesh import torch_private
 from onemesh.controller.sites import user_site
 from onemesh.layout.layout import Layout
 from onemesh.layout.strides import fresh_strides, same_strides
 from onemesh.protocol.commands import RUN
 from onemesh.protocol.nested import leaves, mapped
 from onemesh.tensors import fallback, loans, pieces, writes
+from onemesh.tensors.fallback import run_here
 from onemesh.tensors.ops import Op
 from onemesh.tensors.planning import Plan, assembled, make_plan
+from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.signatures import NeedsController, call_of, scan
-from onemesh.tensors.storage import Node, Storage, View, settle
+from onemesh.tensors.storage import Storage, settle
 from onemesh.tensors.tensor import Tensor, keep_gradient_plain, wrap
 from onemesh.tensors.transfers import move, move_all, upload
 from onemesh.tensors.values import Handle, Value, remember, spec_of
-from onemesh.worker.kernels import basic
-
-_KEYS = 2**63 - 1
-
-
-def draw_key(generator: torch.Generator | None = None) -> int:
-    """A Philox key from torch's own generator, so that seeding it, saving it and restoring it all just work."""
-    return int(torch.randint(_KEYS, (), generator=generator, device="cpu"))
+from onemesh.worker.kernels import learning
 
 
 def find_plan(
@@ -52,7 +44,7 @@ def find_plan(
             plan = remember(pool, frozen, loans.fork(call) or make_plan(call, pool))
         if type(plan) is loans.Fork:
             if plan.borrows(tensors):
-                args, kwargs = mapped((args, kwargs), _borrowed)
+                args, kwargs = mapped((args, kwargs), borrowed)
                 tensors.clear()
                 scalars.clear()
                 continue
@@ -70,7 +62,7 @@ def find_plan(
         scalars.clear()
 
 
-def _borrowed(leaf: Any) -> Any:
+def borrowed(leaf: Any) -> Any:
     lent = type(leaf) is Tensor and leaf._node.value.spec.lent  # type: ignore[union-attr]
     return wrap(loans.borrow(leaf._node)) if lent else leaf
 
@@ -139,7 +131,7 @@ def _in_place(plan: Plan, tensors: list[Any]) -> list[Handle]:
 
 def _learn(plan: Plan, held: list[Handle], scalars: list[Any]) -> Any:
     mesh = plan.call.mesh
-    kept, replies = pieces.learn(basic.learn, mesh, plan.learned, scalars, *held, name=plan.call.op.name)
+    kept, replies = pieces.learn(learning.learn, mesh, plan.learned, scalars, *held, name=plan.call.op.name)
     outline, descriptions = replies[0]
     dense = [description for description in descriptions if len(description) == 3]
     specs = [
@@ -183,87 +175,3 @@ def _like(tensor: Any, meta: torch.Tensor, taken: set[Storage], op: Op) -> Any:
         tensor = tensor.new_empty_strided(meta.shape, strides, dtype=meta.dtype).copy_(tensor)
     taken.add(tensor._node.storage)
     return tensor
-
-
-def run_here(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Fetch our tensors and run the op in this process: to write into a plain tensor, or as a last resort."""
-    ours = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, Tensor)]
-    named = {**dict(zip(op.names, args)), **kwargs}
-    written = [
-        leaf for leaf in leaves(*(named.get(name) for name in op.writes)) if isinstance(leaf, torch.Tensor)
-    ]
-    leaving = any(isinstance(leaf, torch.device) and leaf.type != "cpu" for leaf in leaves(args, kwargs))
-    if not leaving and all(isinstance(tensor, Tensor) for tensor in written):
-        fallback.report(op.name, sum(tensor.numel() * tensor.element_size() for tensor in ours))
-    futures = {id(tensor): tensor.to_torch_async() for tensor in ours}
-    fetched = {key: future.result() for key, future in futures.items()}
-    plain_args, plain_kwargs = mapped((args, kwargs), lambda leaf: fetched.get(id(leaf), leaf))
-    with torch_private.usual_dispatch():
-        result = op.func(*plain_args, **plain_kwargs)
-    originals = {id(fetched[id(tensor)]): tensor for tensor in written if isinstance(tensor, Tensor)}
-    for tensor in originals.values():
-        tensor.resize_(fetched[id(tensor)].shape).copy_(fetched[id(tensor)])
-    return mapped(result, lambda leaf: originals.get(id(leaf), leaf))
-
-
-def _make_view(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], view: View, parent: Tensor | None = None
-) -> None:
-    parent = wrap(view.parent) if parent is None else parent
-    plan = find_plan(op, (parent, *args), kwargs, [], [])
-    if plan.composite is not None:
-        # The view is the last of several, and takes that one's place.
-        last = plan.composite(parent, *args, **kwargs)._node
-        view.parent, view.recipe, view.offset = last.parent, last.recipe, last.offset
-        view.value, view.moved, view.may_copy = last.value, last.moved, last.may_copy
-        return
-    source = view.parent.current()
-    itemsize = source.spec.dtype.itemsize
-    if plan.gathered_bytes:
-        fallback.report(op.name, plan.gathered_bytes)
-    if plan.moves:
-        source = view.moved = move(source, plan.moves[0][1])
-    value, program = Value(plan.outputs[0]), plan.program
-    assert program is not None
-    plan.pool.stream.emit(
-        (program.mask, RUN, program.handle, (source.handle,), (value.handle,), (), user_site())
-    )
-    view.offset = view.parent.offset * itemsize // value.spec.dtype.itemsize + plan.result.storage_offset()
-    view.may_copy, view.value = plan.may_copy, value
-
-
-def run_view(op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    parent, node = tensor, tensor._node
-    if (node.value or node.current()).spec.lent and loans.computing([tensor]):
-        parent = _borrowed(tensor)
-    view = View(parent._node, partial(_make_view, op, args, kwargs))
-    _make_view(op, args, kwargs, view, parent)
-    view.storage.track(view)
-    return alias(tensor, view)
-
-
-def alias(base: Tensor, node: Node) -> Tensor:
-    """A tensor that autograd will take for a view of `base`."""
-    if torch.is_inference_mode_enabled() and not base.is_inference():
-        with torch.inference_mode(False):
-            return wrap(node)
-    return wrap(node)
-
-
-def define(
-    function: Callable[..., Any],
-    rule: Callable[..., Any],
-    meta: Callable[..., Any] | None = None,
-    scalars: Sequence[int] = (),
-    **traits: Any,
-) -> Callable[..., Any]:
-    """An op of our own, outside autograd. `function` is one that workers import; `meta` runs on meta tensors.
-
-    `scalars` are the places of numbers that change no plan. `traits` are further fields of `Op`.
-    """
-    op = Op(
-        f"onemesh.{function.__name__}", meta or function, function, rule, scalars=frozenset(scalars), **traits
-    )
-    if op.is_view:
-        return partial(run_view, op)
-    return lambda *args, **kwargs: run(op, args, kwargs)

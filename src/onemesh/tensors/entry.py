@@ -8,11 +8,12 @@ import torch
 
 from onemesh import torch_private
 from onemesh.tensors import forms
-from onemesh.tensors.dispatch import run, run_here, run_view
-from onemesh.tensors.ops import RULES, Op, base_name, describe, overloads, sibling
+from onemesh.tensors.dispatch import run
+from onemesh.tensors.fallback import run_here
+from onemesh.tensors.ops import RULES, Op, base_name, describe, sibling
 from onemesh.tensors.rules.pointwise import pointwise
-from onemesh.tensors.rules.registry import rule
 from onemesh.tensors.tensor import Tensor
+from onemesh.tensors.viewing import run_view
 
 Treatment = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -66,22 +67,6 @@ def _dispatch(
 def _shares_type(usual: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
     """`plain.data = ours` would leave a plain tensor with no memory, and crash at its next use."""
     return isinstance(a, Tensor) and isinstance(b, Tensor)
-
-
-def register_rule(op: Any, equation: str, *, whole: str = "") -> None:
-    """Tell onemesh how an op of your own splits: `register_rule(torch.ops.my.scale, "ij,j->ij")`.
-
-    There is one term for each tensor argument. A factor that the result lacks is summed over, unless it is in
-    `whole`, which names the factors that every worker needs in full.
-    """
-    if not all(isinstance(func, torch_private.OpOverload) for func in overloads(op)):
-        raise TypeError(f"register_rule takes an op from torch.ops or torch.library.custom_op, not {op!r}.")
-    for func in overloads(op):
-        if describe(func).function is None and not torch_private.is_composite(func):
-            raise ValueError(f"Workers cannot run {func}: its kernel must be a plain Python function.")
-    rule(op, equation, whole=whole, probe=True)
-    for func in overloads(op):
-        treatments.pop(id(func), None)  # Plans are keyed on the `Op`, which the next call makes afresh.
 
 
 torch_private.catch_whole("_has_compatible_shallow_copy_type", _shares_type)

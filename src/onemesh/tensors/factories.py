@@ -13,8 +13,8 @@ from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh, checked_mesh
 from onemesh.layout.placements import Placement
 from onemesh.protocol.commands import RUN, Device, Scalar, Step
-from onemesh.tensors.dispatch import draw_key
 from onemesh.tensors.rules.random import check_integers
+from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.storage import Storage
 from onemesh.tensors.tensor import Tensor, relaid, uploaded, wrap
 from onemesh.tensors.transfers import move
@@ -209,15 +209,3 @@ def _from_array(array: Any) -> torch.Tensor:
     if not array.flags.writeable or min(array.strides, default=0) < 0 or not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
-
-
-def manual_seed(seed: int) -> torch.Generator:
-    """The same as `torch.manual_seed`: every random op takes its key from torch's default generator."""
-    return torch.manual_seed(seed)
-
-
-def autocast(dtype: torch.dtype, enabled: bool = True) -> torch.autocast:
-    """Mixed precision on either device type. Our tensors say `cpu`, so torch's lists for the CPU apply."""
-    if dtype not in (torch.bfloat16, torch.float16):
-        raise ValueError(f"autocast takes torch.bfloat16 or torch.float16, not {dtype!r}.")
-    return torch.autocast("cpu", dtype, enabled)

@@ -1,14 +1,21 @@
-"""Tells the user when an op runs on gathered inputs."""
+"""Ops that run on gathered inputs, and what the user is told of them."""
 
 import contextlib
 import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
+import torch
+
+from onemesh import torch_private
 from onemesh.controller import profiling
 from onemesh.controller.sites import user_site
 from onemesh.errors import FallbackError, FallbackWarning
 from onemesh.protocol.commands import Site
+from onemesh.protocol.nested import leaves, mapped
+from onemesh.tensors.ops import Op
+from onemesh.tensors.tensor import Tensor
 
 _strict = False
 _warned: set[str] = set()
@@ -48,3 +55,24 @@ def report(name: str, gathered_bytes: int, site: Site | None = None) -> None:
     for open_profile in profiling.active:
         if name not in open_profile.fallbacks:
             open_profile.fallbacks.append(name)
+
+
+def run_here(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Fetch our tensors and run the op in this process: to write into a plain tensor, or as a last resort."""
+    ours = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, Tensor)]
+    named = {**dict(zip(op.names, args)), **kwargs}
+    written = [
+        leaf for leaf in leaves(*(named.get(name) for name in op.writes)) if isinstance(leaf, torch.Tensor)
+    ]
+    leaving = any(isinstance(leaf, torch.device) and leaf.type != "cpu" for leaf in leaves(args, kwargs))
+    if not leaving and all(isinstance(tensor, Tensor) for tensor in written):
+        report(op.name, sum(tensor.numel() * tensor.element_size() for tensor in ours))
+    futures = {id(tensor): tensor.to_torch_async() for tensor in ours}
+    fetched = {key: future.result() for key, future in futures.items()}
+    plain_args, plain_kwargs = mapped((args, kwargs), lambda leaf: fetched.get(id(leaf), leaf))
+    with torch_private.usual_dispatch():
+        result = op.func(*plain_args, **plain_kwargs)
+    originals = {id(fetched[id(tensor)]): tensor for tensor in written if isinstance(tensor, Tensor)}
+    for tensor in originals.values():
+        tensor.resize_(fetched[id(tensor)].shape).copy_(fetched[id(tensor)])
+    return mapped(result, lambda leaf: originals.get(id(leaf), leaf))

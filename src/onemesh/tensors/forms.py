@@ -7,7 +7,7 @@ import torch
 
 from onemesh import torch_private
 from onemesh.protocol.nested import leaves, mapped
-from onemesh.tensors.dispatch import run_here
+from onemesh.tensors.fallback import run_here
 from onemesh.tensors.ops import Op, aten, sibling
 from onemesh.tensors.tensor import Tensor, layout_of
 

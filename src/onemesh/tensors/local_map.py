@@ -12,10 +12,10 @@ from onemesh.layout.mesh import DeviceMesh, index_along
 from onemesh.layout.placements import Placement
 from onemesh.protocol.nested import leaves, mapped
 from onemesh.tensors import pieces, writes
-from onemesh.tensors.dispatch import draw_key
+from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.tensor import Tensor, layout_of, relaid, shown_layout, uploaded
 from onemesh.tensors.values import spec_of
-from onemesh.worker.kernels import basic
+from onemesh.worker.kernels import learning
 
 
 def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]:
@@ -55,7 +55,7 @@ def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]
         # Each rank's generator is seeded from ours, which moves on only if `fn` draws a number.
         key = draw_key(torch.default_generator.clone_state())
         kept, replies = pieces.learn(
-            basic.mapped, mesh, shipped(fn), key, local_args, local_kwargs, name=name, checked=True
+            learning.mapped, mesh, shipped(fn), key, local_args, local_kwargs, name=name, checked=True
         )
         descriptions, written, drew = zip(*replies)
         if any(drew):

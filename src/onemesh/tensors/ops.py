@@ -59,9 +59,8 @@ class Op:
     names: tuple[str, ...] = ()
     positional: int = 0
     defaults: dict[str, Any] = field(default_factory=dict)
-    scalars: frozenset[int | str] = (
-        frozenset()
-    )  # arguments, by place and by name, whose numbers are not in the key
+    # Arguments, by place and by name, whose numbers are not in the key.
+    scalars: frozenset[int | str] = frozenset()
     writes: tuple[str, ...] = ()
     outs: tuple[str, ...] = ()
     tags: tuple[Any, ...] = ()

@@ -26,7 +26,7 @@ from onemesh.tensors import writes as writing
 from onemesh.tensors.storage import Storage, settled
 from onemesh.tensors.tensor import Tensor, relaid, wrap
 from onemesh.tensors.values import Handle, Spec, Value, spec_of
-from onemesh.worker.kernels import basic
+from onemesh.worker.kernels import learning
 
 
 class Resident(Handle):
@@ -167,7 +167,7 @@ def adopt(kept: Resident, specs: Sequence[Spec]) -> list[Tensor]:
     if not specs:
         return []
     values = [Value(spec) for spec in specs]
-    _Job(basic.pick, specs[0].layout.mesh, [kept], ()).send("pieces", values)
+    _Job(learning.pick, specs[0].layout.mesh, [kept], ()).send("pieces", values)
     return [wrap(Storage(value)) for value in values]
 
 

@@ -12,7 +12,7 @@ from onemesh.tensors.ops import Op
 from onemesh.tensors.storage import Node, Storage, View, settle
 from onemesh.tensors.transfers import move
 from onemesh.tensors.values import Program, Value, remember
-from onemesh.worker.kernels import basic
+from onemesh.worker.kernels.views import restore
 
 
 def prepare(nodes: Sequence[Node | None]) -> bool:
@@ -82,7 +82,7 @@ def finish(nodes: Sequence[Node]) -> None:
             parent = node.parent.current()
             base = node.moved or parent
             if node.may_copy:
-                _run(basic.restore, base, node.value)
+                _run(restore, base, node.value)
             elif base is not node.value:
                 base.pool.stream.emit((base.mask, TAINT, node.value.handle, base.handle))
             if node.moved:

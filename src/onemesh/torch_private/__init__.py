@@ -21,23 +21,17 @@ CATCHING_KEYS = torch._C.DispatchKeySet(_catching_key)
 _libraries: list[torch.library.Library] = []
 
 
-def catch_whole(name: str, kernel: Callable[..., Any]) -> None:
-    """Run `kernel(usual, *args)` for an aten op on our tensors. `usual(*args)` is torch's own way on."""
-    if not _libraries:
-        _libraries.extend(torch.library.Library(space, "IMPL") for space in ("_", "aten"))
-        _libraries[0].fallback(torch.library.fallthrough_kernel, _CATCHING)
-    packet, _, overload = name.partition(".")
-    op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-
-    def caught(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        below = keys.remove(_catching_key)
-        return kernel(lambda *a, **k: op.redispatch(below, *a, **k), *args, **kwargs)
-
-    _libraries[1].impl(name, caught, _CATCHING, with_keyset=True)
+# Ops
 
 
 def schema(op: Any) -> Any:
     return op._schema
+
+
+def op_names() -> list[str]:
+    """The name of every aten op, without overloads."""
+    names = torch._C._dispatch_get_all_op_names()
+    return sorted({name[6:].partition(".")[0] for name in names if name.startswith("aten::")})
 
 
 def is_dispatched(op: Any) -> bool:
@@ -65,6 +59,11 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(op)
 
 
+def unwrapped(function: Any) -> Any:
+    """An op without its Python wrapper; any other function as it is."""
+    return function._op if isinstance(function, OpOverload) else function
+
+
 def custom_op_function(op: Any) -> Callable[..., Any] | None:
     """The Python function behind an op made by `torch.library.custom_op`."""
     definition = torch._library.custom_ops._maybe_get_opdef(op)
@@ -75,32 +74,37 @@ def custom_op_overload(op: Any) -> Any:
     return getattr(op, "_opoverload", op)
 
 
-def lazy_bits(tensor: torch.Tensor) -> int:
-    """1 for a pending conjugation, plus 2 for a pending negation."""
-    return tensor.is_conj() + 2 * tensor.is_neg()
+def python_kernel(op: Any) -> Callable[..., Any] | None:
+    """What calls an op's own kernel, past all other dispatch, if Python registered that kernel."""
+    table = torch._C._dispatch_dump(op.name())
+    for key in ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CUDA"):
+        if line := re.search(rf"^{key}(\[alias\])?: .*", table, re.MULTILINE):
+            compiled = re.search(r"\.(cpp|cc|cu|h):\d", line[0])
+            return None if compiled else functools.partial(op._op_dk, torch._C._dispatch_key_parse(key))
+    return None
 
 
-def set_lazy_bits(tensor: torch.Tensor, bits: int) -> None:
-    torch._C._set_conj(tensor, bool(bits & 1))
-    torch._C._set_neg(tensor, bool(bits & 2))
+# Dispatch
 
 
-def gradient_hooks(tensor: torch.Tensor) -> Sequence[Callable[..., Any]]:
-    return list((tensor._backward_hooks or {}).values())
+def catch_whole(name: str, kernel: Callable[..., Any]) -> None:
+    """Run `kernel(usual, *args)` for an aten op on our tensors. `usual(*args)` is torch's own way on."""
+    if not _libraries:
+        _libraries.extend(torch.library.Library(space, "IMPL") for space in ("_", "aten"))
+        _libraries[0].fallback(torch.library.fallthrough_kernel, _CATCHING)
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+    def caught(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        below = keys.remove(_catching_key)
+        return kernel(lambda *a, **k: op.redispatch(below, *a, **k), *args, **kwargs)
+
+    _libraries[1].impl(name, caught, _CATCHING, with_keyset=True)
 
 
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """From inside a backward pass: run `callback` when it ends."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def backward_id() -> int:
-    """The running backward pass, or -1."""
-    return torch._C._current_graph_task_id()
+def catching() -> contextlib.AbstractContextManager[Any]:
+    """Inside `__torch_dispatch__`, catch ops whole again."""
+    return torch._C._SetExcludeDispatchKeyGuard(_catching_key, False)
 
 
 @contextlib.contextmanager
@@ -114,51 +118,10 @@ def usual_dispatch() -> Iterator[None]:
         yield
 
 
-def print_options() -> Any:
-    return torch._tensor_str.PRINT_OPTS
-
-
-def summarised() -> contextlib.AbstractContextManager[Any]:
-    """Print every tensor as torch prints a large one."""
-    return torch._tensor_str.printoptions(threshold=0)
-
-
-def catching() -> contextlib.AbstractContextManager[Any]:
-    """Inside `__torch_dispatch__`, catch ops whole again."""
-    return torch._C._SetExcludeDispatchKeyGuard(_catching_key, False)
-
-
 def below_autograd(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Hand a composite op to `__torch_dispatch__` whole. For calls that need no gradient."""
     with torch._C._AutoDispatchBelowAutograd(), torch._C._SetExcludeDispatchKeyGuard(_catching_key, True):
         return op(*args, **kwargs)
-
-
-def forward_ad_active() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
-
-
-def op_names() -> list[str]:
-    """The name of every aten op, without overloads."""
-    names = torch._C._dispatch_get_all_op_names()
-    return sorted({name[6:].partition(".")[0] for name in names if name.startswith("aten::")})
-
-
-def swap(a: torch.Tensor, b: torch.Tensor) -> None:
-    """As `torch.utils.swap_tensors`, but also while an old autograd graph still refers to `a`."""
-    swap_natives(a, b)
-    a.__class__, b.__class__ = b.__class__, a.__class__
-    a.__dict__, b.__dict__ = b.__dict__, a.__dict__
-
-
-def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The dictionaries of a module's own parameters and buffers. Entries may be None."""
-    return module._parameters, module._buffers
-
-
-def drop_forward_hooks(module: torch.nn.Module) -> None:
-    module._forward_hooks.clear()
-    module._forward_pre_hooks.clear()
 
 
 def watching(watch: Callable[[Any, Sequence[Any], Any], None]) -> contextlib.AbstractContextManager[Any]:
@@ -174,11 +137,6 @@ def watching(watch: Callable[[Any, Sequence[Any], Any], None]) -> contextlib.Abs
     return Watching()
 
 
-def suggested_format(tensor: torch.Tensor) -> torch.memory_format:
-    """The order in memory that torch's kernels read off a tensor's strides."""
-    return torch._prims_common.suggest_memory_format(tensor)
-
-
 @contextlib.contextmanager
 def without_onednn() -> Iterator[None]:
     before = torch._C._get_mkldnn_enabled()
@@ -189,19 +147,92 @@ def without_onednn() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(before)
 
 
-def python_kernel(op: Any) -> Callable[..., Any] | None:
-    """What calls an op's own kernel, past all other dispatch, if Python registered that kernel."""
-    table = torch._C._dispatch_dump(op.name())
-    for key in ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CUDA"):
-        if line := re.search(rf"^{key}(\[alias\])?: .*", table, re.MULTILINE):
-            compiled = re.search(r"\.(cpp|cc|cu|h):\d", line[0])
-            return None if compiled else functools.partial(op._op_dk, torch._C._dispatch_key_parse(key))
-    return None
+# Tensors
+
+
+# Native code that asks such a tensor for its memory gets an error, rather than a null pointer.
+forbid_memory_access: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
+
+
+def lazy_bits(tensor: torch.Tensor) -> int:
+    """1 for a pending conjugation, plus 2 for a pending negation."""
+    return tensor.is_conj() + 2 * tensor.is_neg()
+
+
+def set_lazy_bits(tensor: torch.Tensor, bits: int) -> None:
+    torch._C._set_conj(tensor, bool(bits & 1))
+    torch._C._set_neg(tensor, bool(bits & 2))
+
+
+def with_lazy_bits(tensor: torch.Tensor, bits: int) -> torch.Tensor:
+    """A view with a pending conjugation (1), negation (2), or both."""
+    tensor = torch.ops.aten._conj(tensor) if bits & 1 else tensor
+    return torch.ops.aten._neg_view(tensor) if bits & 2 else tensor
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def holders(tensor: torch.Tensor) -> int:
+    """How many native objects refer to a tensor: its views, nodes of autograd, a parameter whose gradient it is."""
+    return tensor._use_count() - 1  # type: ignore[attr-defined]
+
+
+def swap(a: torch.Tensor, b: torch.Tensor) -> None:
+    """As `torch.utils.swap_tensors`, but also while an old autograd graph still refers to `a`."""
+    swap_natives(a, b)
+    a.__class__, b.__class__ = b.__class__, a.__class__
+    a.__dict__, b.__dict__ = b.__dict__, a.__dict__
+
+
+def swap_natives(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Python's references to `a` and `b` change places. Native ones do not."""
+    torch._C._swap_tensor_impl(a, b)
+
+
+def suggested_format(tensor: torch.Tensor) -> torch.memory_format:
+    """The order in memory that torch's kernels read off a tensor's strides."""
+    return torch._prims_common.suggest_memory_format(tensor)
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     if targets:
         torch._foreach_copy_(list(targets), list(sources))
+
+
+def print_options() -> Any:
+    return torch._tensor_str.PRINT_OPTS
+
+
+def summarised() -> contextlib.AbstractContextManager[Any]:
+    """Print every tensor as torch prints a large one."""
+    return torch._tensor_str.printoptions(threshold=0)
+
+
+# Autograd and transforms
+
+
+def gradient_hooks(tensor: torch.Tensor) -> Sequence[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: run `callback` when it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_id() -> int:
+    """The running backward pass, or -1."""
+    return torch._C._current_graph_task_id()
 
 
 def keeps_graph() -> bool:
@@ -213,15 +244,19 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def forward_ad_active() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def transforms_active() -> bool:
     """Whether a `torch.func` transform or forward-mode autograd is under way."""
     return torch._C._are_functorch_transforms_active() or forward_ad_active()
 
 
-def with_lazy_bits(tensor: torch.Tensor, bits: int) -> torch.Tensor:
-    """A view with a pending conjugation (1), negation (2), or both."""
-    tensor = torch.ops.aten._conj(tensor) if bits & 1 else tensor
-    return torch.ops.aten._neg_view(tensor) if bits & 2 else tensor
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether this is the wrapper that vmap, or another function transform, puts round a tensor."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def tracing() -> bool:
@@ -229,12 +264,7 @@ def tracing() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
-
-
-def is_fake(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch._subclasses.FakeTensor)
+# Modules
 
 
 OVERRIDABLE_MODULE_METHODS = (
@@ -247,26 +277,11 @@ OVERRIDABLE_MODULE_METHODS = (
 )
 
 
-def unwrapped(function: Any) -> Any:
-    """An op without its Python wrapper; any other function as it is."""
-    return function._op if isinstance(function, OpOverload) else function
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dictionaries of a module's own parameters and buffers. Entries may be None."""
+    return module._parameters, module._buffers
 
 
-# Native code that asks such a tensor for its memory gets an error, rather than a null pointer.
-forbid_memory_access: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
-
-
-def is_transformed(tensor: torch.Tensor) -> bool:
-    """Whether this is the wrapper that vmap, or another function transform, puts round a tensor."""
-    functorch = torch._C._functorch
-    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor)
-
-
-def holders(tensor: torch.Tensor) -> int:
-    """How many native objects refer to a tensor: its views, nodes of autograd, a parameter whose gradient it is."""
-    return tensor._use_count() - 1  # type: ignore[attr-defined]
-
-
-def swap_natives(a: torch.Tensor, b: torch.Tensor) -> None:
-    """Python's references to `a` and `b` change places. Native ones do not."""
-    torch._C._swap_tensor_impl(a, b)
+def drop_forward_hooks(module: torch.nn.Module) -> None:
+    module._forward_hooks.clear()
+    module._forward_pre_hooks.clear()

@@ -126,11 +126,9 @@ def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[]
 
     own_names = {name for name in dir(ours) if not hasattr(torch.Tensor, name)} - {*methods}
     wrap, wrap_float = builder.VariableBuilder._wrap, builder.VariableBuilder.wrap_symfloat
-    infer, call, has = (
-        builder.infer_subclass_type,
-        TensorVariable.call_method,
-        TensorVariable.call_obj_hasattr,
-    )
+    infer = builder.infer_subclass_type
+    call = TensorVariable.call_method
+    has = TensorVariable.call_obj_hasattr
 
     log, store = misc.LoggingLoggerVariable.call_method, side_effects.SideEffects.store_attr
 

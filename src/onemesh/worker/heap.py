@@ -8,7 +8,7 @@ import mmap
 import os
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
-# Holes can pile up (see `controller/local.py`). They are given back once they are this much of the most that
+# Holes can pile up (see `controller/local_launcher.py`). They are given back once they are this much of the most that
 # was ever in use.
 _SPARE, _SPARE_BYTES = 0.5, 64 << 20
 

@@ -70,7 +70,7 @@ class Worker:
                 recorder.ran("wait for commands", "wait", start)
             for command in batch:
                 if recorder.active:
-                    self.run_recorded(command)
+                    self._run_recorded(command)
                 else:
                     handlers[command[1]](*command[2:])
                 if clock() > due:
@@ -78,7 +78,7 @@ class Worker:
                     due = clock() + _HEAP_SECONDS
             batch = command = None
 
-    def run_recorded(self, command: Command) -> None:
+    def _run_recorded(self, command: Command) -> None:
         code, start = command[1], time.time()
         self.handlers[code](*command[2:])
         if code == commands.RUN or code == commands.CALL:
@@ -86,9 +86,8 @@ class Worker:
             name = self.plans[command[2]].step.name if code == commands.RUN else command[3].name
             self.recorder.ran(name, "compute", start)
         elif code not in (commands.FREE, commands.GRAPH) and self.recorder.active:
-            self.recorder.ran(
-                "move" if code == commands.MOVE else "controller", _KINDS.get(code, "wait"), start
-            )
+            name, kind = ("move", "communication") if code == commands.MOVE else ("controller", "wait")
+            self.recorder.ran(name, kind, start)
 
     def _run(
         self, plan: int, inputs: Sequence[int], outputs: Sequence[int], scalars: Any, site: Site
@@ -147,8 +146,6 @@ class Worker:
         self.values.land_all()
         return self.peers.bytes_sent, self.recorder.collect(stop=not recording)
 
-
-_KINDS = {commands.MOVE: "communication"}
 
 QUESTIONS: dict[str, Callable[..., Any]] = {
     "finish": Worker.finish,

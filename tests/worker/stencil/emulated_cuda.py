@@ -60,7 +60,7 @@ extern "C" void launch(int blocks, int count, const Arguments *a, const real *sc
 
 @functools.cache
 class EmulatedKernel:
-    """Stands in for onemesh.worker.nvrtc.CudaKernel."""
+    """Stands in for onemesh.worker.codegen.nvrtc.CudaKernel."""
 
     def __init__(self, source, name, device):
         with tempfile.TemporaryDirectory() as folder:

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import onemesh as om
-from onemesh.worker import nvrtc
-from onemesh.worker.kernel_cache import NoCompiler
+from onemesh.worker.codegen import nvrtc
+from onemesh.worker.codegen.kernel_cache import NoCompiler
 from onemesh.worker.stencil import cuda_source, loop
 from onemesh.worker.stencil.cuda_engine import CudaEngine
 from onemesh.worker.stencil.pipeline import pipeline_of

@@ -133,10 +133,8 @@ def _windows(entries: Sequence[Entry], pinned: Collection[int]) -> list[_Window]
         for slot in entry.inputs:
             changes = writes[roots.get(slot, slot)]
             at = bisect.bisect(changes, place)
-            first, last = (
-                max([first, *(change + 1 for change in changes[:at][-1:])]),
-                min([last, *changes[at : at + 1]]),
-            )
+            first = max([first, *(change + 1 for change in changes[:at][-1:])])
+            last = min([last, *changes[at : at + 1]])
         for user in (users[slot] for slot in entry.outputs if slot in users):
             # A move that another move waits for is never put off, so that the other may start right behind it.
             last = min(last, place if entries[user].kinds else user)
@@ -173,8 +171,6 @@ def graphs_of(
             instructions[worker].append(
                 Instruction(entry.code, parts, sources, results, entry.scalars, entry.site, entry.share)
             )
-    temporaries, freed = (
-        len(names) - len(inputs) - len(outputs),
-        [names[slot] for slot in inputs if slot in spent],
-    )
+    temporaries = len(names) - len(inputs) - len(outputs)
+    freed = [names[slot] for slot in inputs if slot in spent]
     return {worker: Graph(own, temporaries, freed) for worker, own in instructions.items()}

@@ -7,12 +7,13 @@ import torch
 
 from onemesh import torch_private
 from onemesh.controller.pool import Pool
+from onemesh.controller.profiling import note_uncaptured
 from onemesh.controller.runtime import current_pool
 from onemesh.protocol.nested import leaves
 from onemesh.tensors import writes
 from onemesh.tensors.compile.lines import Env, Line, OneByOne, inputs_of, modes, outputs_of
 from onemesh.tensors.compile.results import tensors_in
-from onemesh.tensors.compile.runs import MOST_CASES, Compiled, for_any_floats, note
+from onemesh.tensors.compile.runs import MOST_CASES, Compiled, for_any_floats
 from onemesh.tensors.compile.stand_ins import Ours, Source, StandIns, ambient, givens_of
 from onemesh.tensors.compile.tape import Tape, Uncapturable, apart
 from onemesh.tensors.compile.trial import Case, record
@@ -78,7 +79,7 @@ class _Uncaptured:
 
     def __call__(self, env: Env) -> None:
         if tensors_in([env[node] for node in self._inputs]):
-            note(self._reason)
+            note_uncaptured(self._reason)
         self._run(env)
 
 
@@ -113,9 +114,8 @@ def _survey(lines: Sequence[Line], inputs: Env) -> set[Line]:
 def _dry_run(lines: Sequence[Line], env: Env, given: list[torch.Tensor], tape: Tape) -> set[Line]:
     on_mesh: set[Line] = set()
     nodes: set[Any] = set()
-    watched: list[
-        torch.Tensor
-    ] = []  # plain tensors whose values workers get, and any that may share their memory
+    # Plain tensors whose values workers get, and any that may share their memory.
+    watched: list[torch.Tensor] = []
     drawn = False
     for line in lines:
         arguments = [env[node] for node in line.node.all_input_nodes]

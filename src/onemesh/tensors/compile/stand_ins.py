@@ -23,9 +23,8 @@ class Ours(NamedTuple):
     tracked: int
     is_view: bool
     first: int  # the place of the first input on its storage
-    loan: (
-        tuple[Layout, bool, int, int] | None
-    )  # the layout lent, whether it is kept, and which unit and order
+    # The layout lent, whether it is kept, and which unit and order.
+    loan: tuple[Layout, bool, int, int] | None
 
 
 class Plain(NamedTuple):

@@ -33,7 +33,7 @@ from onemesh.protocol.commands import (
 from onemesh.protocol.pieces import Packed, unpack
 from onemesh.tensors import fallback, loans
 from onemesh.tensors.compile.lines import Line
-from onemesh.tensors.dispatch import draw_key
+from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.transfers import Move
 from onemesh.tensors.values import Value
 from onemesh.worker.kernels import creation

@@ -187,10 +187,8 @@ class _Trial:
         looks = "as_strided" in line.name or line.name == "storage_offset"
         if looks and any(type(tensor._node.storage) is Excerpt for tensor in operands):
             raise Uncapturable("it reaches into the storage of a view")
-        start, before = (
-            len(tape.entries),
-            [(tensor, tensor._node, tensor.requires_grad) for tensor in operands],
-        )
+        start = len(tape.entries)
+        before = [(tensor, tensor._node, tensor.requires_grad) for tensor in operands]
         result = env[line.node] = line.run(local)
         for tensor, held, tracked in before:
             if tensor._node is not held or tensor.requires_grad != tracked:

@@ -14,8 +14,8 @@ import torch
 from onemesh import torch_private
 from onemesh.layout.layout import Layout, Split
 from onemesh.tensors.calls import Call, Kernel, Local, Operand
-from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors, Place, aligned
+from onemesh.tensors.rules.registry import define
 from onemesh.tensors.tensor import Tensor, layout_of
 from onemesh.worker.kernels import attention
 

@@ -11,12 +11,11 @@ import torch
 
 from onemesh.layout.layout import Split
 from onemesh.tensors.calls import Call, Composite, Local, Operand
-from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import UNTRUSTED_META, aten, overloads
-from onemesh.tensors.rules.reductions import wide
-from onemesh.tensors.rules.registry import composite, rule
-from onemesh.tensors.rules.windows import blank, image_format
+from onemesh.tensors.rules.precision import wide
+from onemesh.tensors.rules.registry import composite, define, rule
+from onemesh.tensors.rules.results import blank, image_format
 from onemesh.worker.kernels import normalization as kernels
 
 

@@ -15,7 +15,8 @@ from onemesh.tensors.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.tensors.factors import Factors, Place
 from onemesh.tensors.ops import aten
 from onemesh.tensors.rules.registry import rule
-from onemesh.tensors.rules.windows import blank, each, ends, image_format, shares, windowed
+from onemesh.tensors.rules.results import blank, image_format
+from onemesh.tensors.rules.windows import each, ends, shares, windowed
 from onemesh.worker.kernels import windows as kernels
 from onemesh.worker.kernels.windows import Fit
 

@@ -8,7 +8,7 @@ from onemesh import torch_private
 from onemesh.tensors.calls import Call, Composite, Kernel, Operand
 from onemesh.tensors.factors import Factors, Place
 from onemesh.tensors.ops import UNTRUSTED_META, aten
-from onemesh.tensors.rules.reductions import widened
+from onemesh.tensors.rules.precision import widened
 from onemesh.tensors.rules.registry import composite, rule
 from onemesh.tensors.rules.shares import beside, positions, replicated, required
 from onemesh.worker.kernels import lookup

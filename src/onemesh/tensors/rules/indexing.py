@@ -4,13 +4,13 @@ Where the indexed dimension is split, each worker serves the indices that it hol
 and what it writes stays in its piece. Only indices and values move.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from onemesh.tensors.calls import Call, Composite, Kernel, Operand
-from onemesh.tensors.factors import Factors, Place, aligned
+from onemesh.tensors.factors import Factors, Labels, Place, aligned
 from onemesh.tensors.ops import aten, base_name, sibling
 from onemesh.tensors.rules import masks, rows
 from onemesh.tensors.rules.registry import composite, dims_of, rule
@@ -27,14 +27,15 @@ def _along(x: Operand, dim: int, label: Hashable) -> list[Hashable]:
     return [label if d == dim else d for d in range(x.ndim)]
 
 
+def _in_range(call: Call, size: int, local: Callable[[lookup.Held], Kernel]) -> Callable[[Place], Kernel]:
+    """The op itself where a worker has all of the indexed factor "v", and otherwise `local` of its range."""
+    return lambda place: call.kernel() if _holds_all(place, "v", size) else local((place.start("v"), size))
+
+
 def _read(
     call: Call, function: Any, x: Operand, dim: int, index: Operand, labels: Any, result: Any
 ) -> Factors:
-    def kernel(place: Place) -> Kernel:
-        if _holds_all(place, "v", x.shape[dim]):
-            return call.kernel()
-        return Kernel(function, x, dim, index, (place.start("v"), x.shape[dim]))
-
+    kernel = _in_range(call, x.shape[dim], lambda held: Kernel(function, x, dim, index, held))
     return Factors({x: _along(x, dim, "v"), index: labels}, [result], ordered={"v"}, kernel=kernel)
 
 
@@ -81,6 +82,22 @@ def _summed_apart(call: Call, x: Operand, source: Any) -> Composite | None:
     return Composite(lambda x, *args, **kwargs: x.copy_(functional(x, *args, **kwargs)))
 
 
+def _write(
+    call: Call,
+    x: Operand,
+    dim: int,
+    source: Any,
+    given: dict[Any, Labels],
+    local: Callable[[lookup.Held], Kernel],
+) -> Answer:
+    """`given` has the factors of index and source. Only sums let workers share the indices "i"."""
+    adds = "_add" in call.op.name
+    if adds and (apart := _summed_apart(call, x, source)):
+        return apart
+    labels, kernel = _along(x, dim, "v"), _in_range(call, x.shape[dim], local)
+    return Factors({x: labels, **given}, [labels], () if adds else "i", {"v"}, addends=[x], kernel=kernel)
+
+
 @rule(
     [
         aten.scatter,
@@ -112,21 +129,14 @@ def _scatter(
             return x
 
         return Composite(into_part)
-    adds = "scatter_add" in call.op.name
-    if adds and (apart := _summed_apart(call, x, source)):
-        return apart
 
-    def kernel(place: Place) -> Kernel:
-        if _holds_all(place, "v", x.shape[dim]):
-            return call.kernel()
-        held = (place.start("v"), x.shape[dim])
+    def local(held: lookup.Held) -> Kernel:
         return Kernel(
             lookup.scatter, call.op.function, held, bool(call.written), x, dim, index, source, *args, **kwargs
         )
 
-    labels, given = _along(x, dim, "v"), _along(x, dim, "i")
-    inputs = {x: labels, index: given, source: given}
-    return Factors(inputs, [labels], () if adds else "i", {"v"}, addends=[x], kernel=kernel)
+    given = _along(x, dim, "i")
+    return _write(call, x, dim, source, {index: given, source: given}, local)
 
 
 @rule(
@@ -146,19 +156,13 @@ def _write_slices(
     dim = dims[0]
     if not fills and list(source.shape) != [index.numel() if d == dim else n for d, n in enumerate(x.shape)]:
         return None
-    adds = "index_add" in call.op.name
-    if adds and (apart := _summed_apart(call, x, source)):
-        return apart
 
-    def kernel(place: Place) -> Kernel:
-        if _holds_all(place, "v", x.shape[dim]):
-            return call.kernel()
-        held = (place.start("v"), x.shape[dim])
+    def local(held: lookup.Held) -> Kernel:
         return Kernel(lookup.write_slices, call.op.function, held, x, dim, index, source, *args, **kwargs)
 
-    labels = _along(x, dim, "v")
-    inputs = {x: labels, index: "i"[: index.ndim], source: [] if fills else _along(x, dim, "i")}
-    return Factors(inputs, [labels], () if adds else "i", {"v"}, addends=[x], kernel=kernel)
+    return _write(
+        call, x, dim, source, {index: "i"[: index.ndim], source: [] if fills else _along(x, dim, "i")}, local
+    )
 
 
 class _Indexed:

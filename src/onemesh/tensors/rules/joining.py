@@ -11,6 +11,7 @@ from onemesh.tensors.calls import Call, Kernel, Local, Operand
 from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import aten
 from onemesh.tensors.rules.registry import composite, rule
+from onemesh.tensors.rules.results import blank
 
 
 def _usual_result(tensors: Sequence[Operand], dim: int) -> torch.Tensor | None:
@@ -27,7 +28,7 @@ def _usual_result(tensors: Sequence[Operand], dim: int) -> torch.Tensor | None:
     ):
         return None
     shape = (*first.shape[:dim], sum(x.shape[dim] for x in tensors), *first.shape[dim + 1 :])
-    return torch.empty(shape, dtype=first.dtype, device="meta")
+    return blank(shape, first.dtype)
 
 
 @rule(aten.cat.default)

@@ -8,11 +8,12 @@ import torch
 from onemesh import torch_private
 from onemesh.layout import spans
 from onemesh.tensors.calls import Call, Composite, Kernel, Operand
-from onemesh.tensors.dispatch import run_here
 from onemesh.tensors.factors import Factors, Place
+from onemesh.tensors.fallback import run_here
 from onemesh.tensors.ops import Op, aten, handler
-from onemesh.tensors.rules.reductions import widened
+from onemesh.tensors.rules.precision import widened
 from onemesh.tensors.rules.registry import composite, dims_of, rule
+from onemesh.tensors.rules.results import blank
 
 
 @rule(aten.glu.default)
@@ -106,7 +107,7 @@ def _fused_attention(call: Call, x: Operand, *args: Any) -> Factors:
     inputs: dict[Any, Any] = {x: rows}
     if mask is not None and (mask.ndim == 4 or call.argument("mask_type") == 1):
         inputs[mask] = ["n", *[None] * (mask.ndim - 1)]
-    result = torch.empty(x.shape, dtype=x.dtype, device="meta")
+    result = blank(x.shape, x.dtype)
     if call.op.func is aten._transformer_encoder_layer_fwd.default:
         call.result = result
         return Factors(inputs, [rows])

@@ -8,8 +8,9 @@ import torch
 from onemesh.tensors.calls import Call, Composite, Kernel, Operand
 from onemesh.tensors.factors import Factors, Place, aligned
 from onemesh.tensors.ops import UNTRUSTED_META, Op, aten, handler
-from onemesh.tensors.rules.reductions import HALVES, widened
+from onemesh.tensors.rules.precision import HALVES, widened
 from onemesh.tensors.rules.registry import rule
+from onemesh.tensors.rules.results import blank
 from onemesh.worker.kernels import groups, lookup
 
 NONE, MEAN, SUM = range(3)
@@ -120,9 +121,7 @@ def _loss(call: Call, *args: Any) -> Factors | Composite | None:
 def _loss_backward(call: Call, *args: Any) -> Factors | Composite | None:
     terms = _EACH_BACKWARD[call.op.func]
     if terms:
-        call.result = torch.empty(
-            args[1].shape, dtype=args[1].dtype, device="meta"
-        )  # they have no meta kernel
+        call.result = blank(args[1].shape, args[1].dtype)  # they have no meta kernel
     shape = call.result.shape
     if call.argument("reduction") != MEAN:
         return _unreduced(call, terms)
@@ -147,7 +146,7 @@ def _ctc(call: Call, *args: Any) -> Factors:
     inputs: dict[Any, Any] = {x: scores, targets: ["n", None] if targets.ndim == 2 else [None]}
     width, forward = 2 * max(lengths, default=0) + 1, call.op.func is aten._ctc_loss.default
     shapes = [x.shape[1:2], (x.shape[1], x.shape[0], width)] if forward else [x.shape]
-    call.result = tuple(torch.empty(shape, dtype=x.dtype, device="meta") for shape in shapes)
+    call.result = tuple(blank(shape, x.dtype) for shape in shapes)
     if not forward:
         call.result = call.result[0]
         inputs.update({args[0]: "n", args[5]: "n", args[6]: table})

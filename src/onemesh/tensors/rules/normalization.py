@@ -10,9 +10,9 @@ from onemesh.tensors.calls import Call, Composite, Kernel, Operand
 from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import aten
 from onemesh.tensors.rules.batch_norm import statistics_dtype
-from onemesh.tensors.rules.reductions import widened
+from onemesh.tensors.rules.precision import widened
 from onemesh.tensors.rules.registry import dims_of, rule
-from onemesh.tensors.rules.windows import blank, image_format
+from onemesh.tensors.rules.results import blank, image_format
 from onemesh.worker.kernels import normalization as kernels
 
 

@@ -15,7 +15,8 @@ from onemesh.tensors.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.tensors.factors import Factors, Place
 from onemesh.tensors.ops import aten
 from onemesh.tensors.rules.registry import dims_of, rule
-from onemesh.tensors.rules.windows import blank, image_format, shares, windowed
+from onemesh.tensors.rules.results import blank, image_format
+from onemesh.tensors.rules.windows import shares, windowed
 from onemesh.tensors.tensor import layout_of
 from onemesh.worker.kernels import windows as kernels
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from onemesh.layout.windows import Window
 from onemesh.tensors.calls import Call, Composite, Kernel, Local, Operand
-from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors, Place
 from onemesh.tensors.ops import aten
 from onemesh.tensors.rules.convolution import Geometry
-from onemesh.tensors.rules.registry import rule
-from onemesh.tensors.rules.windows import blank, each, shares, windowed
+from onemesh.tensors.rules.registry import define, rule
+from onemesh.tensors.rules.results import blank
+from onemesh.tensors.rules.windows import each, shares, windowed
 from onemesh.worker.kernels import windows as kernels
 
 

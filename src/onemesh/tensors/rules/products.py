@@ -9,6 +9,7 @@ from onemesh.tensors.calls import Call, Composite, Kernel, Operand
 from onemesh.tensors.factors import Factors, Place, aligned
 from onemesh.tensors.ops import aten
 from onemesh.tensors.rules.registry import rule
+from onemesh.tensors.rules.results import blank
 from onemesh.worker.kernels import groups
 
 rule([aten.mm.default, aten._int_mm.default], "ik,kj->ij")
@@ -40,9 +41,7 @@ def _grouped(
         return None
     by_rows = b.ndim == 3
     shape = (a.shape[0], b.shape[-1]) if by_rows else (*ends.shape, a.shape[0], b.shape[-1])
-    call.result = torch.empty(
-        shape, dtype=a.dtype, device="meta"
-    )  # the meta kernel takes only what a GPU does
+    call.result = blank(shape, a.dtype)  # the meta kernel takes only what a GPU does
     grouped = "i" if by_rows else "k"
 
     def kernel(place: Place) -> Kernel:

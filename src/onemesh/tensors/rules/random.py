@@ -9,10 +9,10 @@ import torch
 from onemesh import torch_private
 from onemesh.protocol.commands import Device
 from onemesh.tensors.calls import Call, Kernel, Local, Operand
-from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors, aligned
 from onemesh.tensors.ops import Op, aten, handler
-from onemesh.tensors.rules.registry import rule
+from onemesh.tensors.rules.registry import define, rule
+from onemesh.tensors.rules.results import blank
 from onemesh.tensors.rules.shares import required
 from onemesh.tensors.tensor import Tensor
 from onemesh.worker.kernels import creation
@@ -32,7 +32,7 @@ def _draw_rule(
 
 
 def _draw_meta(like: torch.Tensor, kind: str, dtype: torch.dtype, *rest: Any) -> torch.Tensor:
-    return torch.empty(like.shape, dtype=dtype, device="meta")
+    return blank(like.shape, dtype)
 
 
 # draw(like, kind, dtype, a, b, generator): a random tensor in the layout of `like`.

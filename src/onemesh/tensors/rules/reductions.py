@@ -10,14 +10,13 @@ from typing import Any
 import torch
 
 from onemesh.tensors.calls import Call, Composite, Operand
-from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import aten
-from onemesh.tensors.rules.registry import composite, dims_of, rule
+from onemesh.tensors.rules.precision import HALVES, wide, widened
+from onemesh.tensors.rules.registry import composite, define, dims_of, rule
 from onemesh.tensors.rules.shares import summarised
 from onemesh.worker.kernels import summaries
 
-HALVES = (torch.float16, torch.bfloat16)
 Answer = Factors | Composite
 
 
@@ -33,15 +32,6 @@ def reduction(
 def crosses(x: Operand, dims: Sequence[int]) -> bool:
     """Whether a reduction along `dims` takes elements from several workers."""
     return bool(dims and x.numel() and x.is_split(*dims))
-
-
-def widened(x: torch.Tensor) -> torch.Tensor:
-    """Half types are accumulated in float32, as torch's own kernels do."""
-    return x.float() if x.dtype in HALVES else x
-
-
-def wide(dtype: torch.dtype, least: torch.dtype = torch.float32) -> torch.dtype:
-    return torch.promote_types(dtype, least) if dtype.is_floating_point or dtype.is_complex else dtype
 
 
 def _dropped(x: torch.Tensor, dims: Sequence[int], keepdim: bool) -> torch.Tensor:

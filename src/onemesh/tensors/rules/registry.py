@@ -1,11 +1,14 @@
-"""How rules are written down: as an einsum, or as a function of the call."""
+"""How rules are written down: as an einsum, as a function of the call, or with an op of our own."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from onemesh.tensors.calls import Call, Composite
+from onemesh.tensors.dispatch import run
 from onemesh.tensors.factors import Factors
-from onemesh.tensors.ops import FREE_SCALARS, RULES, overloads
+from onemesh.tensors.ops import FREE_SCALARS, RULES, Op, overloads
+from onemesh.tensors.viewing import run_view
 
 
 def rule(ops: Any, equation: str | None = None, *, free: bool = False, **options: Any) -> Any:
@@ -78,3 +81,22 @@ def dims_of(ndim: int, dims: int | Sequence[int] | None) -> list[int]:
             bounds = f"[{-max(ndim, 1)}, {max(ndim, 1) - 1}]"
             raise IndexError(f"Dimension out of range (expected to be in range of {bounds}, but got {dim})")
     return [dim % ndim for dim in chosen] if ndim else []
+
+
+def define(
+    function: Callable[..., Any],
+    rule: Callable[..., Any],
+    meta: Callable[..., Any] | None = None,
+    scalars: Sequence[int] = (),
+    **traits: Any,
+) -> Callable[..., Any]:
+    """An op of our own, outside autograd. `function` is one that workers import; `meta` runs on meta tensors.
+
+    `scalars` are the places of numbers that change no plan. `traits` are further fields of `Op`.
+    """
+    op = Op(
+        f"onemesh.{function.__name__}", meta or function, function, rule, scalars=frozenset(scalars), **traits
+    )
+    if op.is_view:
+        return partial(run_view, op)
+    return lambda *args, **kwargs: run(op, args, kwargs)

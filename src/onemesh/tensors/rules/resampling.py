@@ -14,11 +14,11 @@ import torch
 
 from onemesh.layout.windows import Window
 from onemesh.tensors.calls import Call, Composite, Kernel, Local, Operand
-from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors, Place
 from onemesh.tensors.ops import aten, base_name
-from onemesh.tensors.rules.registry import rule
-from onemesh.tensors.rules.windows import blank, image_format, shares, windowed
+from onemesh.tensors.rules.registry import define, rule
+from onemesh.tensors.rules.results import blank, image_format
+from onemesh.tensors.rules.windows import shares, windowed
 from onemesh.worker.kernels import pooling as kernels
 
 # How many dimensions each op resamples.

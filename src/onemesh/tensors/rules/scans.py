@@ -6,11 +6,11 @@ import torch
 
 from onemesh.layout import spans
 from onemesh.tensors.calls import Call, Composite, Kernel, Local, Operand
-from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import aten
-from onemesh.tensors.rules.reductions import crosses, wide
-from onemesh.tensors.rules.registry import dims_of, rule
+from onemesh.tensors.rules.precision import wide
+from onemesh.tensors.rules.reductions import crosses
+from onemesh.tensors.rules.registry import define, dims_of, rule
 from onemesh.tensors.rules.shares import funnelled, placed, settled_layout, summarised
 from onemesh.worker.kernels import summaries
 

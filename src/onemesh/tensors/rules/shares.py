@@ -10,7 +10,8 @@ from onemesh.layout import spans
 from onemesh.layout.layout import Layout, Split
 from onemesh.protocol.commands import Device
 from onemesh.tensors.calls import Call, Kernel, Local, Operand
-from onemesh.tensors.dispatch import define
+from onemesh.tensors.rules.registry import define
+from onemesh.tensors.rules.results import blank
 from onemesh.tensors.storage import Storage, settled
 from onemesh.tensors.tensor import Tensor, uploaded, wrap
 from onemesh.tensors.transfers import move, move_all
@@ -79,7 +80,7 @@ def _summary_rule(
         after = after.with_split(
             dim, Split.of_lengths(split.axes, (min(most, spans.length(p)) for p in split.parts))
         )
-    call.result = [torch.empty(after.shape, dtype=dtype, device="meta") for dtype in dtypes]
+    call.result = [blank(after.shape, dtype) for dtype in dtypes]
 
     def kernel(rank: int) -> Kernel:
         if 0 in after.local_shapes[rank]:

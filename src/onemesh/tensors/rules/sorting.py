@@ -8,11 +8,10 @@ from onemesh.layout.layout import Layout
 from onemesh.layout.placements import Shard
 from onemesh.tensors import pieces
 from onemesh.tensors.calls import Call, Composite, Operand
-from onemesh.tensors.dispatch import define
 from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import UNTRUSTED_META, aten
 from onemesh.tensors.rules.reductions import crosses, reduction
-from onemesh.tensors.rules.registry import dims_of, rule
+from onemesh.tensors.rules.registry import define, dims_of, rule
 from onemesh.tensors.rules.shares import beside, placed, positions, settled_layout, summarised
 from onemesh.worker.kernels import sorting, summaries
 
@@ -192,10 +191,8 @@ def _histogram(
         x: torch.Tensor, bins: Any, weight: Any = None, density: bool = False, **options: Any
     ) -> Any:
         # The extremes alone have the same edges, and meet torch's checks of the arguments.
-        extremes, bins = (
-            torch.stack(x.aminmax()).detach().cpu(),
-            bins.detach().cpu() if torch.is_tensor(bins) else bins,
-        )
+        extremes = torch.stack(x.aminmax()).detach().cpu()
+        bins = bins.detach().cpu() if torch.is_tensor(bins) else bins
         edges = torch.histogram(extremes, bins, **options)[1]
         counts = _counts(x, edges, weight)
         return counts / counts.sum() / edges.diff() if density else counts, beside(edges, x)

@@ -11,10 +11,11 @@ import torch
 from onemesh import torch_private
 from onemesh.layout.strides import Nesting, extent, nesting
 from onemesh.tensors.calls import Call, Kernel, Local, Operand
-from onemesh.tensors.dispatch import alias, define
 from onemesh.tensors.ops import Op, aten, handler
+from onemesh.tensors.rules.registry import define
 from onemesh.tensors.storage import Excerpt, View
 from onemesh.tensors.tensor import Tensor, wrap
+from onemesh.tensors.viewing import alias
 from onemesh.worker.kernels import views as kernels
 
 

@@ -11,13 +11,13 @@ from onemesh.layout.layout import Layout, Split
 from onemesh.layout.reshape import common_shape, reshaped, sliced
 from onemesh.layout.windows import Window
 from onemesh.tensors.calls import Call, Composite, Kernel, Local, Operand
-from onemesh.tensors.dispatch import alias, run_view
 from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import Op, aten, handler
 from onemesh.tensors.rules.registry import dims_of, rule
 from onemesh.tensors.rules.windows import ends, windowed
 from onemesh.tensors.tensor import Tensor, layout_of
-from onemesh.worker.kernels import basic
+from onemesh.tensors.viewing import alias, run_view
+from onemesh.worker.kernels import views as kernels
 
 
 @handler(aten.detach, aten.alias, aten.lift_fresh)
@@ -191,4 +191,4 @@ def _reinterpret(call: Call, x: Operand, *args: Any) -> Local:
 
 def _with_bits(call: Call, x: Operand) -> Any:
     bits = x.spec.bits if x.spec else 0
-    return lambda rank: Kernel(basic.view_with_bits, call.op.function, bits, *call.args)
+    return lambda rank: Kernel(kernels.view_with_bits, call.op.function, bits, *call.args)

@@ -4,9 +4,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from onemesh import torch_private
 from onemesh.layout import spans
 from onemesh.layout.layout import Layout, Region
 from onemesh.layout.windows import Range, Window
@@ -68,16 +65,3 @@ def each(values: int | Sequence[int], count: int) -> list[int]:
     """One number for each dimension, where torch lets one stand for all."""
     values = [values] if isinstance(values, int) else list(values)
     return values * count if len(values) == 1 else values
-
-
-def image_format(*images: Operand | torch.Tensor) -> torch.memory_format:
-    """The order in memory that torch gives a result: channels last, if one of these has them last."""
-    for image in images:
-        meta = image.meta() if isinstance(image, Operand) else image
-        if (found := torch_private.suggested_format(meta)) != torch.contiguous_format:
-            return found
-    return torch.contiguous_format
-
-
-def blank(shape: Sequence[int], dtype: torch.dtype, order: Any = torch.contiguous_format) -> torch.Tensor:
-    return torch.empty(tuple(shape), dtype=dtype, device="meta", memory_format=order)

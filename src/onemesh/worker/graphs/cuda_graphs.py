@@ -67,9 +67,8 @@ class Replayed:
         moving = [tensors[place] for place in self._moving]
         copied = self._result_bytes + sum(tensor.nbytes for tensor in moving)
         self._captures += 1
-        expanded = any(
-            may_overlap(tensor.shape, tensor.stride()) for tensor in moving
-        )  # so not to be copied into
+        # Nothing can be copied into an expanded tensor.
+        expanded = any(may_overlap(tensor.shape, tensor.stride()) for tensor in moving)
         if copied <= self._budget and self._written.isdisjoint(self._moving) and not expanded:
             try:
                 self._moving = {place: _like(tensors[place]) for place in self._moving}

@@ -52,12 +52,8 @@ class Planes:
             comm.all_reduce(bounds.scatter_reduce_(0, node[:, None].expand_as(both), both, "amax"), "max")
             high, negated_low = bounds.nan_to_num(neginf=0).chunk(2, 1)
             extents = high + negated_low
-            if old is not None:
-                axes = (extents * (1 + torch.nn.functional.one_hot(old.axes[middles], own.shape[1]))).argmax(
-                    1
-                )
-            else:
-                axes = extents.argmax(1)
+            favoured = 0 if old is None else torch.nn.functional.one_hot(old.axes[middles], own.shape[1])
+            axes = (extents * (1 + favoured)).argmax(1)
             low, extent = (t.gather(1, axes[:, None])[:, 0] for t in (-negated_low, extents))
             along = own.gather(1, axes[node, None])[:, 0]
             planes.axes[middles] = axes

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from onemesh.protocol.expression import Program
-from onemesh.worker import for_each
-from onemesh.worker.printer import Printer, scalar_prelude
+from onemesh.worker.codegen import for_each
+from onemesh.worker.codegen.printer import Printer, scalar_prelude
 
 _MOST_CELLS = 2**20  # along an axis, so that a cell's number fits in 63 bits
 

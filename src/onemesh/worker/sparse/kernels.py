@@ -9,9 +9,9 @@ from torch import Tensor
 
 from onemesh.protocol.expression import evaluate
 from onemesh.protocol.tracing import Symbol, Tracer
-from onemesh.worker import for_each
-from onemesh.worker.kernel_cache import NoCompiler
-from onemesh.worker.printer import Printer
+from onemesh.worker.codegen import for_each
+from onemesh.worker.codegen.kernel_cache import NoCompiler
+from onemesh.worker.codegen.printer import Printer
 
 
 class Fused:

@@ -15,8 +15,8 @@ import torch
 
 from onemesh.protocol.expression import BINARY, UNARY, Offset
 from onemesh.protocol.stencil import Scheme
-from onemesh.worker.kernel_cache import cpu_features, load_c
-from onemesh.worker.printer import Printer
+from onemesh.worker.codegen.kernel_cache import cpu_features, load_c
+from onemesh.worker.codegen.printer import Printer
 from onemesh.worker.stencil.patches import as_zyx
 
 

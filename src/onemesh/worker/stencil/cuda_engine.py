@@ -10,7 +10,7 @@ import torch
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
 from onemesh.protocol.stencil import Scheme
-from onemesh.worker import nvrtc
+from onemesh.worker.codegen import nvrtc
 from onemesh.worker.stencil.cuda_source import Tile, choose_tile, step_source, stream_source
 from onemesh.worker.stencil.patches import Patch, Sources, Task, as_zyx, assembled, copier, in_turn
 from onemesh.worker.stencil.pipeline import Pipeline, Version

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from onemesh.protocol.expression import Offset
 from onemesh.protocol.stencil import Scheme
-from onemesh.worker.printer import Printer, scalar_prelude
+from onemesh.worker.codegen.printer import Printer, scalar_prelude
 from onemesh.worker.stencil.patches import as_zyx
 from onemesh.worker.stencil.pipeline import Pipeline, Stage, Version
 

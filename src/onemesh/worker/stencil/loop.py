@@ -9,7 +9,7 @@ from onemesh.comm.communicator import Communicator
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
 from onemesh.protocol.stencil import Run, Scheme
-from onemesh.worker.kernel_cache import NoCompiler
+from onemesh.worker.codegen.kernel_cache import NoCompiler
 from onemesh.worker.stencil.cpu_engine import CpuEngine
 from onemesh.worker.stencil.cuda_engine import CudaEngine
 from onemesh.worker.stencil.depths import choose_depths

@@ -45,10 +45,8 @@ def read_metis_graph(path: Path) -> Graph:
 
     values, counts = np.asarray(numbers), np.asarray(lengths)
     column = np.arange(len(values)) - np.repeat(np.cumsum(counts) - counts, counts)
-    leading, listed = (
-        values[column < lead].reshape(len(lines), lead),
-        values[column >= lead].reshape(-1, stride),
-    )
+    leading = values[column < lead].reshape(len(lines), lead)
+    listed = values[column >= lead].reshape(-1, stride)
     entry = np.repeat(np.arange(len(lines)), (counts - lead) // stride)  # which line lists each neighbour
     targets, weights = listed[:, 0] - 1, listed[:, 1] if stride == 2 else np.ones(len(listed), np.int32)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from onemesh.worker.kernel_cache import load_c
-from onemesh.worker.nvrtc import load_cuda
+from onemesh.worker.codegen.kernel_cache import load_c
+from onemesh.worker.codegen.nvrtc import load_cuda
 
 C_TYPES = {
     torch.bool: "unsigned char",

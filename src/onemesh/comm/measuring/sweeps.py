@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from onemesh.collectives.sample import Sample
-from onemesh.comm.crew import run_on_ranks
 from onemesh.comm.endpoint import Endpoint
-from onemesh.comm.timing import Timing, peak_rate, time_collective
+from onemesh.comm.measuring.crew import run_on_ranks
+from onemesh.comm.measuring.timing import Timing, peak_rate, time_collective
 
 _CALIBRATION_SIZES = tuple(8 << shift for shift in range(0, 22, 3))  # 8 B to 16 MiB
 _SLOW_SECONDS = 0.25  # a larger size would only take longer to say the same

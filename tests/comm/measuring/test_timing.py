@@ -1,6 +1,6 @@
 import torch
 
-from onemesh.comm.timing import time_collective
+from onemesh.comm.measuring.timing import time_collective
 
 COLLECTIVES = (
     "all_reduce",

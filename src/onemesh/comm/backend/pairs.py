@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onemesh.comm.backend_work import joined
+from onemesh.comm.backend.torch_work import joined
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU
 from onemesh.comm.endpoint import Endpoint

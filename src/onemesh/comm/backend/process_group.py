@@ -1,4 +1,4 @@
-"""The torch.distributed backend "onemesh": torch's calls, in terms of a Communicator."""
+"""torch.distributed's calls, in terms of a Communicator."""
 
 # Torch's overloads cannot be spelt in one Python method.
 # mypy: disable-error-code="override, assignment"
@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from onemesh.comm.backend_pairs import Pairs, held, release_held
-from onemesh.comm.backend_work import Completer, TorchWork, joined
+from onemesh.comm.backend.pairs import Pairs, held, release_held
+from onemesh.comm.backend.torch_work import Completer, TorchWork, joined
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU
 from onemesh.comm.failure import CommError

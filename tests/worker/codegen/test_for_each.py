@@ -10,7 +10,7 @@ import torch
 
 from onemesh.comm.endpoint import Endpoint
 from onemesh.protocol.tracing import Tracer
-from onemesh.worker import for_each, nvrtc
+from onemesh.worker.codegen import for_each, nvrtc
 from onemesh.worker.particles.pairs import find_neighbours, sum_forces
 from onemesh.worker.sparse.block import build
 from onemesh.worker.sparse.formats import Csr

@@ -1,0 +1,1 @@
+"""Times collectives on real ranks, for `onemesh bench` and `onemesh calibrate`."""

@@ -1,0 +1,60 @@
+"""Runs a view op: its result is a recipe, by which its pieces are made again after a write."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from onemesh.controller.sites import user_site
+from onemesh.protocol.commands import RUN
+from onemesh.tensors import fallback, loans
+from onemesh.tensors.dispatch import borrowed, find_plan
+from onemesh.tensors.ops import Op
+from onemesh.tensors.storage import Node, View
+from onemesh.tensors.tensor import Tensor, wrap
+from onemesh.tensors.transfers import move
+from onemesh.tensors.values import Value
+
+
+def run_view(op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    parent, node = tensor, tensor._node
+    if (node.value or node.current()).spec.lent and loans.computing([tensor]):
+        parent = borrowed(tensor)
+    view = View(parent._node, partial(_make_view, op, args, kwargs))
+    _make_view(op, args, kwargs, view, parent)
+    view.storage.track(view)
+    return alias(tensor, view)
+
+
+def _make_view(
+    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], view: View, parent: Tensor | None = None
+) -> None:
+    parent = wrap(view.parent) if parent is None else parent
+    plan = find_plan(op, (parent, *args), kwargs, [], [])
+    if plan.composite is not None:
+        # The view is the last of several, and takes that one's place.
+        last = plan.composite(parent, *args, **kwargs)._node
+        view.parent, view.recipe, view.offset = last.parent, last.recipe, last.offset
+        view.value, view.moved, view.may_copy = last.value, last.moved, last.may_copy
+        return
+    source = view.parent.current()
+    itemsize = source.spec.dtype.itemsize
+    if plan.gathered_bytes:
+        fallback.report(op.name, plan.gathered_bytes)
+    if plan.moves:
+        source = view.moved = move(source, plan.moves[0][1])
+    value, program = Value(plan.outputs[0]), plan.program
+    assert program is not None
+    plan.pool.stream.emit(
+        (program.mask, RUN, program.handle, (source.handle,), (value.handle,), (), user_site())
+    )
+    view.offset = view.parent.offset * itemsize // value.spec.dtype.itemsize + plan.result.storage_offset()
+    view.may_copy, view.value = plan.may_copy, value
+
+
+def alias(base: Tensor, node: Node) -> Tensor:
+    """A tensor that autograd will take for a view of `base`."""
+    if torch.is_inference_mode_enabled() and not base.is_inference():
+        with torch.inference_mode(False):
+            return wrap(node)
+    return wrap(node)

@@ -36,7 +36,7 @@ def relax(psi, omega, fluid, speed, h, reynolds):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--cells", type=int, default=96)
 parser.add_argument("--workers", type=int, default=2)
-parser.add_argument("--device", default="cpu")
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
 parser.add_argument("--output", default="cavity.png")
 args = parser.parse_args()
 
@@ -61,3 +61,4 @@ right.plot(list(PUBLISHED.values()), list(PUBLISHED), "o", label="Ghia, Ghia and
 right.set(title="On x = 0.5", xlabel="u", ylabel="y")
 right.legend()
 figure.savefig(args.output)
+print(f"saved {args.output}")

@@ -52,7 +52,7 @@ def signal_speed(rho, momentum, energy):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--cells", type=int, default=400)
 parser.add_argument("--workers", type=int, default=2)
-parser.add_argument("--device", default="cpu")
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
 parser.add_argument("--output", default="sod.png")
 args = parser.parse_args()
 
@@ -90,3 +90,4 @@ for plot, (name, values) in zip(plots, profiles.items()):
     plot.plot(x, values, ".-", markersize=2)
     plot.set(title=name, xlabel="x")
 figure.savefig(args.output)
+print(f"saved {args.output}")

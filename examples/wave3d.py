@@ -23,7 +23,7 @@ def wave(u, previous, courant_squared):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--cells", type=int, default=160)
 parser.add_argument("--workers", type=int, default=2)
-parser.add_argument("--device", default="cpu")
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
 parser.add_argument("--output", default="wave.png")
 args = parser.parse_args()
 
@@ -46,3 +46,4 @@ plt.colorbar(
 )
 plt.axhline(n // 2 + n / 8, color="gray", linestyle=":")
 plt.savefig(args.output)
+print(f"saved {args.output}")

@@ -7,8 +7,10 @@ from onemesh.errors import InputError, require
 
 
 def check_output(output: Path, inputs: Iterable[str | None]) -> None:
-    if output.is_dir() or not output.parent.is_dir():
-        raise InputError(f"{output}: the output must be a file in a folder that exists")
+    if output.is_dir():
+        raise InputError(f"{output}: the output must be a file, but this is a folder")
+    if not output.parent.is_dir():
+        raise InputError(f"{output}: there is no folder {output.parent}")
     if any(file and output.resolve() == Path(file).resolve() for file in inputs):
         raise InputError(f"{output}: the output would overwrite an input")
 

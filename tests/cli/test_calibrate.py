@@ -41,7 +41,7 @@ def test_a_failure_leaves_the_files_alone(tmp_path, capsys):
     log, output = write(tmp_path, "not a log"), write(tmp_path, "kept", "fit.json")
     assert "no table of times" in refusal(capsys, "calibrate", log, "-o", output)
     assert "would overwrite an input" in refusal(capsys, "calibrate", log, "-o", log)
-    assert "a folder that exists" in refusal(capsys, "calibrate", log, "-o", tmp_path / "no" / "fit.json")
+    assert "there is no folder" in refusal(capsys, "calibrate", log, "-o", tmp_path / "no" / "fit.json")
     assert (tmp_path / "fit.json").read_text() == "kept"
 
 

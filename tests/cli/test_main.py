@@ -17,3 +17,8 @@ def test_a_missing_extra_is_one_line_with_its_remedy():
 def test_help_needs_no_torch():
     done = run("--help", without="torch")
     assert done.returncode == 0 and "demo" in done.stdout
+
+
+def test_with_no_command_it_lists_them():
+    done = run(without="torch")
+    assert done.returncode == 2 and "demo" in done.stderr

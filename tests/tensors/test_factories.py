@@ -56,6 +56,8 @@ def test_bad_arguments_raise_at_the_call(mesh):
         om.randint(5, 5, (2,), device_mesh=mesh)
     with pytest.raises(TypeError, match="device_mesh"):
         om.ones(2)
+    with pytest.raises(TypeError, match=r"device_mesh=.*not device="):
+        om.ones(2, device="cpu", device_mesh=mesh)
     with pytest.raises(RuntimeError, match="must match"):
         om.ones(2, device_mesh=mesh) + om.ones(3, device_mesh=mesh)
     with pytest.raises(RuntimeError):

@@ -44,6 +44,9 @@ def _parser(argv: Sequence[str]) -> _Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if not argv:
+        _parser(argv).print_help(sys.stderr)
+        return 2
     try:
         arguments = _parser(argv).parse_args(argv)
         return arguments.run(arguments) or 0

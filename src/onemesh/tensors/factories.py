@@ -55,11 +55,17 @@ def _make(
     sample: torch.Tensor,
     args: Callable[[tuple[int, ...]], Sequence[Any]],
     *,
-    device_mesh: DeviceMesh,
+    device_mesh: DeviceMesh | None = None,
     placements: Placements = None,
     requires_grad: bool = False,
+    **unknown: Any,
 ) -> Tensor:
     """`sample` is what torch's own factory gave for one element, so its checks and its dtype are torch's."""
+    if unknown or device_mesh is None:
+        wrong = f", not {min(unknown)}=" if unknown else ""
+        raise TypeError(
+            f"Say where the new tensor lives with device_mesh= and, to split it, placements={wrong}."
+        )
     size = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
     shape = tuple(map(operator.index, size))
     if min(shape, default=0) < 0:

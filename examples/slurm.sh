@@ -16,5 +16,5 @@ port=$((20000 + SLURM_JOB_ID % 10000))
 srun --kill-on-bad-exit=0 --wait=0 --no-kill --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     onemesh worker "$(hostname):$port" --wait 300 &
 
-python examples/resume.py --listen "0.0.0.0:$port" --workers "$SLURM_NTASKS" --checkpoint "$SLURM_SUBMIT_DIR/checkpoint"
+python -u examples/resume.py --listen "0.0.0.0:$port" --workers "$SLURM_NTASKS" --checkpoint "$SLURM_SUBMIT_DIR/checkpoint"
 wait

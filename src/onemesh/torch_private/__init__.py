@@ -42,7 +42,7 @@ def is_dispatched(op: Any) -> bool:
 def is_composite(op: Any) -> bool:
     """Whether torch defines the op only in terms of others."""
     has = torch._C._dispatch_has_kernel_for_dispatch_key
-    return torch._C._dispatch_has_kernel(op.name()) and has(op.name(), "CompositeImplicitAutograd")
+    return is_dispatched(op) and has(op.name(), "CompositeImplicitAutograd")
 
 
 def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:

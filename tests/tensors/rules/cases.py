@@ -40,9 +40,8 @@ def forward(function, *given):
     return Case(function, given, False)
 
 
-old_cholesky = (
-    torch.cholesky if hasattr(torch.ops.aten, "cholesky") else torch.linalg.cholesky
-)  # gone in 2.14
+# Torch 2.14 no longer has it.
+old_cholesky = torch.cholesky if hasattr(torch.ops.aten, "cholesky") else torch.linalg.cholesky
 
 
 def each(*functions):

@@ -24,12 +24,12 @@ def pointwise(call: Call, *args: Any, **kwargs: Any) -> Factors:
     )
 
 
-# Those that torch does not tag as pointwise.
+# Those that torch does not tag as pointwise, or does only in its later versions.
 _UNTAGGED = """
     _add_relu _dirichlet_grad _prelu_kernel _prelu_kernel_backward _standard_gamma_grad _to_copy complex
     elu_backward fill fill_ floor_divide hardshrink_backward hardsigmoid_backward hardswish hardswish_backward
-    hardtanh_backward leaky_relu_backward masked_fill masked_fill_ polar rrelu_with_noise_backward rsub
-    softplus_backward softshrink_backward zero zero_
+    hardtanh_backward leaky_relu leaky_relu_backward masked_fill masked_fill_ polar rrelu_with_noise_backward
+    rsub softplus_backward softshrink_backward zero zero_
 """
 rule(
     [aten.copy_.default, aten.copy.default, *(getattr(aten, name) for name in _UNTAGGED.split())], free=True

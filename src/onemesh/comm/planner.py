@@ -31,7 +31,6 @@ class Planner:
     def schedule(self, collective: str, nbytes: int, root: int = 0, algorithm: str | None = None) -> Schedule:
         # Choosing takes milliseconds, so sizes within a factor of two share a choice.
         nbytes = 1 << (nbytes * 181 >> 8).bit_length()
-        algorithm = algorithm or ("direct" if self._swaps(collective) else None)
         key = (collective, nbytes, root, algorithm)
         if key not in self._chosen:
             self._chosen[key] = choose(
@@ -51,7 +50,7 @@ class Planner:
         schedule = self.schedule(
             request.collective, request.count * itemsize, request.root or 0, request.algorithm
         )
-        if self._swaps(request.collective) and schedule.algorithm == "direct":
+        if self._pair_on_one_host and (request.collective, schedule.algorithm) == ("all_reduce", "direct"):
             # Both halves of "direct" at once: the same bytes in one latency, and one pass over memory.
             both = [
                 Leg(1 - self.rank, 0, request.count * itemsize, sending, True) for sending in (True, False)
@@ -67,6 +66,3 @@ class Planner:
             for step in schedule.steps(self.rank)
         ]
         return lower(request, self.rank, itemsize, rounds)
-
-    def _swaps(self, collective: str) -> bool:
-        return collective == "all_reduce" and self._pair_on_one_host

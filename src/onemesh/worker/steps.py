@@ -20,7 +20,7 @@ def resolve(function: str | bytes | Callable[..., Any]) -> Callable[..., Any]:
     return pickle.loads(function) if isinstance(function, bytes) else function
 
 
-# Common ops whose Python bindings take the schema's arguments, and parse them in a third of the time.
+# Common ops whose Python bindings take the schema's arguments. On small tensors they save a third of a call.
 _BINDINGS = {
     **{f"aten.{name}.Tensor": getattr(torch, name) for name in ("add", "sub", "mul", "div")},
     **{

@@ -48,8 +48,13 @@ class PythonWork:
 class PythonGroup:
     """The private names by which torch calls a process group, for one with no C++ backend inside."""
 
-    _device_types = property(lambda _: [torch.device("cpu"), torch.device("cuda")])
     supports_splitting = supports_coalescing = False
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """None while torch sets the group up, or 2.16 attaches a flight recorder, which needs a C++ backend."""
+        known = self in torch.distributed.distributed_c10d._world.pg_map
+        return [torch.device("cpu"), torch.device("cuda")] if known else []
 
     def _get_backend(self, device: torch.device) -> Any:
         return self

@@ -317,6 +317,34 @@ def test_awkward_functions_give_the_same(mesh, function):
         check(function, lambda: [split(torch.randn(6, 4, requires_grad=True), mesh)], compiled)
 
 
+def shares(x, y):
+    x.data = y
+    y.add_(1)
+    return x * 2
+
+
+def leaves_views_behind(x, y):
+    view = x[1:]
+    x.data = y * 2
+    return view + x.add_(1)[1:]
+
+
+def shrinks(x, y):
+    x.data = y[:4] * 2
+    return x + 1
+
+
+@pytest.mark.parametrize("function", [shares, leaves_views_behind, shrinks])
+def test_assigning_data_swaps_the_storage_as_in_plain_torch(mesh, function):
+    compiled, plain = om.compile(function), [torch.randn(7, 4), torch.randn(7, 4)]
+    ours = [split(tensor, mesh) for tensor in plain]
+    for _ in range(2):
+        assert_same(compiled(*ours), function(*plain))
+        ours[1].add_(5)
+        plain[1].add_(5)
+        assert_same(ours, plain)
+
+
 def test_code_that_reads_an_arguments_layout_sees_it_change(make_mesh):
     def function(x, like):
         moved = x.redistribute(like.device_mesh, like.placements)

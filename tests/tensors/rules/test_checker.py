@@ -58,7 +58,8 @@ def test_a_split_batch_gives_values_and_gradients_with_no_fallback(name, mesh):
 def test_no_rule_is_left_unchecked():
     checked = {call.op for calls in calls_by_case().values() for call in calls}
     dispatched = {op for op in RULES if op.namespace == "aten" and torch_private.is_dispatched(op)}
-    named = {op for op in dispatched if re.search("(?i)dimname|names_dim", str(op))}  # older torch has named tensors
+    # Older torch has named tensors.
+    named = {op for op in dispatched if re.search("(?i)dimname|names_dim", str(op))}
     unchecked = sorted(str(op) for op in dispatched - named - checked if not str(op).startswith(ELSEWHERE))
     assert not unchecked, "add a line to cases.py for each"
 

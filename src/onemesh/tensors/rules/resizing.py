@@ -42,3 +42,12 @@ def _set(op: Op, x: torch.Tensor, *args: Any, **kwargs: Any) -> Tensor:
         strides = stride[0] if stride and stride[0] else torch.empty(size, device="meta").stride()
         source = source.as_strided(size, strides, source.storage_offset() + offset)
     return become(x, source)
+
+
+def _new_data(op: Op, x: torch.Tensor, source: torch.Tensor) -> Tensor:
+    return become(x, source) if isinstance(x, Tensor) else _set(op, x, source)
+
+
+# Newer versions of Dynamo trace `x.data = source` as this op, and older ones as `set_`.
+if hasattr(torch.ops.aten, "shallow_copy_data_"):
+    handler(aten.shallow_copy_data_)(_new_data)

@@ -1,10 +1,24 @@
 """Builds the C library. Everything else is in pyproject.toml."""
 
+import shutil
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import PlatformError
+
+
+class BuildLibrary(build_ext):
+    def build_extensions(self):
+        if not shutil.which(compiler := self.compiler.compiler_so[0]):
+            raise PlatformError(
+                f"onemesh needs a C compiler, but {compiler!r} was not found: install gcc or clang, or name one in CC."
+            )
+        super().build_extensions()
+
 
 setup(
+    cmdclass={"build_ext": BuildLibrary},
     ext_modules=[
         Extension(
             "onemesh.native._lib",
@@ -13,5 +27,5 @@ setup(
             extra_compile_args=["-O3", "-std=gnu11", "-fno-math-errno", "-ffp-contract=off", "-pthread"],
             libraries=["m"],
         )
-    ]
+    ],
 )

@@ -282,3 +282,4 @@ print(om.stencil(lambda u: u[-1])(u).tolist())
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert done.stdout.splitlines() == ["[2.0, 3.0, 0.0, 0.0]", "[0.0, 0.0, 1.0, 2.0]"]
     assert done.stderr.count("plain torch ops") == done.stderr.count("no-such-compiler") == 1
+    assert "install gcc" in done.stderr

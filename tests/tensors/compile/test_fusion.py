@@ -107,6 +107,7 @@ def test_without_a_compiler_stretches_run_op_by_op_and_the_user_is_told_once(tmp
         for rows in (6, 7):
             profile = check(chain, lambda rows=rows: [split(torch.randn(rows), mesh) for _ in range(2)])
     assert ["no-such-compiler" in str(warning.message) for warning in told] == [True]
+    assert "install g++" in str(told[0].message)
     assert fused_ops(profile, tmp_path) == {}
     assert_whole(profile, backward=0)
 

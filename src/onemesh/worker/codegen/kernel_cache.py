@@ -87,7 +87,8 @@ def _compiler(chosen: str | None, search_path: str | None) -> tuple[str, ...]:
     ):
         if found := shutil.which(name, path=search_path):
             return (found, *arguments)
-    raise NoCompiler(f"CC names {chosen!r}, which was not found" if chosen else "no C compiler was found")
+    cause = f"CC names {chosen!r}, which was not found" if chosen else "no C compiler was found"
+    raise NoCompiler(f"{cause}; install gcc or clang, or name one in CC")
 
 
 @functools.cache

@@ -126,7 +126,7 @@ def require_compiler(device: torch.device) -> None:
     """Inductor would say so too, but only after seconds of imports."""
     compiler = os.environ.get("CXX", "g++")
     if device.type == "cpu" and not shutil.which(compiler):
-        raise RuntimeError(f"the C++ compiler {compiler!r} was not found; CXX names another")
+        raise RuntimeError(f"the C++ compiler {compiler!r} was not found; install g++, or name one in CXX")
 
 
 def _compiled(stretch: Stretch, tensors: Tensors, device: torch.device) -> Kernel:

@@ -29,9 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     path, parts = arguments.file, arguments.parts
-    for check, target in ((check_output, arguments.output), (check_picture, arguments.picture)):
-        if target:
-            check(Path(target), (path, arguments.coordinates))
+    inputs = path, arguments.coordinates
+    if arguments.output:
+        check_output(Path(arguments.output), inputs)
+    if arguments.picture:
+        check_picture(Path(arguments.picture), inputs)
     graph = read_graph(path)
     if arguments.coordinates:
         graph = replace(graph, points=_coordinates(Path(arguments.coordinates), graph), outlines=())

@@ -52,7 +52,7 @@ class PythonGroup:
 
     @property
     def _device_types(self) -> list[torch.device]:
-        """None while torch sets the group up, or 2.16 attaches a flight recorder, which needs a C++ backend."""
+        """Empty while torch sets the group up, or 2.16 attaches a flight recorder, which needs a C++ backend."""
         known = self in torch.distributed.distributed_c10d._world.pg_map
         return [torch.device("cpu"), torch.device("cuda")] if known else []
 

@@ -20,13 +20,21 @@ from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU
 from onemesh.comm.failure import CommError
 from onemesh.comm.rendezvous import meet
-from onemesh.comm.request import OPS
 from onemesh.comm.watchdog import Watchdog
 from onemesh.comm.work import Work
 from onemesh.torch_private.groups import PythonGroup
 
 _R: Any = dist.ReduceOp
-_OPS = dict(zip(map(int, (_R.SUM, _R.AVG, _R.MIN, _R.MAX, _R.PRODUCT, _R.BAND, _R.BOR, _R.BXOR)), OPS))
+_OPS = {
+    int(_R.SUM): "sum",
+    int(_R.AVG): "mean",
+    int(_R.MIN): "min",
+    int(_R.MAX): "max",
+    int(_R.PRODUCT): "product",
+    int(_R.BAND): "and",
+    int(_R.BOR): "or",
+    int(_R.BXOR): "xor",
+}
 _EXIT_SECONDS = 10.0
 Tensors = Sequence[Tensor]
 

@@ -12,6 +12,7 @@ from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import UNTRUSTED_META, aten
 from onemesh.tensors.rules.reductions import crosses, reduction
 from onemesh.tensors.rules.registry import define, dims_of, rule
+from onemesh.tensors.rules.results import blank
 from onemesh.tensors.rules.shares import beside, placed, positions, settled_layout, summarised
 from onemesh.worker.kernels import sorting, summaries
 
@@ -176,7 +177,7 @@ def _histc(call: Call, x: Operand, bins: int, low: float, high: float) -> Answer
 
 
 def _counts_rule(call: Call, x: Operand, edges: Operand, weight: Operand | None) -> Factors:
-    call.result = torch.empty(edges.shape[0] - 1, dtype=x.dtype, device="meta")
+    call.result = blank([edges.shape[0] - 1], x.dtype)
     return Factors({x: range(x.ndim), weight: range(x.ndim)}, [[None]], small=True)
 
 

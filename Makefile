@@ -1,13 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint chromium ops test-models benchmarks
+.PHONY: demo test test-gpu lint chromium ops test-models benchmarks
 
 demo: .venv/.demo
 	$(BIN)/onemesh demo
 
+PYTEST := -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+HAS_GPU := $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'
+CAN_EMULATE := $(BIN)/python -c 'from tests.emulated_gpu.build import is_possible; exit(not is_possible())'
+EMULATED := $(BIN)/python -m tests.emulated_gpu
+# The `gpu` tests that `make test` runs on emulated cards: what is particular to a GPU, and a little of each subject.
+GPU_CORE := tests/one_gpu tests/devices tests/emulated_gpu tests/nn/test_host_waits.py tests/comm/test_nccl.py \
+  tests/worker/test_checks.py tests/worker/stencil/test_cuda_engine.py::test_the_kernels_give_torchs_bits \
+  tests/tensors/test_settings.py tests/tensors/test_pitfalls.py tests/cli/test_demo.py \
+  tests/domain/test_irregular_examples.py::test_poissons_equation_has_the_exact_solution
+
 test: lint chromium
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not hub"
+	$(BIN)/python $(PYTEST) -m "not hub and not gpu"
+	@if $(HAS_GPU); then $(BIN)/python $(PYTEST) -m gpu $(GPU_CORE); \
+	  elif $(CAN_EMULATE); then $(EMULATED) $(PYTEST) -m gpu $(GPU_CORE); \
+	  else echo "The gpu tests were left out: they need a GPU, or the CPU build of torch to emulate one."; fi
+
+test-gpu: .venv/.dev
+	@if $(HAS_GPU); then $(BIN)/python $(PYTEST) -m gpu -rs; else $(EMULATED) $(PYTEST) -m gpu -rs; fi
 
 # The report's tests drive a browser, and skip where there is none.
 chromium:

@@ -6,10 +6,13 @@ import onemesh as om
 # References are small, and on a busy machine torch's threads spend seconds waiting for one another.
 torch.set_num_threads(1)
 
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no GPU: `make test-gpu` emulates some")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device_type(request):
     return request.param
 

@@ -117,6 +117,9 @@ class ThreadRank:
     def __init__(self, rank, mail):
         self.rank, self.mail, self.messages = rank, mail, 0
 
+    def connect(self):
+        pass
+
     def exchange(self, sends, receives, async_op):
         self.messages += len(sends)
 

@@ -27,12 +27,16 @@ class WorkerLost(RuntimeError):
         return str(self.args[0])
 
 
+class DeviceLost(Exception):
+    """On a worker: it can run nothing more on its GPU, and must end. The user sees `WorkerLost`."""
+
+
 class FallbackWarning(UserWarning):
-    """An op had no rule, and ran on gathered inputs."""
+    """An op had no rule, and ran on gathered inputs; or no kernel for its device, and ran on the host."""
 
 
 class FallbackError(RuntimeError):
-    """An op had no rule, and strict mode forbids gathering its inputs."""
+    """An op would fall back, which strict mode forbids."""
 
 
 def first_line(error: BaseException) -> str:

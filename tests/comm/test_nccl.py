@@ -1,20 +1,24 @@
 """The GPU transport: on GPUs where there are any, and everywhere on CPU tensors with Gloo in NCCL's place."""
 
 import os
+import signal
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import onemesh as om
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.failure import CommError
 from onemesh.comm.nccl import NcclTransport
 from onemesh.torch_private.groups import wrap_backend
+from tests import emulated_gpu
 from tests.comm.cases import CHECKS, reduced, same, values
+from tests.processes import pool_set_aside
 from tests.ranks import Ranks
 
-no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICES = ["stand-in", pytest.param("cuda", marks=[pytest.mark.gpu, no_gpu])]
+DEVICES = ["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def stand_in(store, rank, size, device, timeout):
@@ -109,7 +113,6 @@ def test_the_library_gets_its_ranks_in_rack_order():
 
 
 @pytest.mark.gpu
-@no_gpu
 def test_the_backend_runs_ddp_and_a_batched_ring_on_gpus(ranks, tmp_path):
     def body(endpoint):
         rank = endpoint.worker_id
@@ -127,3 +130,87 @@ def test_the_backend_runs_ddp_and_a_batched_ring_on_gpus(ranks, tmp_path):
         return result
 
     assert ranks.run(body, on=(0, 1)) == [(1.5, 1), (1.5, 0)]
+
+
+emulated = pytest.mark.skipif(not emulated_gpu.is_active(), reason="only the emulated NCCL can be watched")
+
+
+@pytest.mark.gpu
+@emulated
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [([4, 4, 3], ["all_gather", "reduce_scatter"]), ([9, 0, 1], ["broadcast"] * 2 + ["reduce"] * 2)],
+)
+def test_uneven_bfloat16_parts_go_through_the_librarys_collectives_as_they_are(ranks, counts, expected):
+    def body(endpoint):
+        comm, total = connect(endpoint, "cuda", 3, "uneven"), sum(counts)
+        own = slice(sum(counts[: comm.rank]), sum(counts[: comm.rank + 1]))
+        whole, calls = (
+            torch.empty(total, dtype=torch.bfloat16, device=comm.device),
+            dist.ProcessGroupNCCL.calls,
+        )
+        part = torch.empty_like(whole[own])
+        calls.clear()
+        comm.all_gather(whole, values(comm, 0, total, whole.dtype)[own], counts)
+        same(whole, values(comm, 0, total, whole.dtype))
+        comm.reduce_scatter(part, values(comm, comm.rank, total, whole.dtype), "sum", counts)
+        same(part, reduced(comm, total, whole.dtype)[own])
+        comm.all_reduce(whole)
+        return [name for name, _ in calls], {dtype for name, dtype in calls if "reduce" in name}
+
+    assert ranks.run(body, on=range(3)) == [([*expected, "all_reduce"], {torch.bfloat16})] * 3
+
+
+@pytest.mark.gpu
+@emulated
+def test_a_reshard_and_a_stencil_make_one_communicator_each():
+    def made(_):
+        return dist.ProcessGroupNCCL.made
+
+    with pool_set_aside():
+        mesh, plain = om.init_device_mesh("cuda", (8,)), torch.randn(16, 16)
+        x = om.distribute_tensor(plain, mesh, [om.Shard(0)])
+        assert torch.equal(x.redistribute(mesh, [om.Shard(1)]).to_torch(), plain)
+        assert torch.equal(x.roll(1, 0).redistribute(mesh, [om.Shard(0)]).to_torch(), plain.roll(1, 0))
+        assert om.local_map(made, None)(x) == 1
+        om.stencil(lambda u: u[1, 0] + u[-1, 0])(x)
+        assert om.local_map(made, None)(x) == 2
+
+
+@pytest.mark.gpu
+def test_calls_that_are_aborted_after_their_wait_give_errors_and_no_garbage(ranks):
+    def body(endpoint):
+        comms = [connect(endpoint, "cuda", 2, ("garbage", number)) for number in range(2)]
+        for comm in comms:
+            comm.all_reduce(torch.ones(4, device=comm.device))
+            comm.confirm()
+        on_cpus, works = endpoint.group((0, 1), tag="garbage"), []
+        if endpoint.worker_id == 0:
+            works = [comm.all_reduce(torch.ones(4, device=comm.device), async_op=True) for comm in comms]
+            for work in works:
+                work.wait()  # which returns, as nothing has failed yet
+        on_cpus.barrier()
+        for comm in comms if endpoint.worker_id == 1 else ():
+            comm.abort()
+        for work in works:
+            with pytest.raises(CommError, match="aborted by worker 1"):
+                work.check.verify()
+
+    ranks.run(body, on=(0, 1))
+
+
+@pytest.mark.gpu
+def test_a_sum_that_a_lost_worker_never_joined_is_an_error_on_a_survivor():
+    with pool_set_aside():
+        mesh, survivor = om.init_device_mesh("cuda", (2,)), om.DeviceMesh("cuda", [0])
+        x = om.ones(4, device_mesh=mesh, placements=[om.Shard(0)])
+        earlier = x.sum().redistribute(survivor) * 2
+        assert earlier.item() == 8
+        os.kill(victim := om.workers()[1].pid, signal.SIGSTOP)
+        later = x.sum().redistribute(survivor) * 2
+        reading = later.to_torch_async()
+        time.sleep(0.3)  # for the survivor to queue it all
+        os.kill(victim, signal.SIGKILL)
+        with pytest.raises(om.WorkerLost):
+            reading.result()
+        assert earlier.item() == 8

@@ -15,10 +15,12 @@ import pytest
 import torch
 
 import onemesh as om
+from onemesh import one_gpu
 from onemesh.controller import interrupts
 from onemesh.controller.answers import Future
 from onemesh.controller.runtime import current_pool
-from onemesh.protocol.commands import Card
+from onemesh.devices.device import Card
+from onemesh.devices.inventory import Gpus
 from onemesh.topology.machine import Device, Machine
 from tests.processes import all_end, eventually, pool_set_aside
 
@@ -241,15 +243,16 @@ def test_workers_are_pinned_near_the_gpus_that_they_report(mesh, monkeypatch):
     pool, cpus = current_pool(), sorted(os.sched_getaffinity(0))
     near = [cpus[-1:], cpus[:1]]
     machine = Machine(tuple(Device(f"bus{index}", cpus=tuple(own)) for index, own in enumerate(near)))
-    (found := Future()).set_result([([Card("a", "bus0"), Card("b", "bus1")], machine)] * 3)
+    (found := Future()).set_result([Gpus([Card("a", "bus0"), Card("b", "bus1")], machine, frozenset())] * 3)
     ask, binds = pool.ask, []
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="more workers than GPUs"):
         patch.setattr(
             pool, "ask", lambda who, what, *args: found if what == "gpus" else ask(who, what, *args)
         )
         patch.setattr(pool.stream, "emit", binds.append)
+        patch.setattr(one_gpu, "adapt", lambda: None)
         om.init_device_mesh("cuda", (3,))
-    assert [bind[2:] for bind in binds] == [(0, True), (1, False), (0, True)]
+    assert [bind[3:] for bind in binds] == [(0, True), (1, False), (0, True)]
     for info, own in zip(om.workers(), [*near, near[0]]):
         assert all(
             os.sched_getaffinity(thread.id) == set(own) for thread in psutil.Process(info.pid).threads()

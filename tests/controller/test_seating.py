@@ -4,7 +4,8 @@ from collections import Counter
 import pytest
 
 from onemesh.controller.seating import take_seat, thread_counts
-from onemesh.protocol.commands import Card, Cores
+from onemesh.devices.device import Card
+from onemesh.protocol.commands import Cores
 from onemesh.topology.machine import Device, Machine
 
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from scipy import stats
 
+from onemesh.devices import nvrtc
 from onemesh.worker import philox
-from onemesh.worker.codegen import nvrtc
 from onemesh.worker.philox import draw
 
 KEY = 0x1234_5678_9ABC_DEF1
@@ -180,7 +180,6 @@ def test_the_cuda_kernel_compiles(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("kind", "dtype", "a", "b"), CASES)
 def test_a_gpu_draws_what_a_cpu_does(kind, dtype, a, b):
     box = (((1, 300),), ((0, 2), (3, 4)), ((0, 3), (5, 13)))

@@ -38,7 +38,7 @@ class Communicator:
         if repeat is not None and plain and not async_op and tensor.is_cpu and (at := tensor.data_ptr()):
             return repeat(at)
         request = Request("all_reduce", tensor.dtype, key[0], op, algorithm=self.algorithm)
-        flat = self._readable(tensor, accumulator(tensor.dtype, op, self.size))
+        flat = self._readable(tensor, self._accumulator(tensor.dtype, op))
         if flat is tensor and op != "mean" and not tensor.is_complex():
             self._transport.make_repeatable(key, request)
         return self._run(request, flat, None, async_op, (flat, tensor))
@@ -51,7 +51,7 @@ class Communicator:
         counts: Sequence[int] | None = None,
         async_op: bool = False,
     ) -> Any:
-        dtype = accumulator(input.dtype, op, self.size)
+        dtype = self._accumulator(input.dtype, op)
         counts = self._counts("reduce_scatter", input, output, counts)
         whole, part = self._readable(input, dtype), self._writable(output, dtype)
         in_place = self._is_own_slice(part, whole, counts)
@@ -81,7 +81,7 @@ class Communicator:
         request = Request(
             "reduce", tensor.dtype, tensor.numel(), op, self._rank(root), None, True, self.algorithm
         )
-        flat = self._readable(tensor, accumulator(tensor.dtype, op, self.size))
+        flat = self._readable(tensor, self._accumulator(tensor.dtype, op))
         return self._run(request, flat, None, async_op, (flat, tensor) if self.rank == root else None)
 
     def gather(
@@ -146,6 +146,17 @@ class Communicator:
     def abort(self) -> None:
         """Make every member's present and later waits on this group raise CommError."""
         self._transport.abort()
+
+    def connect(self) -> None:
+        """All members call this, so that transfers among only some of them can use the whole group's connection."""
+        self._transport.connect()
+
+    def confirm(self) -> None:
+        """Wait until the device has run every call so far, and raise CommError if one was cut short."""
+        self._transport.confirm()
+
+    def _accumulator(self, dtype: torch.dtype, op: str) -> torch.dtype:
+        return accumulator(dtype, op, self.size, self._transport.sums_bfloat16)
 
     def _gather(
         self,

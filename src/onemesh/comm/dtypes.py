@@ -11,8 +11,11 @@ _ON_BOOL = {"sum": "or", "max": "or", "product": "and", "min": "and"}
 
 
 @cache
-def accumulator(dtype: torch.dtype, op: str, ranks: int) -> torch.dtype:
-    """The dtype that a reduction runs in. Narrow floats are summed in float32, and rounded once."""
+def accumulator(dtype: torch.dtype, op: str, ranks: int, sums_bfloat16: bool = False) -> torch.dtype:
+    """The dtype that a reduction runs in. Narrow floats are summed in float32, and rounded once.
+
+    With `sums_bfloat16`, that type travels as it is, at half the bytes, and is rounded at each rank on its way.
+    """
     inexact = dtype.is_floating_point or dtype.is_complex
     if op not in OPS:
         raise ValueError(f"op is {op!r}: choose sum, mean, min, max, product, and, or or xor.")
@@ -27,7 +30,7 @@ def accumulator(dtype: torch.dtype, op: str, ranks: int) -> torch.dtype:
     if not inexact:
         return torch.int64 if op == "mean" else dtype  # the sum may not fit where the mean does
     # The kernel for bfloat16 computes in float32, which is enough where it rounds only once.
-    if dtype == torch.bfloat16 and (op in ("min", "max") or (ranks <= 2 and op != "mean")):
+    if dtype == torch.bfloat16 and (sums_bfloat16 or op in ("min", "max") or (ranks <= 2 and op != "mean")):
         return dtype
     return dtype if dtype.itemsize >= 4 else torch.float32
 

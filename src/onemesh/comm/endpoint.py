@@ -6,16 +6,18 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import torch
 
+from onemesh import devices
 from onemesh.comm.address import Address, machine_id
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU, CpuTransport
-from onemesh.comm.failure import LOST, Failure
+from onemesh.comm.failure import LOST, CommError, Failure
 from onemesh.comm.mailbox import Mailbox
+from onemesh.comm.nccl import NcclTransport
 from onemesh.comm.network import Network
 from onemesh.comm.planner import Planner
 from onemesh.comm.segments import SegmentServer, fetch_segment, is_served
@@ -47,6 +49,8 @@ class Endpoint:
     ) -> None:
         self.worker_id = worker_id
         self.timeout = math.inf  # for a silent member: when a group is made, and in calls under a Watchdog
+        # For a user that checks no `Work.check`: called before a GPU's call is aborted that a stream has waited for.
+        self.on_garbage: Callable[[CommError], None] | None = None
         self._settings = complete(topology, calibration)
         self._noun = noun
         self._mailbox = None if bind is None else Mailbox(bind)
@@ -64,8 +68,12 @@ class Endpoint:
     @property
     def bytes_sent(self) -> int:
         """Tensor bytes that this process has sent to others."""
+        return self.bytes_sent_without(())
+
+    def bytes_sent_without(self, tags: Collection[Hashable]) -> int:
         with self._lock:
-            return self._sent_by_dropped + sum(transport.bytes_sent for _, transport in self._groups.values())
+            counted = (transport for key, (_, transport) in self._groups.items() if key[2] not in tags)
+            return self._sent_by_dropped + sum(transport.bytes_sent for transport in counted)
 
     def add_peers(self, addresses: Mapping[int, Address]) -> None:
         self._peers = {**self._peers, **addresses}
@@ -78,10 +86,11 @@ class Endpoint:
         Groups that differ in `tag` (numbers, strings or tuples of them) are independent. In a `checked`
         one, ranks that disagree on a collective all get an error that names them, and the group lives on.
         """
-        device = torch.device(device)
-        if device.type == "cuda" and device.index is None and torch.cuda.is_available():
-            device = torch.device("cuda", torch.cuda.current_device())
-        key = (tuple(workers), CPU if device.type == "cpu" else device, tag, checked)
+        kind = devices.get(device)
+        if not kind.is_host and not kind.is_started() and not kind.count():
+            raise CommError(f"A group on {device} was asked for, but torch sees no GPU in this process.")
+        device = kind.current() if kind.is_host or kind.where.index is None else kind.where
+        key = (tuple(workers), device, tag, checked)
         if (known := self._groups.get(key)) is not None:
             return known[0]
         with self._making:
@@ -142,19 +151,16 @@ class Endpoint:
             )
         if unknown := [worker for worker in workers if worker not in self._peers]:
             raise ValueError(f"Workers {unknown} have no address: give them to add_peers first.")
-        if device.type not in ("cpu", "cuda"):
-            raise ValueError(f"There are groups for 'cpu' and 'cuda', not for {device.type!r}.")
         members = Members(workers, workers.index(self.worker_id), self._noun)
         addresses = [self._peers[worker] for worker in workers]
         planner = Planner(members.rank, addresses, self._settings)
         key = _digest(workers, device, tag, checked)
-        if device.type == "cpu":
+        if devices.get(device).is_host:
             return self._connect_cpu(members, addresses, planner, key, checked)
-        from onemesh.comm.nccl import connect_cuda
-
-        return connect_cuda(
-            device, addresses, checked, lambda: self._connect_cpu(members, addresses, planner, key, False)
-        )
+        if len(workers) > 1 and not torch.distributed.is_nccl_available():
+            raise CommError("GPU groups need NCCL or RCCL, and this build of torch has neither.")
+        side = self._connect_cpu(members, addresses, planner, key, False)
+        return NcclTransport(side, device, addresses, checked, on_garbage=self.on_garbage)
 
     def _connect_cpu(
         self, members: Members, addresses: list[Address], planner: Planner, key: bytes, checked: bool

@@ -8,27 +8,30 @@ import hashlib
 import os
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from onemesh import devices
 from onemesh.comm.address import Address, listening
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU, CpuTransport
-from onemesh.comm.failure import LOST, OUT_OF_STEP, CommError, Failure
+from onemesh.comm.failure import CLOSED, LOST, OUT_OF_STEP, CommError, Failure
 from onemesh.comm.nccl_calls import as_bytes, library_call, library_has, run_rounds
 from onemesh.comm.request import Request
 from onemesh.comm.transport import Finish, Transfers, Transport
 from onemesh.comm.work import Work
-from onemesh.torch_private.groups import grouped_transfers, nccl_group
+from onemesh.devices.device import Check, Event
+from onemesh.torch_private.groups import abort_together, grouped_transfers, nccl_group
 
 _POLL_SECONDS = 0.2
 FOR_EVER = timedelta(days=365)  # a peer may compute for hours; liveness is watched elsewhere
@@ -42,14 +45,18 @@ def share_card(worker_id: int) -> None:
     os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-onemesh-{worker_id}"
 
 
-@dataclass
+@dataclass(eq=False)
 class _Flight:
     peers: Sequence[int]
     keep: object  # memory must not be reused before the stream has finished with it
-    event: Any = None
+    event: Event | None = None
+    awaited: bool = False  # some stream has been told to go on after it
+    sound: bool = False  # it was seen to be over before the group failed
 
 
 class NcclTransport(Transport):
+    sums_bfloat16 = True
+
     def __init__(
         self,
         side: CpuTransport,
@@ -57,31 +64,39 @@ class NcclTransport(Transport):
         addresses: Sequence[Address],
         checked: bool,
         make_group: Callable[..., Any] = nccl_group,
+        on_garbage: Callable[[CommError], None] | None = None,
     ) -> None:
         super().__init__(side.members, device, side.planner, checked)
         self._side, self._talk = side, Communicator(side)
         self._talk.algorithm = None
-        self._addresses, self._make_group = addresses, make_group
-        self._runtime = torch.get_device_module(device)
-        self._stream = self._runtime.Stream(device) if device.type == "cuda" else self._runtime.Stream()
+        self._addresses, self._make_group, self._on_garbage = addresses, make_group, on_garbage
+        self._gpu = devices.get(device)
+        self._stream = self._gpu.new_stream()
         self._groups: dict[tuple[int, ...], Any] = {}  # by their members: all, in some order, or a pair
         self._everyone = tuple(range(self.size))
         self._ring = tuple(self.planner.ring())
         self._flights: deque[_Flight] = deque()
+        self._last: _Flight | None = None
         self._calls_ended = 0
         self._lock = threading.Lock()
-        self._closed = threading.Event()
         self._lowered = lru_cache(512)(self.planner.plan)
         if self.size > 1:
-            threading.Thread(target=self._watch, name="onemesh-nccl", daemon=True).start()
+            _watch(self)
+
+    def connect(self) -> None:
+        if self.size > 1 and self._side.failure() is None:
+            self._group(self._everyone)
+
+    def confirm(self) -> None:
+        if self._last is not None:
+            self._verify(self._last)
 
     def run(
         self, request: Request, whole: Tensor | None, part: Tensor | None, finish: Finish, async_op: bool
     ) -> Work | None:
         if request.collective == "barrier":
-            self._stream.wait_stream(self._current())
-            with suppress(AttributeError):  # a CPU stream has nothing to wait for
-                self._stream.synchronize()
+            self._gpu.current_stream().synchronize()
+            self.confirm()
         if self.checked or request.collective == "barrier":
             self._side.agree(request)
         dtype = request.dtype if whole is None else whole.dtype
@@ -97,7 +112,7 @@ class NcclTransport(Transport):
             # NCCL's rings and trees follow rank order. Only blocks that lie in rank order tie our hands.
             order = self._everyone if request.counts else self._ring
             root = order.index(request.root or 0)
-            library_call(self._group(order), request._replace(root=root), whole, part).wait()
+            library_call(self._group(order), request._replace(root=root), whole, part)
 
         return self._launch(enqueue, _Flight(range(self.size), (whole, part, finish)), finish, async_op)
 
@@ -124,7 +139,7 @@ class NcclTransport(Transport):
             if self.size > 1 and (collective or self._everyone in self._groups):
                 batches = [(self._group(self._everyone), transfers)]
             else:
-                # Connecting the whole group needs members that may never call. Pairs connect in one order.
+                # Nobody has called `connect`, and the others may never call at all. Pairs connect in one order.
                 batches = [
                     (
                         self._group(tuple(sorted((self.rank, peer)))),
@@ -157,30 +172,48 @@ class NcclTransport(Transport):
 
     def close(self, patience: float = 0.0) -> None:
         def release() -> None:
-            while self._oldest() is not None and self._side.failure() is None:
-                self._closed.wait(0.01)
-            self._closed.set()
-            self._end_groups()
+            self._gpu.select()
+            while self._side.failure() is None and self._oldest() is not None:
+                time.sleep(0.01)
+            _abort_failed()
+            self._gpu.select()
+            with _watching:
+                _watched.discard(self)
+            # An abort would also drop what a finished kernel has left for NCCL's own threads to send.
+            for group in self._take_groups():
+                group.shutdown()
             self._side.close(patience)
 
         thread = threading.Thread(target=release, name="onemesh-nccl", daemon=True)
         thread.start()
         thread.join(patience)
 
-    def _current(self) -> Any:
-        return self._runtime.current_stream(self.device)
+    def groups_to_abort(self) -> list[Any]:
+        """Once this group has failed: its communicators, whose kernels may be waiting for a peer."""
+        self._gpu.select()
+        self._oldest()
+        if (failure := self._side.failure()) is None:
+            return []
+        if self._on_garbage and any(flight.awaited for flight in list(self._flights)):
+            self._on_garbage(self.members.error(failure))
+        return self._take_groups()
+
+    def _take_groups(self) -> list[Any]:
+        with self._lock:
+            return [self._groups.pop(ranks) for ranks in list(self._groups)]
 
     def _launch(
         self, enqueue: Callable[[], None], flight: _Flight, finish: Finish, async_op: bool
     ) -> Work | None:
-        event, caller = self._runtime.Event(), self._current()
+        gpu, caller = self._gpu, self._gpu.current_stream()
         if self._side.failure() is None:
             self._oldest()
             with self._lock:
                 self._flights.append(flight)
+            self._last = flight
             self._stream.wait_stream(caller)
             try:
-                with self._runtime.stream(self._stream), torch.no_grad():
+                with gpu.using(self._stream), torch.no_grad():
                     enqueue()
                     if finish is not None:
                         finish()
@@ -189,41 +222,47 @@ class NcclTransport(Transport):
                 self.abort()  # the other members are already inside the call
                 if not failed or not isinstance(error, RuntimeError):
                     raise
-            event.record(self._stream)
-            flight.event = event
+            finally:
+                flight.event = self._stream.record_event()
+
+        def done() -> bool:
+            self._oldest()
+            return flight.sound or self._side.failure() is not None
 
         def wait() -> None:
             """Orders the caller's stream behind the call. The CPU does not wait, as for any GPU op."""
-            event.wait(self._current())
-            if (failure := self._side.failure()) is not None:
+            if flight.event is not None:
+                gpu.current_stream().wait_event(flight.event)
+            flight.awaited = True
+            if not flight.sound and (failure := self._side.failure()) is not None:
+                flight.awaited = False
                 raise self.members.error(failure)
-            if self._current() == caller:  # freed memory goes back to the stream that it came from
+            if gpu.current_stream() == caller:  # freed memory goes back to the stream that it came from
                 flight.keep = None
 
-        gpu = self.device if self.device.type == "cuda" else None
         if async_op:
-            return Work(event.query, wait, gpu=gpu)
+            return Work(
+                done, wait, gpu=None if gpu.is_host else gpu, check=Check(done, lambda: self._verify(flight))
+            )
         wait()
         return None
 
+    def _verify(self, flight: _Flight) -> None:
+        if not flight.sound and flight.event is not None and self._side.failure() is None:
+            flight.event.synchronize()  # If a peer fails meanwhile, the abort ends this wait.
+            self._oldest()
+        if not flight.sound:
+            raise self.members.error(self._side.failure() or Failure(CLOSED, self.rank))
+
     def _oldest(self) -> _Flight | None:
+        """The first call that the GPU has not finished."""
         with self._lock:
-            while self._flights and self._flights[0].event is not None and self._flights[0].event.query():
-                self._flights.popleft()
+            while self._flights and (event := self._flights[0].event) is not None and event.query():
+                # Asked after the event: an aborted kernel ends like any other, but a failure comes before its abort.
+                flight = self._flights.popleft()
+                flight.sound, flight.keep = self._side.failure() is None, None
                 self._calls_ended += 1
             return self._flights[0] if self._flights else None
-
-    def _watch(self) -> None:
-        while not self._closed.wait(_POLL_SECONDS):
-            if self._side.failure() is not None:
-                self._end_groups()  # ends the kernels that wait for a peer
-
-    def _end_groups(self) -> None:
-        """An abort would also drop what a finished kernel has left for NCCL's own threads to send."""
-        with suppress(KeyError):
-            while True:
-                group = self._groups.popitem()[1]
-                (group.shutdown if self._side.failure() is None else group.abort)()
 
     def _compare_sizes(self, sends: Transfers, recvs: Transfers) -> None:
         """NCCL would hang on a message of the wrong size, or cut it short."""
@@ -247,7 +286,10 @@ class NcclTransport(Transport):
             port = listener.getsockname()[1]
             serve = partial(dist.TCPStore, is_master=True, wait_for_workers=False)
             store = serve(host, port, master_listen_fd=listener.detach())
-        own = torch.tensor([port, *_card(self.device)], device=CPU)
+        card = self._gpu.card()
+        own = torch.tensor(
+            [port, *(hashlib.sha256(card.uuid.encode()).digest()[:16] if card else ())], device=CPU
+        )
         table = own.repeat(len(ranks), 1)
         if len(ranks) > 2:
             self._talk.all_gather(table, own)
@@ -255,7 +297,7 @@ class NcclTransport(Transport):
             peer = sum(ranks) - self.rank
             self._talk.exchange([(peer, own)], [(peer, table[0])])
         cards = [tuple(row[1:]) for row in table.tolist()]
-        if self.device.type == "cuda" and len(set(cards)) < len(cards):
+        if card and len(set(cards)) < len(cards):
             share_card(self.members.workers[self.rank])
         if local and "onemesh" in os.environ.get("NCCL_HOSTID", ""):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -265,17 +307,33 @@ class NcclTransport(Transport):
         return self._make_group(store, ranks.index(self.rank), len(ranks), self.device, FOR_EVER)
 
 
-def _card(device: torch.device) -> list[int]:
-    if device.type != "cuda":
-        return []
-    return list(hashlib.sha256(str(torch.cuda.get_device_properties(device).uuid).encode()).digest()[:16])
+_watched: set[NcclTransport] = set()
+_watching = threading.Lock()
 
 
-def connect_cuda(
-    device: torch.device, addresses: Sequence[Address], checked: bool, make_side: Callable[[], CpuTransport]
-) -> Transport:
-    if not torch.cuda.is_available():
-        raise CommError(f"A group on {device} was asked for, but torch sees no GPU in this process.")
-    if len(addresses) > 1 and not dist.is_nccl_available():
-        raise CommError("GPU groups need NCCL or RCCL, and this build of torch has neither.")
-    return NcclTransport(make_side(), device, addresses, checked)
+def _watch(transport: NcclTransport) -> None:
+    with _watching:
+        _watched.add(transport)
+        _start_watcher()
+
+
+@cache
+def _start_watcher() -> None:
+    """One thread for the process, because a lost peer fails many groups at once."""
+
+    def watch() -> None:
+        while True:
+            time.sleep(_POLL_SECONDS)
+            with suppress(RuntimeError):  # The GPU is lost, which its own user is about to hear.
+                _abort_failed()
+
+    threading.Thread(target=watch, name="onemesh-nccl", daemon=True).start()
+
+
+def _abort_failed() -> None:
+    with _watching:
+        doomed = [
+            (group, transport.device) for transport in _watched for group in transport.groups_to_abort()
+        ]
+        if doomed:
+            abort_together([group for group, _ in doomed], doomed[0][1])

@@ -9,9 +9,12 @@ from torch import Tensor
 from onemesh.comm.actions import Place
 from onemesh.comm.lowering import Lowered
 from onemesh.comm.request import Request
+from onemesh.torch_private import copy_all
 from onemesh.torch_private.groups import flat_collective, grouped_transfers
 
 _FLOATS = (torch.bfloat16, torch.float32, torch.float64)
+# Parts of unequal size are padded to the largest, unless that makes the whole this much larger.
+_MOST_PADDED = 1.5
 _INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _COMBINE: dict[str, Any] = {
@@ -33,7 +36,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def library_has(request: Request, dtype: torch.dtype) -> bool:
     """Whether the library has a collective that gives torch's result, and ours is not asked for."""
-    if request.algorithm or request.collective in ("gather", "scatter") or len(set(request.counts or ())) > 1:
+    if request.algorithm or request.collective in ("gather", "scatter"):
         return False
     if request.op in ("sum", "mean"):
         return (dtype.to_real() if dtype.is_complex else dtype) in _FLOATS + _INTEGERS
@@ -42,21 +45,60 @@ def library_has(request: Request, dtype: torch.dtype) -> bool:
     return request.op is None or (request.op == "product" and dtype in _FLOATS + _INTEGERS)
 
 
-def library_call(group: Any, request: Request, whole: Tensor, part: Tensor | None) -> Any:
-    name, op = request.collective, "sum" if request.op == "mean" else request.op
-    if name == "broadcast":
-        return group.broadcast(as_bytes(whole), request.root)
-    if name == "all_gather" and part is not None:
-        return flat_collective(group, name)(as_bytes(whole), as_bytes(part))
-    dtype = whole.dtype.to_real() if whole.is_complex() else whole.dtype
-    reduce_op, data = getattr(dist.ReduceOp, str(op).upper()), as_bytes(whole).view(dtype)
-    if name == "all_reduce":
-        return group.allreduce(data, reduce_op)
-    if part is None:
-        return group.reduce(data if group.rank() == request.root else data.clone(), request.root, reduce_op)
+def library_call(group: Any, request: Request, whole: Tensor, part: Tensor | None) -> None:
+    """The current stream is ordered behind it."""
+    op = "sum" if request.op == "mean" else request.op
+    reduce_op = op and getattr(dist.ReduceOp, op.upper())
+    dtype = torch.uint8 if op is None else whole.dtype.to_real() if whole.is_complex() else whole.dtype
+    data = as_bytes(whole).view(dtype)
+    if part is not None:
+        counts = [count * whole.itemsize // dtype.itemsize for count in request.counts or ()]
+        if op is None:
+            _all_gather(group, data, as_bytes(part), counts)
+        else:
+            _reduce_scatter(group, as_bytes(part).view(dtype), data, counts, reduce_op)
+    elif request.collective == "broadcast":
+        group.broadcast(data, request.root).wait()
+    elif request.collective == "all_reduce":
+        group.allreduce(data, reduce_op).wait()
+    else:
+        group.reduce(data if group.rank() == request.root else data.clone(), request.root, reduce_op).wait()
+
+
+def _all_gather(group: Any, whole: Tensor, part: Tensor, counts: list[int]) -> None:
+    gather, rank, most = flat_collective(group, "all_gather"), group.rank(), max(counts)
+    if min(counts) == most:
+        gather(whole, part).wait()
+    elif most * len(counts) <= _MOST_PADDED * len(whole):
+        rows = whole.new_empty(len(counts), most)
+        rows[rank, : len(part)] = part
+        gather(rows.view(-1), rows[rank]).wait()
+        torch.cat([row[:count] for row, count in zip(rows, counts)], out=whole)
+    else:
+        rooms = whole.split(counts)
+        rooms[rank].copy_(part)
+        for work in [group.broadcast(room, root) for root, room in enumerate(rooms) if len(room)]:
+            work.wait()
+
+
+def _reduce_scatter(group: Any, part: Tensor, whole: Tensor, counts: list[int], op: Any) -> None:
+    scatter, rank, most = flat_collective(group, "reduce_scatter"), group.rank(), max(counts)
     options = dist.ReduceScatterOptions()
-    options.reduceOp = reduce_op
-    return flat_collective(group, name)(as_bytes(part).view(dtype), data, options)
+    options.reduceOp = op
+    if min(counts) == most:
+        scatter(part, whole, options).wait()
+    elif most * len(counts) <= _MOST_PADDED * len(whole):
+        rows = whole.new_empty(len(counts), most)  # What lies in the padding is reduced too, and dropped.
+        copy_all([row[:count] for row, count in zip(rows, counts)], whole.split(counts))
+        scatter(rows[rank], rows.view(-1), options).wait()
+        part.copy_(rows[rank, : len(part)])
+    else:
+        terms = [
+            part.copy_(term) if root == rank else term.clone()
+            for root, term in enumerate(whole.split(counts))
+        ]
+        for work in [group.reduce(term, root, op) for root, term in enumerate(terms) if len(term)]:
+            work.wait()
 
 
 def run_rounds(

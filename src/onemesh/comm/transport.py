@@ -47,6 +47,8 @@ class Members:
 class Transport(ABC):
     """Tensors that come here are contiguous, on `device`, and do not overlap but as the request says."""
 
+    sums_bfloat16 = False  # see `dtypes.accumulator`
+
     def __init__(self, members: Members, device: torch.device, planner: Planner, checked: bool) -> None:
         self.members = members
         self.rank = members.rank
@@ -59,6 +61,12 @@ class Transport(ABC):
 
     def make_repeatable(self, key: Hashable, request: Request) -> None:  # noqa: B027
         """Offer a function of a tensor's address that runs this all-reduce, if there is a quicker way."""
+
+    def connect(self) -> None:  # noqa: B027
+        """See `Communicator.connect`."""
+
+    def confirm(self) -> None:  # noqa: B027
+        """See `Communicator.confirm`."""
 
     @abstractmethod
     def run(

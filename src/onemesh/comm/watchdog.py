@@ -1,20 +1,28 @@
 """Notices dead members where no controller does: under torch.distributed."""
 
+import os
 import threading
 import time
+from typing import NoReturn
 
 from onemesh.comm.endpoint import Endpoint
-from onemesh.comm.failure import TIMED_OUT, Failure
+from onemesh.comm.failure import TIMED_OUT, CommError, Failure
 from onemesh.comm.transport import Transport
 
 _TICK_SECONDS = 0.25
+
+
+def _end_process(error: CommError) -> NoReturn:
+    """The program has gone on as if the call had run, and could read its garbage. torch's own backend ends too."""
+    os.write(2, f"onemesh: {error} A call on the GPU cannot finish, so this process ends.\n".encode())
+    os._exit(1)
 
 
 class Watchdog:
     """Looks only at groups whose oldest call has stood still."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+        self._endpoint, endpoint.on_garbage = endpoint, _end_process
         self._stalled: dict[Transport, tuple[int, float]] = {}
         self._stopped = threading.Event()
         threading.Thread(target=self._run, name="onemesh-watchdog", daemon=True).start()

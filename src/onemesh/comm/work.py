@@ -3,34 +3,34 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
-
-import torch
 
 from onemesh.comm.failure import CommError
+from onemesh.devices.device import Check, Device, Event
 
 
 class Work:
     """Leave the call's tensors alone until `wait` has returned, or `done` has said True.
 
-    On a `gpu`, to wait is to order the current stream behind the call.
+    On a `gpu`, to wait is to order the current stream behind the call. The call may yet be aborted and leave
+    garbage: `check` tells whether it ran to its end.
     """
 
-    __slots__ = ("_error", "_event", "_finish", "_lock", "_poll", "_wait", "gpu")
+    __slots__ = ("_error", "_event", "_finish", "_lock", "_poll", "_wait", "check", "gpu")
 
     def __init__(
         self,
         poll: Callable[[], bool],
         wait: Callable[[], None],
         finish: Callable[[], None] | None = None,
-        gpu: torch.device | None = None,
+        gpu: Device | None = None,
+        check: Check | None = None,
     ) -> None:
-        self.gpu = gpu
+        self.gpu, self.check = gpu, check
         self._poll: Callable[[], bool] | None = poll
         self._wait: Callable[[], None] | None = wait
         self._finish = finish
         self._error: CommError | None = None
-        self._event: Any = None
+        self._event: Event | None = None
         self._lock = threading.Lock()
 
     def wait(self) -> None:
@@ -45,9 +45,9 @@ class Work:
                     self._error = error
                 self._poll = self._wait = self._finish = None  # they hold the tensors
                 if self.gpu is not None:
-                    self._event = torch.cuda.current_stream(self.gpu).record_event()
-            elif self._event is not None:  # the first wait may have been another stream's
-                torch.cuda.current_stream(self.gpu).wait_event(self._event)
+                    self._event = self.gpu.current_stream().record_event()
+            elif self.gpu is not None:  # the first wait may have been another stream's
+                self.gpu.current_stream().wait_event(self._event)
         if self._error is not None:
             raise self._error
 

@@ -53,6 +53,8 @@ class Pool:
         self._lost_at = 0.0
         self._cpus: dict[int, frozenset[int]] = {}  # of the workers that are pinned
         self._cards: dict[int, str] = {}
+        self.missing_kernels: frozenset[str] = frozenset()  # of the workers' GPUs: this process may have none
+        self.torch_settings: list[Any] = [None]  # as last sent: see `tensors.settings`
 
     @property
     def alive(self) -> list[int]:
@@ -93,7 +95,7 @@ class Pool:
         }
         threads = thread_counts(cores, {worker: hello.host for worker, hello in hellos.items()})
         self.stream.extend([(1 << worker, MEET, addresses, count) for worker, count in threads.items()])
-        self._met = len(self.links)
+        self._met, self.torch_settings = len(self.links), [None]
 
     def first(self, count: int) -> list[int]:
         """The first live workers, started as needed, in topology order. Losses so far count as seen."""
@@ -108,24 +110,29 @@ class Pool:
         self.require_open()
         self.grow(max(mesh.workers) + 1)
         self.require_alive(mesh.workers)
-        if mesh.device_type == "cuda":
-            self._bind([worker for worker in mesh.workers if self.links[worker].device == "cpu"])
+        if mesh.device_type != "cpu":
+            self._bind(
+                [worker for worker in mesh.workers if self.links[worker].device == "cpu"], mesh.device_type
+            )
         return mask_of(mesh.workers)
 
-    def _bind(self, workers: list[int]) -> None:
+    def _bind(self, workers: list[int], device_type: str) -> None:
         if not workers:
             return
-        found = dict(zip(workers, self.ask(workers, "gpus").result()))
-        for worker, (cards, _) in found.items():
-            if not cards:
+        found = dict(zip(workers, self.ask(workers, "gpus", device_type).result()))
+        for worker, gpus in found.items():
+            if not gpus.cards:
                 raise RuntimeError(
-                    f'A "cuda" mesh needs a GPU, but torch finds none on {self.host(worker)} (worker {worker}). '
-                    'Use "cpu", or install a CUDA or ROCm build of torch.'
+                    f'A "{device_type}" mesh needs a GPU, but torch finds none on {self.host(worker)} '
+                    f'(worker {worker}). Use "cpu", or install a CUDA or ROCm build of torch.'
                 )
         taken = Counter(card for worker, card in self._cards.items() if worker not in self.lost)
         seats = {}
-        for worker, (cards, machine) in found.items():
-            seats[worker] = take_seat(cards, machine, self.links[worker].hello.result().cores.cpus, taken)
+        for worker, gpus in found.items():
+            seats[worker] = take_seat(
+                gpus.cards, gpus.machine, self.links[worker].hello.result().cores.cpus, taken
+            )
+            self.missing_kernels |= gpus.missing_kernels
             taken[seats[worker].uuid] += 1
         if any(taken[seat.uuid] > 1 for seat in seats.values()):
             warnings.warn(
@@ -135,8 +142,11 @@ class Pool:
         self.ask(workers, "pin", self._cpus).result()
         self._meet()
         for worker, seat in seats.items():
-            self.stream.emit((1 << worker, BIND, seat.gpu, taken[seat.uuid] > 1))
-            self.links[worker].device, self._cards[worker] = f"cuda:{seat.gpu}", seat.uuid
+            self.stream.emit((1 << worker, BIND, device_type, seat.gpu, taken[seat.uuid] > 1))
+            self.links[worker].device, self._cards[worker] = f"{device_type}:{seat.gpu}", seat.uuid
+        from onemesh import one_gpu
+
+        one_gpu.adapt()
 
     def host(self, worker: int) -> str:
         return self.links[worker].arrival.host

@@ -3,10 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from onemesh.protocol.commands import Card, Cores
+from onemesh.protocol.commands import Cores
 from onemesh.topology.machine import Machine
+
+if TYPE_CHECKING:  # Workers are started before torch is imported.
+    from onemesh.devices.device import Card
 
 
 class Seat(NamedTuple):
@@ -26,7 +29,7 @@ def thread_counts(cores: Mapping[int, Cores], hosts: Mapping[int, str]) -> dict[
     return counts
 
 
-def take_seat(cards: Sequence[Card], machine: Machine, cpus: frozenset[int], taken: Counter[str]) -> Seat:
+def take_seat(cards: Sequence["Card"], machine: Machine, cpus: frozenset[int], taken: Counter[str]) -> Seat:
     """The least used card, and of those the next along the host's ring of links, with the cores near it."""
     gpus = machine.gpus or ()
     numbers = {gpus[number].name: number for number in machine.gpu_order()}

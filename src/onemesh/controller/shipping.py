@@ -1,11 +1,26 @@
 """Pickles a user's function as it stands now."""
 
+import io
 import sys
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
 from onemesh.controller.sites import LIBRARIES
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, thing: object) -> Any:
+        """cloudpickle refuses modules that have a class of their own, as `torch.backends.cudnn` has."""
+        if (
+            isinstance(thing, ModuleType)
+            and type(thing) is not ModuleType
+            and sys.modules.get(thing.__name__) is thing
+        ):
+            return import_module, (thing.__name__,)
+        return super().reducer_override(thing)
 
 
 def shipped(payload: Any, *functions: Any) -> bytes:
@@ -27,7 +42,8 @@ def shipped(payload: Any, *functions: Any) -> bytes:
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps(payload)
+        _Pickler(file := io.BytesIO()).dump(payload)
+        return file.getvalue()
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)

@@ -12,7 +12,7 @@ from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.spans import even_counts
 from onemesh.tensors.pieces import in_layout, launch
-from onemesh.tensors.tensor import Tensor
+from onemesh.tensors.tensor import Tensor, as_plain
 from onemesh.worker import shuffles
 
 
@@ -72,7 +72,7 @@ class _Renumber(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: torch.Tensor, numbering: Numbering, homeward: bool) -> torch.Tensor:
         context.numbering, context.homeward = numbering, homeward
-        context.plain = type(rows) in (torch.Tensor, torch.nn.Parameter)
+        context.plain = rows.device if type(rows) in (torch.Tensor, torch.nn.Parameter) else None
         if numbering.in_order:
             return numbering.placed(rows.detach()).clone()
         counts = even_counts(numbering.size, numbering.mesh.size)
@@ -86,4 +86,4 @@ class _Renumber(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         gradient = _Renumber.apply(gradients[0], context.numbering, not context.homeward)
-        return gradient.cpu() if context.plain else gradient, None, None
+        return gradient if context.plain is None else as_plain(gradient, context.plain), None, None

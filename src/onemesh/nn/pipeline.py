@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from onemesh import torch_private
+from onemesh.one_gpu import autocast
 from onemesh.protocol.nested import leaves, mapped
 
 
@@ -104,12 +105,12 @@ def pipeline_step(
     shares = [1.0] * rows if weights is None else torch.as_tensor(weights).tolist()
     if len(shares) != rows or not sum(shares) > 0:
         raise ValueError(f"weights must have one entry for each of the {rows} rows, and a positive sum.")
-    autocast = {"enabled": torch.is_autocast_enabled("cpu"), "dtype": torch.get_autocast_dtype("cpu")}
+    precision = autocast.current()
 
     def job(part: slice) -> Callable[[], torch.Tensor]:
         def run() -> torch.Tensor:
             own = mapped((args, kwargs), lambda x: x[part] if isinstance(x, torch.Tensor) and x.ndim else x)
-            with torch.autocast("cpu", **autocast):  # type: ignore[arg-type]
+            with torch.autocast(*precision):
                 loss = loss_fn(*own[0], **own[1]) * (sum(shares[part]) / sum(shares))
             running.batch.pause(running.batch.stage, True)
             loss.backward()

@@ -27,8 +27,11 @@ TAINT = 7  # handle, the handle that shares its memory and must fail with it
 CALL = 8  # request or None, Task
 ASK = 9  # request, a question of `worker.loop.QUESTIONS`, its arguments
 MEET = 10  # addresses by worker id, threads for each worker
-BIND = 11  # GPU index, whether other workers use it too
+BIND = 11  # device type, GPU index, whether other workers use it too
 GRAPH = 12  # plan, input handles, output handles, numbers, whether it may free what it was saved for, site
+SETTINGS = 13  # torch's settings, the kernels that attention may use
+
+EVERY_WORKER = -1  # as a mask
 
 Command = tuple[Any, ...]
 Site = tuple[str, int]  # the user's file and line
@@ -49,7 +52,7 @@ class Scalar:
 
 
 @dataclass(frozen=True)
-class Device:
+class LocalDevice:
     """Stands for the worker's device."""
 
 
@@ -151,11 +154,6 @@ class Cores(NamedTuple):
     cpus: frozenset[int]
     quota: float  # the cores' worth of time that its container has
     most_threads: float
-
-
-class Card(NamedTuple):
-    uuid: str
-    bus: str
 
 
 class Hello(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from onemesh.layout.spans import Box, Span
+from onemesh.layout.spans import Box
 
 
 class Packed(NamedTuple):
@@ -27,11 +27,6 @@ def unpack(packed: Packed) -> torch.Tensor:
     if not packed.data.size:
         return torch.empty(packed.shape, dtype=packed.dtype, device="cpu")
     return torch.from_numpy(packed.data).view(packed.dtype).view(packed.shape)
-
-
-def indices(span: Span, device: torch.device) -> torch.Tensor:
-    ranges = [np.arange(start, stop) for start, stop in span]
-    return torch.from_numpy(np.concatenate(ranges) if ranges else np.empty(0, np.int64)).to(device)
 
 
 def _narrowed(tensor: torch.Tensor, box: Box) -> torch.Tensor:

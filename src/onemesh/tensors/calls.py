@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
-from onemesh import torch_private
+from onemesh import devices, torch_private
+from onemesh.devices.device import Device
 from onemesh.layout.layout import Layout, Region
 from onemesh.layout.mesh import DeviceMesh
-from onemesh.protocol.commands import Device, Input, Scalar
+from onemesh.protocol.commands import Input, LocalDevice, Scalar
 from onemesh.protocol.nested import leaves, mapped
 from onemesh.tensors.ops import Op
 from onemesh.tensors.values import Spec
+from onemesh.worker.kernels import bounds
 
 
 @dataclass(eq=False)
@@ -99,6 +101,10 @@ class Call:
         """A random op's Philox key."""
         return Scalar(len(self.scalars) - 1)
 
+    @property
+    def device(self) -> Device:
+        return devices.get(self.mesh.device_type)
+
     def argument(self, name: str) -> Any:
         place = self.op.names.index(name)
         return (
@@ -121,6 +127,8 @@ class Call:
                 args[place] = value
             else:
                 kwargs[name] = value
+        if not self.device.is_host and bounds.guard_of(self.op.function):
+            return Kernel(bounds.guarded, self.op.function, *args, **kwargs)
         return Kernel(self.op.function, *args, **kwargs)
 
     def run_on(self, tensors: Sequence[torch.Tensor], device: str) -> Any:
@@ -131,7 +139,7 @@ class Call:
                 return tensors[leaf.index]
             if isinstance(leaf, Scalar):
                 return self.scalars[leaf.index]
-            return torch.device(device) if isinstance(leaf, Device) else leaf
+            return torch.device(device) if isinstance(leaf, LocalDevice) else leaf
 
         args, kwargs = mapped((self.args, self.kwargs), convert)
         result = self.op.func(*args, **kwargs)

@@ -14,6 +14,7 @@ from onemesh.tensors.fallback import run_here
 from onemesh.tensors.ops import Op
 from onemesh.tensors.planning import Plan, assembled, make_plan
 from onemesh.tensors.seeding import draw_key
+from onemesh.tensors.settings import share_settings
 from onemesh.tensors.signatures import NeedsController, call_of, scan
 from onemesh.tensors.storage import Storage, settle
 from onemesh.tensors.tensor import Tensor, keep_gradient_plain, wrap
@@ -27,7 +28,7 @@ def find_plan(
 ) -> Plan:
     """The plan for a call, with every reduction that it needs carried out. Fills `tensors` and `scalars`."""
     while True:
-        key: list[Any] = [op, torch.get_default_dtype()]
+        key: list[Any] = [op, dtype := torch.get_default_dtype()]
         scan(enumerate(args), op.scalars, key, tensors, scalars)
         if kwargs:
             key += kwargs
@@ -38,6 +39,8 @@ def find_plan(
             if type(tensor) is Tensor:
                 pool = tensor._node.value.pool  # type: ignore[union-attr]
                 break
+        if op.reads_settings or dtype is not pool.torch_settings[0]:
+            share_settings(pool)
         plan = pool.plans.get(frozen := tuple(key))
         if plan is None:
             call = call_of(op, args, kwargs, tensors, scalars)
@@ -115,17 +118,20 @@ def run(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _in_place(plan: Plan, tensors: list[Any]) -> list[Handle]:
     """Each operand's pieces as the plan wants them."""
-    if plan.gathered_bytes:
-        fallback.report(plan.call.op.name, plan.gathered_bytes)
+    if plan.fallback:
+        fallback.report(plan.fallback)
     held = [tensor._node.value if type(tensor) is Tensor else None for tensor in tensors]
     if plan.moves:
         moved = move_all([held[index] for index, _ in plan.moves], [target for _, target in plan.moves])  # type: ignore[misc]
         for (index, _), value in zip(plan.moves, moved):
             held[index] = value
+    sent: dict[Any, Handle] = {}
     for index, spec, target in plan.uploads:
-        if tensors[index].requires_grad:
-            keep_gradient_plain(tensors[index])
-        held[index] = upload(tensors[index], spec, target)  # type: ignore[call-overload]
+        if (tensor := tensors[index]).requires_grad:
+            keep_gradient_plain(tensor)
+        # A fused optimizer has a count of steps for each parameter, and they are all the same.
+        key = (spec, target, repr(tensor.item())) if not tensor.ndim else index
+        held[index] = sent[key] = sent.get(key) or upload(tensor, spec, target)  # type: ignore[call-overload]
     return held  # type: ignore[return-value]
 
 

@@ -12,7 +12,7 @@ from onemesh.controller.sites import user_site
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh, checked_mesh
 from onemesh.layout.placements import Placement
-from onemesh.protocol.commands import RUN, Device, Scalar, Step
+from onemesh.protocol.commands import RUN, LocalDevice, Scalar, Step
 from onemesh.tensors.rules.random import check_integers
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.storage import Storage
@@ -35,7 +35,7 @@ def created(function: Callable[..., Any], layout: Layout, dtype: torch.dtype, *a
             worker: Step(
                 function.__name__,
                 function,
-                (box, dtype, Device(), *scalars),
+                (box, dtype, LocalDevice(), *scalars),
                 {},
                 [spec.piece(shape)],
                 (),

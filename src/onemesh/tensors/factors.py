@@ -1,5 +1,6 @@
 """Rules as data: an op's dimensions mapped to factors, as in an einsum, and the cheapest plan for them."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from onemesh.layout.layout import Layout, Split
 from onemesh.layout.moves import missing_elements
 from onemesh.layout.spans import Span
 from onemesh.layout.strides import dense_strides
-from onemesh.protocol.commands import Device
+from onemesh.protocol.commands import LocalDevice
 from onemesh.protocol.nested import mapped
 from onemesh.tensors.calls import Call, Kernel, Local, Operand
 from onemesh.worker.kernels import basic
@@ -209,7 +210,9 @@ def solve(call: Call, factors: Factors) -> Local:
     """The plan that moves the fewest bytes; among equals, the one that spreads the work best."""
     mesh, labels = call.mesh, _labels(call, factors)
     if factors.probe:
-        call.result = _probed(call, factors, labels)
+        # A GPU has kernels for dtypes that the CPU lacks. For those the meta kernel has to do.
+        with contextlib.suppress(*[] if call.device.is_host else [NotImplementedError]):
+            call.result = _probed(call, factors, labels)
     layouts = [operand.layout for operand in call.operands]
     passing = [
         axis
@@ -245,7 +248,7 @@ def solve(call: Call, factors: Factors) -> Local:
         shapes = [layout.local_shapes[rank] if layout else None for layout in outputs]
         if any(not shares[label] and factors.sizes[label] for label in assignment):
             dtypes = [getattr(result, "dtype", None) for result in call.outputs]
-            return Kernel(basic.neutral, shapes, dtypes, factors.reduce, Device())
+            return Kernel(basic.neutral, shapes, dtypes, factors.reduce, LocalDevice())
         local = factors.kernel(Place(rank, shares, shapes)) if factors.kernel else call.kernel()
         addends = [x for x in factors.addends if isinstance(x, Operand)]
         if addends and any(shares[label] and shares[label][0][0] for label in reduced):

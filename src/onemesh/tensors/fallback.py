@@ -1,10 +1,10 @@
-"""Ops that run on gathered inputs, and what the user is told of them."""
+"""Ops that run on gathered inputs or on the host, and what the user is told of them."""
 
 import contextlib
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,8 +21,13 @@ _strict = False
 _warned: set[str] = set()
 
 
+class Fallback(NamedTuple):
+    op: str
+    reason: str  # follows the op's name and line in a sentence
+
+
 class _Recorded(threading.local):
-    reports: list[tuple[str, int]] | None = None  # while `compile` records: it makes them at each run instead
+    reports: list[Fallback] | None = None  # while `compile` records: it makes them at each run instead
 
 
 recorded = _Recorded()
@@ -30,7 +35,7 @@ recorded = _Recorded()
 
 @contextlib.contextmanager
 def strict(enabled: bool = True) -> Iterator[None]:
-    """Inside this block, an op that would run on gathered inputs raises `FallbackError` instead."""
+    """Inside this block, an op that would fall back raises `FallbackError` instead."""
     global _strict
     before, _strict = _strict, enabled
     try:
@@ -39,15 +44,18 @@ def strict(enabled: bool = True) -> Iterator[None]:
         _strict = before
 
 
-def report(name: str, gathered_bytes: int, site: Site | None = None) -> None:
+def gathering(name: str, gathered_bytes: int) -> Fallback:
+    return Fallback(name, f"has no rule for this layout, so it gathers {gathered_bytes:,} bytes")
+
+
+def report(fallback: Fallback, site: Site | None = None) -> None:
     if recorded.reports is not None:
-        recorded.reports.append((name, gathered_bytes))
+        recorded.reports.append(fallback)
         return
+    name, reason = fallback
     if _strict or name not in _warned:
         file, line = site or user_site()
-        message = (
-            f"{name} at {file}:{line} has no rule for this layout, so it gathers {gathered_bytes:,} bytes"
-        )
+        message = f"{name} at {file}:{line} {reason}"
         if _strict:
             raise FallbackError(f"{message}, which strict mode forbids.")
         warnings.warn_explicit(f"{message}. The result is right, but slow.", FallbackWarning, file, line)
@@ -66,7 +74,7 @@ def run_here(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     ]
     leaving = any(isinstance(leaf, torch.device) and leaf.type != "cpu" for leaf in leaves(args, kwargs))
     if not leaving and all(isinstance(tensor, Tensor) for tensor in written):
-        report(op.name, sum(tensor.numel() * tensor.element_size() for tensor in ours))
+        report(gathering(op.name, sum(tensor.numel() * tensor.element_size() for tensor in ours)))
     futures = {id(tensor): tensor.to_torch_async() for tensor in ours}
     fetched = {key: future.result() for key, future in futures.items()}
     plain_args, plain_kwargs = mapped((args, kwargs), lambda leaf: fetched.get(id(leaf), leaf))

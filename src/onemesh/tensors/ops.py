@@ -66,6 +66,12 @@ class Op:
     tags: tuple[Any, ...] = ()
     is_view: bool = False
     is_random: bool = False
+    reads_settings: bool = (
+        True  # whether torch's settings, beside the default dtype, may change what it computes
+    )
+    needs: str | None = (
+        None  # for an op of our own: the aten op whose kernel it runs, if a device may lack that
+    )
 
 
 def overloads(ops: Any) -> Iterator[Any]:
@@ -119,6 +125,7 @@ def describe(func: Any) -> Op:
         outs=tuple(a.name for a in arguments if a.is_out),
         tags=tuple(func.tags),
         is_view=aliases or schema.name in _UNDECLARED_VIEWS,
+        reads_settings=not (aliases or torch.Tag.pointwise in func.tags),
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
     )
 

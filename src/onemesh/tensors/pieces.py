@@ -23,6 +23,7 @@ from onemesh.layout.mesh import DeviceMesh
 from onemesh.protocol.commands import CALL, Command, Input, PerRank, Task
 from onemesh.protocol.nested import mapped
 from onemesh.tensors import writes as writing
+from onemesh.tensors.settings import share_settings
 from onemesh.tensors.storage import Storage, settled
 from onemesh.tensors.tensor import Tensor, relaid, wrap
 from onemesh.tensors.values import Handle, Spec, Value, spec_of
@@ -47,6 +48,7 @@ class _Job:
     ):
         self.pool: Pool = current_pool()
         self.mask = self.pool.attach(mesh)
+        share_settings(self.pool)
         self._mesh, self._function, self._writes = mesh, function, writes
         writing.prepare([tensor._node for tensor in writes])
         self._inputs: list[Handle] = []

@@ -11,10 +11,11 @@ from onemesh.controller.pool import Pool
 from onemesh.layout.layout import Layout, Region
 from onemesh.layout.moves import missing_elements
 from onemesh.layout.strides import dense_strides, fresh_strides
-from onemesh.protocol.commands import Piece, Step
+from onemesh.protocol.commands import LocalDevice, Piece, Step
 from onemesh.protocol.nested import mapped
 from onemesh.tensors.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.tensors.factors import Factors, solve
+from onemesh.tensors.fallback import Fallback, gathering
 from onemesh.tensors.ops import UNTRUSTED_META
 from onemesh.tensors.values import Program, Spec, spec_of
 from onemesh.worker.kernels import basic
@@ -33,7 +34,8 @@ class Plan:
     moves: list[tuple[int, Layout | Region]] = field(default_factory=list)
     uploads: list[tuple[int, Spec, Layout | Region]] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)
-    gathered_bytes: int = 0  # by a fallback
+    fallback: Fallback | None = None
+    on_host: bool = False  # the device has no kernel for it
     composite: Callable[..., Any] | None = None
     program: Program | None = None
     learned: Step | None = None  # for an op whose results' shapes the workers must report
@@ -82,7 +84,12 @@ def make_plan(call: Call, pool: Pool) -> Plan:
         return Plan(call, pool, composite=answer.function, result=call.result if known else None)
     plan = Plan(call, pool, writes=[operand.index for operand in call.written])
     local = answer or _gathering(call)
-    plan.gathered_bytes = _gathered_bytes(call, local, ruled=answer is not None)
+    plan.on_host = _lacks_kernel(call, pool)
+    if plan.on_host:
+        reason = f"has no kernel for this on {call.mesh.device_type}, so workers run it on their CPUs"
+        plan.fallback = Fallback(op.needs or op.name, reason)
+    elif gathered_bytes := _gathered_bytes(call, local, ruled=answer is not None):
+        plan.fallback = gathering(op.name, gathered_bytes)
     _route(plan, local.inputs)
     if plan.settles:
         return plan
@@ -99,9 +106,16 @@ def make_plan(call: Call, pool: Pool) -> Plan:
     plan.outputs = [spec for spec in specs if spec is not None]
     steps = {worker: _step(plan, local, rank, specs) for rank, worker in enumerate(call.mesh.workers)}
     plan.program = Program(pool, steps)
-    extras = plan.moves or plan.uploads or plan.writes or plan.gathered_bytes
+    extras = plan.moves or plan.uploads or plan.writes or plan.fallback
     plan.plain = isinstance(plan.result, torch.Tensor) and not extras
     return plan
+
+
+def _lacks_kernel(call: Call, pool: Pool) -> bool:
+    device, name, dtype = call.device, call.op.needs or call.op.name, call.operands[0].dtype
+    if name in device.float_only_ops and not (dtype.is_floating_point or dtype.is_complex):
+        return True
+    return not device.is_host and name in pool.missing_kernels
 
 
 def _gathered_bytes(call: Call, local: Local, ruled: bool) -> int:
@@ -165,8 +179,8 @@ def _step(plan: Plan, local: Local, rank: int, specs: Sequence[Spec | None]) -> 
     ]
     if call.op.is_view:
         pieces = [piece and piece._replace(strides=None) for piece in pieces]
-    if (default := torch.get_default_dtype()) != torch.float32:
-        kernel = Kernel(basic.with_default_dtype, kernel.function, default, *kernel.args, **kernel.kwargs)
+    if plan.on_host:
+        kernel = Kernel(basic.on_host, kernel.function, LocalDevice(), *kernel.args, **kernel.kwargs)
     args, kwargs = kernel.wire_arguments()
     return Step(call.op.name, kernel.function, args, kwargs, pieces, plan.writes, call.mesh.device_type)
 

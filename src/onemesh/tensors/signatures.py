@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from onemesh.layout.layout import Layout
-from onemesh.protocol.commands import Device, Scalar
+from onemesh.protocol.commands import LocalDevice, Scalar
 from onemesh.tensors.calls import Call, Operand
 from onemesh.tensors.ops import Op
 from onemesh.tensors.tensor import Tensor
@@ -52,12 +52,18 @@ def scan(
             tensors.append(argument)
         elif kind is torch.Generator:
             key.append(None)
-        elif kind is torch.device and argument.type == "cpu":
-            key.append(Device)
+        elif kind is torch.device and _stays(argument, tensors):
+            key.append(LocalDevice)
         elif callable(argument):
             key.append(argument)
         else:
             raise NeedsController
+
+
+def _stays(device: torch.device, tensors: list[Any]) -> bool:
+    """Whether a result on this device belongs on the mesh. Our tensors say `cpu`, wherever they are."""
+    meshes = (tensor.device_mesh for tensor in tensors if type(tensor) is Tensor)
+    return device.type == "cpu" or any(mesh.device_type == device.type for mesh in meshes)
 
 
 def call_of(
@@ -85,7 +91,7 @@ def call_of(
             return [convert(place, item) for item in argument]
         if isinstance(argument, torch.Generator) or place == "pin_memory":
             return None
-        return Device() if isinstance(argument, torch.device) else argument
+        return LocalDevice() if isinstance(argument, torch.device) else argument
 
     new_args = tuple(convert(place, argument) for place, argument in enumerate(args))
     new_kwargs = {name: convert(name, argument) for name, argument in kwargs.items()}

@@ -66,6 +66,30 @@ class Tensor(torch.Tensor):
     def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
         return _Fetch.apply(self).to(memory_format=memory_format)
 
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """On a mesh of GPUs, a tensor is on "cuda" already, whichever card is named."""
+        if args and type(args[0]) is torch.dtype:
+            return super().to(*args, **kwargs)
+        # torch's parser of these arguments knows all but `copy`, which may follow `non_blocking`.
+        flags = [arg for arg in args if type(arg) is bool]
+        copy, others = kwargs.pop("copy", flags[1:] == [True]), args[: len(args) - len(flags[1:])]
+        device, dtype, non_blocking, memory_format = torch_private.parse_to(*others, **kwargs)
+        if device is not None and device.type == self.device_mesh.device_type:
+            device = None
+        return super().to(
+            device, dtype, non_blocking, copy, memory_format=memory_format or torch.preserve_format
+        )
+
+    def cuda(
+        self,
+        device: Any = None,
+        non_blocking: bool = False,
+        memory_format: torch.memory_format = torch.preserve_format,
+    ) -> torch.Tensor:
+        if self.device_mesh.device_type == "cuda":
+            return super().to(memory_format=memory_format)
+        return super().cuda(device, non_blocking, memory_format=memory_format)
+
     def item(self) -> Any:
         if self.numel() != 1:
             raise RuntimeError(f"a Tensor with {self.numel()} elements cannot be converted to Scalar")
@@ -254,14 +278,29 @@ def _keeping(layout: Layout, pool: Pool) -> Callable[[torch.Tensor | None], torc
     return hook
 
 
+def as_plain(gradient: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The gradient of a plain tensor on this device."""
+    return gradient.cpu().to(device) if isinstance(gradient, Tensor) else gradient
+
+
 @unserializable_hook
 def _fetched_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
     return gradient.cpu() if isinstance(gradient, Tensor) else gradient
 
 
 def keep_gradient_plain(tensor: torch.Tensor) -> None:
+    device = tensor.device
+
+    @unserializable_hook
+    def to_device(gradient: torch.Tensor | None) -> None:
+        """In place, since a hook may not return a gradient on another device than it was given."""
+        if gradient is not None and gradient.device != device:
+            gradient.data = gradient.data.to(device)
+
     if _fetched_gradient not in torch_private.gradient_hooks(tensor):
         tensor.register_hook(_fetched_gradient)
+        if not tensor.is_cpu:
+            tensor.register_hook(to_device)
 
 
 class _Relay(torch.autograd.Function):
@@ -269,7 +308,7 @@ class _Relay(torch.autograd.Function):
     def forward(ctx: Any, tensor: torch.Tensor, layout: Layout, pool: Pool | None) -> Tensor:
         if not isinstance(tensor, Tensor):
             assert pool is not None
-            ctx.source = None
+            ctx.source, ctx.device = None, tensor.device
             return uploaded(tensor, pool, layout)
         value = tensor._node.current()
         ctx.source = value.spec
@@ -279,7 +318,9 @@ class _Relay(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         source = ctx.source
         return (
-            gradient.cpu() if source is None else gradient_in(gradient, source.layout.reduced(), source.pool),
+            as_plain(gradient, ctx.device)
+            if source is None
+            else gradient_in(gradient, source.layout.reduced(), source.pool),
             None,
             None,
         )

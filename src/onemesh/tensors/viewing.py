@@ -39,8 +39,8 @@ def _make_view(
         return
     source = view.parent.current()
     itemsize = source.spec.dtype.itemsize
-    if plan.gathered_bytes:
-        fallback.report(op.name, plan.gathered_bytes)
+    if plan.fallback:
+        fallback.report(plan.fallback)
     if plan.moves:
         source = view.moved = move(source, plan.moves[0][1])
     value, program = Value(plan.outputs[0]), plan.program

@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
@@ -32,6 +34,24 @@ def op_names() -> list[str]:
     """The name of every aten op, without overloads."""
     names = torch._C._dispatch_get_all_op_names()
     return sorted({name[6:].partition(".")[0] for name in names if name.startswith("aten::")})
+
+
+def op_named(name: str) -> Any:
+    """An aten op, from "name" or "name.overload"."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def only_on_cpu(key: str) -> frozenset[str]:
+    """The aten ops, as "aten.name.overload", that have a kernel for the CPU and none for this dispatch key."""
+    having = torch._C._dispatch_get_registrations_for_dispatch_key
+    # Not by the kernel that dispatch would find: a structured op has one for every device, which only calls on.
+    names = set(having("CPU")).difference(
+        *map(having, (key, "CompositeExplicitAutograd", "CompositeImplicitAutograd"))
+    )
+    return frozenset(
+        f"aten.{name[6:]}{'.default' * ('.' not in name)}" for name in names if name[:6] == "aten::"
+    )
 
 
 def is_dispatched(op: Any) -> bool:
@@ -92,8 +112,7 @@ def catch_whole(name: str, kernel: Callable[..., Any]) -> None:
     if not _libraries:
         _libraries.extend(torch.library.Library(space, "IMPL") for space in ("_", "aten"))
         _libraries[0].fallback(torch.library.fallthrough_kernel, _CATCHING)
-    packet, _, overload = name.partition(".")
-    op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    op = op_named(name)
 
     def caught(keys: Any, *args: Any, **kwargs: Any) -> Any:
         below = keys.remove(_catching_key)
@@ -178,7 +197,7 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
-def is_fake(tensor: torch.Tensor) -> bool:
+def is_fake(tensor: object) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
@@ -207,6 +226,11 @@ def suggested_format(tensor: torch.Tensor) -> torch.memory_format:
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     if targets:
         torch._foreach_copy_(list(targets), list(sources))
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """What the arguments of `Tensor.to` say: device, dtype, `non_blocking` and memory format."""
+    return torch._C._nn._parse_to(*args, **kwargs)
 
 
 def print_options() -> Any:
@@ -259,6 +283,13 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def untransformed(tensor: object) -> object:
+    """The tensor inside the wrappers of function transforms."""
+    while isinstance(tensor, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def tracing() -> bool:
     """Whether torch.compile is looking at tensors, for their metadata alone."""
     return torch._guards.TracingContext.try_get() is not None
@@ -280,6 +311,11 @@ OVERRIDABLE_MODULE_METHODS = (
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dictionaries of a module's own parameters and buffers. Entries may be None."""
     return module._parameters, module._buffers
+
+
+def defaults_to_foreach(module: object) -> bool:
+    """Whether this is the Python module of an optimizer of torch's that uses `_foreach` ops on a GPU unasked."""
+    return hasattr(module, "_default_to_fused_or_foreach") and module is not sys.modules[Optimizer.__module__]
 
 
 def drop_forward_hooks(module: torch.nn.Module) -> None:

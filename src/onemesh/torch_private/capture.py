@@ -1,10 +1,20 @@
 """The private side of Dynamo and Inductor."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+
+from onemesh.torch_private import settings
+
+
+class _Traced(threading.local):
+    tensor: object = None  # of ours, the last that the frame being traced has taken up
+
+
+traced = _Traced()
 
 
 def inductor(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> Callable[..., Any]:
@@ -24,9 +34,10 @@ def inductor(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> 
 
 
 def mode_change(node: Any) -> tuple[str, Any] | None:
-    """What a node of Dynamo's graph does to the thread's modes: ("grad", on), ("enter", changes), ("exit", None).
+    """What a node of Dynamo's graph does to torch's modes, as a word and a value.
 
-    ("none", None) is for a node that has no effect on us, and ("other", None) for one that is not understood.
+    "grad" sets one, and "attention" the kernels allowed. "inference" and "autocast" begin a block, which "exit" ends.
+    "none" is for a node that has no effect on us, and "other" for one that is not understood.
     """
     name, args = getattr(node.target, "__name__", ""), node.args
     if node.op != "call_function":
@@ -34,13 +45,16 @@ def mode_change(node: Any) -> tuple[str, Any] | None:
     if name == "_set_grad_enabled":
         return "grad", args[0]
     if name == "_enter_inference_mode":
-        return "enter", {"grad": not args[0]}
+        return "inference", args[0]
     if name == "_enter_autocast":
-        device, dtype, enabled = (*args, None, True)[:3] if len(args) == 1 else (*args, True)[:3]
-        return "enter", {"autocast": (enabled, dtype)} if device == "cpu" else {}
+        return "autocast", (*args, None, True)[:3] if len(args) == 1 else (*args, True)[:3]
     if name in ("_exit_autocast", "_exit_inference_mode"):
         return "exit", None
-    if name in ("_log_api_usage_once", "_backend_from_string", "_sdpa_kernel"):
+    if name == "_sdpa_kernel":
+        allowed = [int(getattr(torch.nn.attention.SDPBackend, backend.args[0])) for backend in args[0]]
+        order = allowed if args[1:] == (True,) else torch._C._get_sdp_priority_order()
+        return "attention", tuple(b for b in order if b in allowed and b in settings.ATTENTION)
+    if name in ("_log_api_usage_once", "_backend_from_string"):
         return "none", None
     changes_state = not node.all_input_nodes and not torch.is_tensor(node.meta.get("example_value"))
     return ("other", None) if changes_state or name.endswith("_decrement_nesting") else None
@@ -141,7 +155,10 @@ def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[]
     def wrapped(self: Any, value: Any) -> Any:
         if value is ours:
             stop("om.Tensor")
-        return self.wrap_tensor(value) if type(value) is ours else wrap(self, value)
+        if type(value) is not ours:
+            return wrap(self, value)
+        traced.tensor = value
+        return self.wrap_tensor(value)
 
     def wrapped_float(self: Any, value: float) -> Any:
         # A float that has been seen to change, such as a learning rate, becomes an input of the graph.
@@ -178,6 +195,9 @@ def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[]
     def patches() -> Iterator[None]:
         with (
             patch.multiple(builder.VariableBuilder, _wrap=wrapped, wrap_symfloat=wrapped_float),
+            patch.object(traced, "tensor", None),
+            # A plain tensor on a GPU mixes in with ours, which say `cpu`.
+            torch._functorch.config.patch(fake_tensor_prefer_device_type="cpu"),
             patch.multiple(side_effects.SideEffects, store_attr=stored),
             patch.multiple(misc.LoggingLoggerVariable, call_method=logged),
             patch.multiple(TensorVariable, call_method=called, call_obj_hasattr=had),

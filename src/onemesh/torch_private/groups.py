@@ -1,5 +1,6 @@
 """The private side of torch.distributed."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,6 +31,15 @@ def grouped_transfers(group: Any, device: torch.device, transfers: Any) -> list[
         (group.send if sending else group.recv)([tensor], peer, 0) for sending, peer, tensor in transfers
     ]
     return [group._end_coalescing(device)] if coalesce else works
+
+
+def abort_together(groups: Sequence[Any], device: torch.device) -> None:
+    """One NCCL communicator's abort waits for the kernels of others, which may be stuck too."""
+    backend = groups[0]._get_backend(device)
+    getattr(backend, "_group_start", lambda: None)()
+    for group in groups:
+        group.abort()
+    getattr(backend, "_group_end", lambda: None)()
 
 
 def flat_collective(group: Any, name: str) -> Any:

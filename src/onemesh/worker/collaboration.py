@@ -9,10 +9,12 @@ import torch
 
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.failure import CommError
+from onemesh.devices.device import begun_checks
 from onemesh.protocol.commands import Input, Task
 from onemesh.protocol.nested import mapped
 from onemesh.worker.peers import Peers
 from onemesh.worker.recorder import Recorder
+from onemesh.worker.settings import settings
 from onemesh.worker.stalls import timed, waiting, watched
 from onemesh.worker.values import Values, conformed, unshared
 
@@ -48,6 +50,7 @@ class Collaboration:
             reply = self._call(task, timed(comm), written)
         except BaseException as error:
             # SystemExit too: a user's function must not end the worker.
+            begun_checks.clear()
             failure = values.failure(error, task.name, task.site)
             if comm is not None:
                 comm.abort()
@@ -66,20 +69,25 @@ class Collaboration:
 
     def _call(self, task: Task, comm: Communicator, written: list[int]) -> Any:
         values = self._values
-        inputs = [values[handle] for handle in task.inputs]
+        # What a function does with a value cannot be followed, so it gets only sound ones.
+        inputs = [values.checked(handle) for handle in task.inputs]
         values.before_write(task.inputs if task.checked else written)
         sys.path.extend(folder for folder in task.path if folder not in sys.path)
         function, args = pickle.loads(task.call)
         args = mapped(args, lambda leaf: inputs[leaf.index] if isinstance(leaf, Input) else leaf)
         _running.append(comm)
         try:
-            result = function(comm, *args)
+            with settings.restored():
+                result = function(comm, *args)
         finally:
             _running.pop()
         if task.checked:
             # A worker that is still inside a collective hears that the others have left.
-            with self._peers.uncounted():
-                comm.barrier()
+            comm.barrier()
+        # Before all agree that it went well, since a later task that fails aborts the group.
+        comm.confirm()
+        while begun_checks:
+            begun_checks.pop(0).verify()
         if task.returns == "pieces":
             results = [] if result is None else [result] if isinstance(result, torch.Tensor) else list(result)
             for handle, tensor, piece in zip(

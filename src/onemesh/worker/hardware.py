@@ -5,12 +5,9 @@ import math
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from onemesh.comm.address import machine_id
-from onemesh.protocol.commands import Card, Cores
-from onemesh.topology.detect import detect_machine
-from onemesh.topology.machine import Machine
+from onemesh.protocol.commands import Cores
 
 
 def cores() -> Cores:
@@ -29,18 +26,6 @@ def _quota() -> float:
             if quota > 0:
                 return quota / period
     return math.inf
-
-
-def gpus() -> tuple[list[Card], Machine]:
-    """The cards that this process may use, by torch's index, and the host that they are in."""
-    import torch
-
-    cards = []
-    for index in range(torch.cuda.device_count()):
-        card: Any = torch.cuda.get_device_properties(index)
-        bus = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
-        cards.append(Card(str(card.uuid), bus))
-    return cards, detect_machine() if cards else Machine()
 
 
 def pin(cpus: Collection[int]) -> None:

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from onemesh import devices
 from onemesh.comm.endpoint import Endpoint
+from onemesh.devices import inventory
 from onemesh.protocol import commands
 from onemesh.protocol.channel import Channel
 from onemesh.protocol.commands import Command, Failure, Piece, Reply, Route, Site, Step, Task
@@ -19,12 +21,13 @@ from onemesh.worker.graphs.running import Graphs
 from onemesh.worker.peers import Peers
 from onemesh.worker.recorder import Recorder
 from onemesh.worker.routes import Mover
+from onemesh.worker.settings import settings
 from onemesh.worker.steps import Runner
-from onemesh.worker.values import Values, allocate
+from onemesh.worker.values import Values, allocate, conformed
 
 # Longer than a pause for data or for a checkpoint: faulting the heap back in can take as long as a step.
 _IDLE_SECONDS = 20.0
-_HEAP_SECONDS = 0.02
+_UPKEEP_SECONDS = 0.02
 # A batch is thousands of tuples, none in a cycle: by default each would set off several collections.
 _YOUNG_OBJECTS = 20_000
 
@@ -54,6 +57,7 @@ class Worker:
             commands.ASK: self._ask,
             commands.MEET: self._meet,
             commands.BIND: self.peers.bind,
+            commands.SETTINGS: settings.follow,
         }
 
     def serve(self) -> None:
@@ -75,7 +79,8 @@ class Worker:
                     handlers[command[1]](*command[2:])
                 if clock() > due:
                     memory.bound()
-                    due = clock() + _HEAP_SECONDS
+                    self.values.resolve(wait=False)
+                    due = clock() + _UPKEEP_SECONDS
             batch = command = None
 
     def _run_recorded(self, command: Command) -> None:
@@ -92,18 +97,18 @@ class Worker:
     def _run(
         self, plan: int, inputs: Sequence[int], outputs: Sequence[int], scalars: Any, site: Site
     ) -> None:
-        runner = self.plans[plan]
-        try:
-            runner(self.values, inputs, outputs, scalars)
-        except Exception as error:
-            written = [inputs[index] for index in runner.step.writes]
-            self.values.fail([*outputs, *written], self.values.failure(error, runner.step.name, site))
+        self.plans[plan](self.values, inputs, outputs, scalars, site)
 
     def _move(self, plans: Sequence[int], *rest: Any) -> None:
         self._mover.start([self.plans[plan] for plan in plans], *rest)
 
     def _upload(self, handle: int, packed: Packed, piece: Piece, device_type: str) -> None:
-        self.values[handle] = allocate(piece, self.peers.device(device_type)).copy_(unpack(packed))
+        device = devices.get(self.peers.device(device_type))
+        tensor = device.upload(unpack(packed))
+        # On the host that is still the message's memory, which is not aligned as kernels would like.
+        self.values[handle] = (
+            allocate(piece, device.where).copy_(tensor) if device.is_host else conformed(tensor, piece)
+        )
 
     def _define(self, plan: int, part: Step | Route) -> None:
         self.plans[plan] = Runner(part, self.peers.device) if isinstance(part, Step) else part
@@ -111,7 +116,7 @@ class Worker:
     def _fetch(self, request: int, handle: int, senders: int, number: bool) -> None:
         answer: Any
         try:
-            piece = self.values[handle]
+            piece = self.values.checked(handle)
             answer = None if not senders >> self.id & 1 else piece.item() if number else pack(piece)
         except Exception as error:
             answer = self.values.failure(error, "a fetch", ("<worker>", self.id))
@@ -137,6 +142,7 @@ class Worker:
     def finish(self) -> list[Failure]:
         """Wait for all work, and give the failures since the last call."""
         self.values.land_all()
+        self.values.resolve(wait=True)
         self.peers.wait_for_device()
         news, self.values.news = self.values.news, {}
         return list(news.values())
@@ -151,6 +157,6 @@ QUESTIONS: dict[str, Callable[..., Any]] = {
     "finish": Worker.finish,
     "profile": Worker.profile,
     "memory": lambda worker: worker.values.memory_bytes(),
-    "gpus": lambda worker: hardware.gpus(),
+    "gpus": lambda worker, device_type: inventory.gpus(device_type),
     "pin": lambda worker, cpus: hardware.pin(cpus[worker.id]),
 }

@@ -2,88 +2,105 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from onemesh import devices
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU
 from onemesh.comm.endpoint import Endpoint
+from onemesh.comm.failure import CommError
 from onemesh.comm.nccl import share_card
+from onemesh.devices.device import Check
 from onemesh.protocol.commands import Failure, Route
+from onemesh.worker.checks import PendingCheck, first_failure
+from onemesh.worker.values import Poisoned
 
 _NOTICE_BYTES = 4096
+# The tags of groups that carry no tensors, only word of failures. Different threads use them.
+AGREEMENTS, HAND_OVERS = "agreements", "hand-overs"
 
 
 class Peers:
     def __init__(self, worker_id: int, endpoint: Endpoint) -> None:
         self.worker_id = worker_id
         self.endpoint = endpoint
-        self._gpu: torch.device | None = None
-        self._notice_bytes = 0
+        self._devices = {"cpu": CPU}
+        # A notice may have to wait for checks, and the worker must not.
+        self._messenger = ThreadPoolExecutor(1, "onemesh-notices")
 
     @property
     def bytes_sent(self) -> int:
         """Tensor bytes alone."""
-        return self.endpoint.bytes_sent - self._notice_bytes
+        return self.endpoint.bytes_sent_without((AGREEMENTS, HAND_OVERS))
 
-    def bind(self, index: int, shared: bool) -> None:
+    def bind(self, device_type: str, index: int, shared: bool) -> None:
         if shared:
             share_card(self.worker_id)
-        self._gpu = torch.device("cuda", index)
-        torch.cuda.set_device(self._gpu)
+        self._devices[device_type] = devices.get(torch.device(device_type, index)).select()
 
     def device(self, device_type: str) -> torch.device:
-        if device_type == "cpu":
-            return CPU
-        assert self._gpu is not None
-        return self._gpu
+        return self._devices[device_type]
 
     def wait_for_device(self) -> None:
-        if self._gpu is not None:
-            torch.cuda.synchronize(self._gpu)
+        for device in self._devices.values():
+            devices.get(device).synchronize()
 
     def group(self, workers: tuple[int, ...], device: torch.device) -> Communicator:
-        return self.endpoint.group(workers, device)
+        """For moves, which all members make."""
+        comm = self.endpoint.group(workers, device)
+        comm.connect()
+        return comm
 
     def agree(self, workers: tuple[int, ...], failure: Failure | None) -> Failure | None:
         """Every worker learns of one failure among them all, a cause rather than a consequence."""
         if len(workers) == 1:
             return failure
-        comm = self.group(workers, CPU)
-        with self.uncounted():
-            claim = torch.tensor([(comm.rank + comm.size * failure.follows) if failure else 2 * comm.size])
-            comm.all_reduce(claim, "min")
-            if (winner := int(claim)) == 2 * comm.size:
-                return None
-            notice = _notice(failure)
-            comm.broadcast(notice, winner % comm.size)
+        comm = self.endpoint.group(workers, CPU, AGREEMENTS)
+        claim = torch.tensor([(comm.rank + comm.size * failure.follows) if failure else 2 * comm.size])
+        comm.all_reduce(claim, "min")
+        if (winner := int(claim)) == 2 * comm.size:
+            return None
+        notice = _notice(failure)
+        comm.broadcast(notice, winner % comm.size)
         return failure if winner % comm.size == comm.rank else _failure(notice)
 
-    def hand_over(self, route: Route, failure: Failure | None) -> Callable[[], Failure | None]:
-        """Start passing on failures from workers that a tensor leaves. Returns what waits for them."""
+    def hand_over(
+        self, route: Route, failure: Failure | None, checks: Sequence[PendingCheck]
+    ) -> Check | None:
+        """Workers that a tensor leaves tell its heir whether it has failed, once its `checks` are done.
+
+        The heir gets a check that raises if it has.
+        """
         group = (route.heir, *route.leaving)
         if self.worker_id not in group or not route.leaving:
-            return lambda: None
-        heir = self.worker_id == route.heir
-        receives = [(rank, _notice(None)) for rank in range(1, len(group))] if heir else []
-        sends = [] if heir else [(0, _notice(failure))]
-        with self.uncounted():
-            work = self.group(group, CPU).exchange(sends, receives, async_op=True)
+            return None
+        comm = self.endpoint.group(group, CPU, HAND_OVERS)
+        if self.worker_id != route.heir:
+            self._send_notice(comm, failure, checks)
+            return None
+        receives = [(rank, _notice(None)) for rank in range(1, len(group))]
+        work = comm.exchange([], receives, async_op=True)
 
-        def wait() -> Failure | None:
+        def verify() -> None:
             work.wait()
-            return min(filter(None, (_failure(notice) for _, notice in receives)), default=None)
+            if failures := [failure for _, notice in receives if (failure := _failure(notice))]:
+                raise Poisoned(min(failures))
 
-        return wait
+        return Check(work.done, verify)
 
-    @contextlib.contextmanager
-    def uncounted(self) -> Iterator[None]:
-        before = self.endpoint.bytes_sent
-        try:
-            yield
-        finally:
-            self._notice_bytes += self.endpoint.bytes_sent - before
+    def _send_notice(
+        self, comm: Communicator, failure: Failure | None, checks: Sequence[PendingCheck]
+    ) -> None:
+        def send() -> None:
+            for device in list(self._devices.values()):
+                devices.get(device).select()
+            with contextlib.suppress(CommError):  # The heir hears of that from the group itself.
+                comm.send(_notice(failure or first_failure(checks)), 0)
+
+        self._messenger.submit(send)
 
 
 def _notice(failure: Failure | None) -> torch.Tensor:

@@ -9,9 +9,9 @@ from importlib import import_module, resources
 
 import torch
 
+from onemesh.devices.kernel_cache import NoCompiler
+from onemesh.devices.nvrtc import load_cuda
 from onemesh.layout.spans import Box
-from onemesh.worker.codegen.kernel_cache import NoCompiler
-from onemesh.worker.codegen.nvrtc import load_cuda
 
 # The order of the enumeration in native/philox.h. The Bernoulli kinds go by the logarithm of the item size.
 _UNIFORM32, _NORMAL32, _UNIFORM64, _NORMAL64, _INTEGER, _BERNOULLI8 = range(6)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NoReturn
 
+from onemesh.errors import DeviceLost
 from onemesh.protocol.channel import Channel
 from onemesh.protocol.commands import Goodbye, Hello, LastWords, Printed, Start
 from onemesh.worker import hardware
@@ -52,6 +53,8 @@ def live(channel: Channel, notices: Channel, leave: Callable[[int], NoReturn]) -
     except ConnectionError:
         listener.join(2)  # It is about to learn whether the controller said goodbye.
         leave(ABANDONED)
+    except DeviceLost as error:
+        channel.send(LastWords(str(error)))
     except BaseException:
         # A fault in the middle of a move leaves the others waiting; ending is what releases them.
         channel.send(LastWords(f"it ended on an error.\n\n{traceback.format_exc()}"))

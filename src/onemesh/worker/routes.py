@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from onemesh import devices
 from onemesh.comm.cpu import CPU
 from onemesh.comm.failure import CommError
+from onemesh.comm.work import Work
 from onemesh.layout.moves import Exchange, Neutral, Stage
 from onemesh.protocol.commands import Failure, Route, Site
 from onemesh.worker import moves
@@ -22,7 +24,7 @@ _MOST_DEPARTURES = 64
 class Mover:
     def __init__(self, values: Values, peers: Peers, recorder: Recorder) -> None:
         self._values, self._peers, self._recorder = values, peers, recorder
-        self._departures: deque[tuple[Any, Flight]] = deque()
+        self._departures: deque[tuple[Work, Flight]] = deque()
 
     def start(
         self, routes: Sequence[Route], inputs: Sequence[int], outputs: Sequence[int], share: bool, site: Site
@@ -33,29 +35,37 @@ class Mover:
         pieces, failures = zip(*map(self._source, routes, inputs))
         sources = [memory_of(piece) for piece in pieces]
         try:
-            handed_over = self._peers.hand_over(routes[0], failures[0])
-            work, arrive = self._stages(routes, pieces)
+            behind = values.checks.behind(inputs[0]) if routes[0].leaving else ()
+            checks = [self._peers.hand_over(routes[0], failures[0], behind)]
+            works, arrive = self._stages(routes, pieces)
         except CommError as error:
             if routes[0].target is not None:
                 values.fail(outputs, values.failure(error, "a move", site))
             return
 
+        work = works[-1] if works else None
+        checks += [work.check for work in works]
+        if values.checks.masks and routes[0].target is not None:
+            for source, result in zip(inputs, outputs):
+                values.checks.mark([result], values.checks.mask_of([source]))
+
         def finish() -> list[torch.Tensor | Failure | None]:
             try:
-                results, inherited = arrive(), handed_over()
+                results = arrive()
             except CommError:
                 if routes[0].target is not None:
                     raise
                 return [None] * len(routes)
+            if routes[0].target is not None:
+                values.depend(outputs, filter(None, checks), "a move", site)
             return [
-                route.target
-                and (failure or inherited or self._target(route, result, None if share else source))
+                route.target and (failure or self._target(route, result, None if share else source))
                 for route, result, failure, source in zip(routes, results, failures, sources)
             ]
 
         flight = Flight(outputs, finish, set(sources), site)
         values.expect(flight)
-        if work is None and not routes[0].leaving:
+        if work is None:
             values.land(flight)
         elif routes[0].target is None:
             self._departures.append((work, flight))
@@ -77,18 +87,24 @@ class Mover:
     def _target(self, route: Route, result: torch.Tensor, source: int | None) -> torch.Tensor:
         assert route.target is not None
         device = self._peers.device(route.device_types[1])
+        if result.device != device and result.is_cpu:
+            return conformed(devices.get(device).upload(result), route.target)
         if result.device != device or memory_of(result) == source:
             return allocate(route.target, device).copy_(result)
         return conformed(result, route.target)
 
-    def _stages(self, routes: Sequence[Route], pieces: Sequence[torch.Tensor]) -> moves.Started:
-        work, mine = None, False
+    def _stages(
+        self, routes: Sequence[Route], pieces: Sequence[torch.Tensor]
+    ) -> tuple[list[Work], Callable[[], Sequence[Any]]]:
+        """The communication of all stages, and what waits for the last and gives the results."""
+        works, mine = [], False
         arrive: Callable[[], Sequence[Any]] = lambda: pieces  # noqa: E731
         for stages in zip(*(route.stages for route in routes)):
             if isinstance(stages[0], Exchange | Neutral) or len(stages[0].group) > 1:
                 work, results = self._stage(routes[0], stages, arrive(), mine)
                 arrive, mine = _after(self._recorder.started(work), results), True
-        return work, arrive
+                works += [work] if work else []
+        return works, arrive
 
     def _stage(
         self, route: Route, stages: Sequence[Stage], pieces: Sequence[torch.Tensor], mine: bool
@@ -109,7 +125,7 @@ class Mover:
         while departures:
             work, flight = departures[0]
             if flight.handles[0] in self._values.arriving:
-                if len(departures) < _MOST_DEPARTURES and work is not None and not work.done():
+                if len(departures) < _MOST_DEPARTURES and not work.done():
                     return
                 self._values.land(flight)
             departures.popleft()

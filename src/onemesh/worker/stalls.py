@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from onemesh import devices
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.request import COLLECTIVES
 from onemesh.comm.work import Work
 from onemesh.worker.recorder import Recorder
 
-_CALLS = {*COLLECTIVES, "send", "recv", "exchange"}
+_CALLS = {*COLLECTIVES, "send", "recv", "exchange", "wait", "confirm"}
 # By thread: while a helper thread waits, the function itself may be computing.
 _watch = threading.local()
 
@@ -58,14 +59,17 @@ class _Timed:
         object.__setattr__(self, "_target", target)
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._target, name)
-        return functools.partial(_call, name, found) if name in _CALLS or name == "wait" else found
+        return functools.partial(_call, self._target, name) if name in _CALLS else getattr(self._target, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._target, name, value)
 
 
-def _call(name: str, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    with contextlib.nullcontext() if options.get("async_op") else waiting(name):
-        result = method(*args, **options)
+def _call(target: Any, name: str, *args: Any, **options: Any) -> Any:
+    # Members of a group of GPUs meet before they start a collective, so even to start one is to wait.
+    starts_at_once = options.get("async_op") and (
+        name not in COLLECTIVES or devices.get(target.device).is_host
+    )
+    with contextlib.nullcontext() if starts_at_once else waiting(name):
+        result = getattr(target, name)(*args, **options)
     return _Timed(result) if isinstance(result, Work) else result

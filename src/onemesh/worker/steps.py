@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from onemesh.devices.device import begun_checks
 from onemesh.layout.strides import dense_strides
-from onemesh.protocol.commands import Device, Input, Scalar, Step
+from onemesh.protocol.commands import Input, LocalDevice, Scalar, Site, Step
 from onemesh.protocol.nested import leaves
 from onemesh.torch_private import unwrapped
 from onemesh.worker.values import Values, conformed
@@ -50,11 +51,11 @@ def caller(step: Step, device: torch.device) -> Callable[[Any, Sequence[int], Se
         if isinstance(argument, Scalar):
             return f"scalars[{argument.index}]"
         if type(argument) in (list, tuple) and any(
-            isinstance(item, Input | Scalar | Device) for item in leaves(argument)
+            isinstance(item, Input | Scalar | LocalDevice) for item in leaves(argument)
         ):
             return f"[{', '.join(map(source, argument))}]"
         name = f"constant{len(names)}"
-        names[name] = device if isinstance(argument, Device) else argument
+        names[name] = device if isinstance(argument, LocalDevice) else argument
         return name
 
     arguments = [*map(source, step.args), *(f"**{{{k!r}: {source(v)}}}" for k, v in step.kwargs.items())]
@@ -62,7 +63,7 @@ def caller(step: Step, device: torch.device) -> Callable[[Any, Sequence[int], Se
 
 
 class Runner:
-    """Runs one step, and stores its results."""
+    """Runs one step, and stores its results or its failure."""
 
     def __init__(self, step: Step, device: Callable[[str], torch.device]) -> None:
         self.step = step
@@ -74,21 +75,37 @@ class Runner:
         self._contiguous = only is not None and only.strides == dense_strides(only.shape)
 
     def __call__(
-        self, values: Values, inputs: Sequence[int], outputs: Sequence[int], scalars: Sequence[Any]
+        self,
+        values: Values,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        scalars: Sequence[Any],
+        site: Site,
     ) -> None:
-        if self._call is None:
-            # Built here, so that a function that cannot be loaded fails like any op.
-            self._call = caller(self.step, self._device(self.step.device_type))
-        if values.failed:
-            for handle in inputs:
-                values[handle]  # A step may ignore an input, but must not hide its failure.
-        if values.arriving and self.step.writes:
-            values.before_write(inputs[index] for index in self.step.writes)
-        result = self._call(values, inputs, scalars)
-        if self._proven and (self._view or (self._contiguous and result.is_contiguous())):
-            values[outputs[0]] = result
-        elif outputs:
-            pairs = [pair for pair in zip(leaves(result), self.step.outputs) if pair[1] is not None]
-            for handle, (tensor, piece) in zip(outputs, pairs, strict=True):
-                values[handle] = conformed(tensor, piece)  # type: ignore[arg-type]
-            self._proven = values[outputs[0]] is result
+        step = self.step
+        try:
+            if self._call is None:
+                # Built here, so that a function that cannot be loaded fails like any op.
+                self._call = caller(step, self._device(step.device_type))
+            if values.failed:
+                for handle in inputs:
+                    values[handle]  # A step may ignore an input, but must not hide its failure.
+            if values.arriving and step.writes:
+                values.before_write(inputs[index] for index in step.writes)
+            result = self._call(values, inputs, scalars)
+            if self._proven and (self._view or (self._contiguous and result.is_contiguous())):
+                values[outputs[0]] = result
+            elif outputs:
+                pairs = [pair for pair in zip(leaves(result), step.outputs) if pair[1] is not None]
+                for handle, (tensor, piece) in zip(outputs, pairs, strict=True):
+                    values[handle] = conformed(tensor, piece)  # type: ignore[arg-type]
+                self._proven = values[outputs[0]] is result
+        except Exception as error:
+            begun_checks.clear()
+            values.fail(self._results(inputs, outputs), values.failure(error, step.name, site))
+        else:
+            if values.checks.masks or begun_checks:
+                values.inherit(inputs, self._results(inputs, outputs), step.name, site)
+
+    def _results(self, inputs: Sequence[int], outputs: Sequence[int]) -> Sequence[int]:
+        return [*outputs, *(inputs[index] for index in self.step.writes)] if self.step.writes else outputs

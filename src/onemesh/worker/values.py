@@ -1,5 +1,6 @@
 """The values that a worker holds, by handle: ready, still arriving, or failed."""
 
+import functools
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -8,9 +9,13 @@ from typing import Any
 
 import torch
 
+from onemesh import devices
 from onemesh.comm.failure import CommError
+from onemesh.devices.device import Check, begun_checks
+from onemesh.errors import DeviceLost, first_line
 from onemesh.layout.strides import dense_strides, same_strides
 from onemesh.protocol.commands import Failure, Piece, Site
+from onemesh.worker.checks import PendingChecks
 
 
 class Poisoned(Exception):
@@ -38,6 +43,7 @@ class Values(dict[int, Any]):
         self.arriving: dict[int, Flight] = {}
         self.failed: dict[int, Failure] = {}
         self.news: dict[str, Failure] = {}  # since the controller last asked, by headline
+        self.checks = PendingChecks()
 
     def __missing__(self, handle: int) -> Any:
         if handle in self.arriving:
@@ -50,6 +56,7 @@ class Values(dict[int, Any]):
             self.land(self.arriving[handle])
         self.pop(handle, None)
         self.failed.pop(handle, None)
+        self.checks.masks.pop(handle, None)
 
     def expect(self, flight: Flight) -> None:
         self.arriving.update(dict.fromkeys(flight.handles, flight))
@@ -89,15 +96,48 @@ class Values(dict[int, Any]):
             self[source]
         except Poisoned as poisoned:
             self.fail([target], poisoned.failure)
+        self.checks.mark([target], self.checks.mask_of([source]))
+
+    def inherit(self, inputs: Iterable[int], results: Sequence[int], name: str, site: Site) -> None:
+        """After an op: its results depend on its inputs' checks, and on those that it has begun."""
+        self.checks.mark(results, self.checks.mask_of(inputs))
+        if begun_checks:
+            self.depend(results, begun_checks, name, site)
+            begun_checks.clear()
+
+    def depend(self, handles: Sequence[int], checks: Iterable[Check], name: str, site: Site) -> None:
+        explain = functools.partial(self.failure, name=name, site=site)
+        for check in checks:
+            self.checks.mark(handles, self.checks.add(check, explain, self.checks.mask_of(handles)))
+
+    def resolve(self, wait: bool) -> None:
+        """Fail what depends on a check that has failed. Without `wait`, as far as checks are done."""
+        for handle, failure in self.checks.resolve(wait).items():
+            self.fail([handle], failure)
+
+    def checked(self, handle: int) -> Any:
+        """A value that is known to be sound."""
+        self[handle]  # A move has its checks once it has landed.
+        if handle in self.checks.masks:
+            self.resolve(wait=True)
+        return self[handle]
 
     def failure(self, error: BaseException, name: str, site: Site) -> Failure:
         if isinstance(error, Poisoned):
             return error.failure
-        cause = "".join(traceback.format_exception_only(error)).strip()
+        headline, cause = (
+            f"{name} at {site[0]}:{site[1]}",
+            "".join(traceback.format_exception_only(error)).strip(),
+        )
+        if any(device.is_lost() for device in devices.in_use()):
+            raise DeviceLost(
+                f"{headline}, or a kernel queued before it, has left its GPU unusable ({first_line(error)}). "
+                "A new mesh gets a new worker in its place."
+            ) from error
         details = f"on worker {self.worker_id}: {cause}\n\n{''.join(traceback.format_exception(error))}"
         follows, lost = (True, error.lost) if isinstance(error, CommError) else (False, -1)
-        failure = Failure(follows, time.time(), f"{name} at {site[0]}:{site[1]}", details, lost)
-        self.news.setdefault(failure.headline, failure)
+        failure = Failure(follows, time.time(), headline, details, lost)
+        self.news.setdefault(headline, failure)
         return failure
 
     def memory_bytes(self) -> int:

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import onemesh as om
 from onemesh import torch_private
+from onemesh.controller.runtime import current_pool
 from onemesh.tensors.factors import Factors
 from onemesh.tensors.ops import RULES
 from tests.compare import check
@@ -47,12 +48,17 @@ def test_rules_agree_with_torch_on_every_layout(name, make_mesh):
             check_call(call, line, grid, seed)
 
 
+@pytest.mark.filterwarnings("ignore::onemesh.errors.FallbackWarning")
 @pytest.mark.parametrize("name", CASES)
 def test_a_split_batch_gives_values_and_gradients_with_no_fallback(name, mesh):
     case = CASES[name]
     inputs = case.inputs()
     placements = [[om.Shard(0)], *([om.Replicate()] for _ in inputs[1:])]
-    check(case.function, inputs, mesh, placements, gradients=case.gradients, rtol=1e-3, atol=1e-3)
+    options = {"gradients": case.gradients, "rtol": 1e-3, "atol": 1e-3}
+    with om.profile() as profile:
+        check(case.function, inputs, mesh, placements, fallback=True, **options)
+    on_host = current_pool().missing_kernels if mesh.device_type == "cuda" else ()
+    assert [op for op in profile.fallbacks if op not in on_host] == []
 
 
 def test_no_rule_is_left_unchecked():

@@ -9,8 +9,9 @@ import scipy.sparse as sp
 import torch
 
 from onemesh.comm.endpoint import Endpoint
+from onemesh.devices import nvrtc
 from onemesh.protocol.tracing import Tracer
-from onemesh.worker.codegen import for_each, nvrtc
+from onemesh.worker.codegen import for_each
 from onemesh.worker.particles.pairs import find_neighbours, sum_forces
 from onemesh.worker.sparse.block import build
 from onemesh.worker.sparse.formats import Csr

@@ -7,13 +7,11 @@ import pytest
 import torch
 
 import onemesh as om
-from onemesh.worker.codegen import nvrtc
-from onemesh.worker.codegen.kernel_cache import NoCompiler
+from onemesh.devices import nvrtc
+from onemesh.devices.kernel_cache import NoCompiler
 from onemesh.worker.stencil import cuda_source, loop
-from onemesh.worker.stencil.cuda_engine import CudaEngine
 from onemesh.worker.stencil.pipeline import pipeline_of
 from tests.stencils import on_threads, random_boundary, random_stencil, reference, traced
-from tests.worker.stencil.emulated_cuda import EmulatedKernel
 
 
 def heat(u):
@@ -22,16 +20,12 @@ def heat(u):
 
 
 @pytest.fixture
-def emulated(monkeypatch):
+def loaded(monkeypatch):
     """The names of the kernels that were loaded."""
-    if not shutil.which("c++"):
-        pytest.skip("needs a C++ compiler")
-    names = set()
-    monkeypatch.setattr(nvrtc, "load_cuda", lambda *args: names.add(args[1]) or EmulatedKernel(*args))
-    monkeypatch.setattr(loop, "engine_for", lambda *args: CudaEngine(*args[:3]))
+    names, load = set(), nvrtc.load_cuda
+    monkeypatch.setattr(nvrtc, "load_cuda", lambda *args: names.add(args[1]) or load(*args))
     loop.idle_loops.clear()
-    yield names
-    loop.idle_loops.clear()
+    return names
 
 
 def random_case(seed):
@@ -42,18 +36,20 @@ def random_case(seed):
     return random_stencil(rng, ndim, radius=1 if ndim == 3 else 2), random_boundary(rng, ndim), fields
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(int(os.environ.get("ONEMESH_TEST_SEEDS", "3"))))
-def test_emulated_kernels_give_torchs_bits(seed, emulated):
+def test_the_kernels_give_torchs_bits(seed, loaded):
     function, boundary, fields = random_case(seed)
     counts = [1] * (fields[0].ndim - 1) + [2]
-    outputs, _ = on_threads(traced(function, boundary, *fields), counts, 4, 4, 2)
+    outputs, _ = on_threads(traced(function, boundary, *(field.cuda() for field in fields)), counts, 4, 4, 2)
     assert all(map(torch.equal, outputs, reference(function, boundary, *fields, steps=4)))
-    assert emulated == {"stream", "step"}
+    assert loaded == {"stream", "step"}
 
 
-def test_an_odd_number_of_emulated_steps_in_one_pass(emulated):
+@pytest.mark.gpu
+def test_an_odd_number_of_steps_in_one_pass():
     u = torch.randn(10, 40, 140)
-    outputs, _ = on_threads(traced(heat, "reflect", u), [1, 1, 1], 3, 3, 3)
+    outputs, _ = on_threads(traced(heat, "reflect", u.cuda()), [1, 1, 1], 3, 3, 3)
     assert torch.equal(outputs[0], reference(heat, "reflect", u, steps=3)[0])
 
 
@@ -84,7 +80,6 @@ def test_the_cuda_compiles(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("seed", range(6))
 def test_a_gpu_gives_torchs_bits(seed):
     function, boundary, fields = random_case(seed)

@@ -4,11 +4,11 @@ import threading
 import time
 import zlib
 from concurrent.futures import Future
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from onemesh import devices
 from onemesh.comm.backend.torch_work import joined
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU
@@ -16,6 +16,7 @@ from onemesh.comm.endpoint import Endpoint
 from onemesh.comm.failure import CommError
 from onemesh.comm.transport import Transfers
 from onemesh.comm.work import Work
+from onemesh.devices.device import Stream
 
 # Tags that differ by a multiple of this share a lane, and so must be received in the order sent.
 _TAG_LANES = 64
@@ -27,7 +28,7 @@ class _Batch:
         self.comm = endpoint.group(ranks, device, "pairs")
         self.sends: Transfers = []
         self.recvs: Transfers = []
-        self.streams: set[Any] = set()
+        self.streams: set[Stream] = set()
         self.work: Work | None = None
 
 
@@ -40,7 +41,7 @@ def release_held() -> None:
     while held:
         batch = held.pop(next(iter(held)))
         for stream in batch.streams:
-            torch.cuda.current_stream(batch.comm.device).wait_stream(stream)
+            devices.get(batch.comm.device).current_stream().wait_stream(stream)
         batch.work = batch.comm.exchange(batch.sends, batch.recvs, async_op=True)
 
 
@@ -129,7 +130,7 @@ def _hold(endpoint: Endpoint, ranks: tuple[int, ...], tensor: Tensor, peer: int,
     key = (endpoint, tensor.device)
     batch = held[key] = held.get(key) or _Batch(endpoint, ranks, tensor.device)
     (batch.sends if sending else batch.recvs).append((peer, tensor))
-    batch.streams.add(torch.cuda.current_stream(tensor.device))
+    batch.streams.add(devices.get(tensor.device).current_stream())
 
     def started() -> Work:
         release_held()
@@ -137,4 +138,4 @@ def _hold(endpoint: Endpoint, ranks: tuple[int, ...], tensor: Tensor, peer: int,
             raise CommError("This transfer was not started, because another of its batch was refused.")
         return batch.work
 
-    return Work(lambda: started().done(), lambda: started().wait(), gpu=tensor.device)
+    return Work(lambda: started().done(), lambda: started().wait(), gpu=devices.get(tensor.device))

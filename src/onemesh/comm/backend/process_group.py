@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from onemesh import devices
 from onemesh.comm.backend.pairs import Pairs, held, release_held
 from onemesh.comm.backend.torch_work import Completer, TorchWork, joined
 from onemesh.comm.communicator import Communicator
@@ -81,8 +82,7 @@ def _concatenated(parts: Tensors, like: Tensor, fill: bool) -> tuple[Tensor, lis
 def _spread(whole: Tensor, parts: Tensors) -> Callable[[], None]:
     def finish() -> None:
         with torch.inference_mode(any(part.is_inference() for part in parts)), torch.no_grad():
-            if whole.is_cuda:  # this may be another stream than the one that made it
-                whole.record_stream(torch.cuda.current_stream(whole.device))
+            devices.get(whole.device).keep_for_current_stream(whole)  # Another stream may have made it.
             for part, piece in zip(parts, whole.split([part.numel() for part in parts])):
                 part.copy_(piece.view(part.shape))
 
@@ -185,8 +185,8 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
         """Also ends the calls before it, as Gloo's does."""
         release_held()
         earlier, self._in_flight = self._in_flight, deque()
-        if torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()
+        for device in devices.in_use():
+            device.current_stream().synchronize()
         return self._work(joined([*earlier, self._cpu.barrier(async_op=True)]), ())
 
     def send(self, tensors: Any, peer: int, tag: int = 0) -> Any:

@@ -89,7 +89,7 @@ class TorchWork(PythonWork, dist.Work):
     def get_future(self) -> Any:
         if self._future is not None:
             return self._future
-        gpus: list[Any] = list({tensor.device for tensor in self._result if tensor.is_cuda})
+        gpus: list[Any] = list({tensor.device for tensor in self._result if not tensor.is_cpu})
         started: Any = torch.futures.Future(devices=gpus)
         work, result = self._work, self._result
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from onemesh import devices
 from onemesh.comm.endpoint import Endpoint
 from onemesh.comm.failure import CommError
 from onemesh.comm.rendezvous import meet
@@ -29,17 +30,14 @@ def is_launched() -> bool:
 def run_on_ranks(job: Job[Result], workers: int, device_type: str = "cpu") -> Result | None:
     """Rank 0's result. The ranks are the launcher's, of which the others get None; or else new local ones."""
     complete()  # a bad setting is reported once, before anything starts
-    if device_type == "cuda" and not torch.cuda.device_count():
-        raise InputError("the device 'cuda' was asked for, but torch sees no GPU.")
+    if not devices.get(device_type).count():
+        raise InputError(f"the device {device_type!r} was asked for, but torch sees no GPU.")
     return _run_launched(job, device_type) if is_launched() else _run_local(job, workers, device_type)
 
 
 def _device(device_type: str, local_rank: int) -> torch.device:
     torch.set_num_threads(1)
-    if device_type == "cpu":
-        return torch.device("cpu")
-    torch.cuda.set_device(local_rank % torch.cuda.device_count())
-    return torch.device("cuda", torch.cuda.current_device())
+    return devices.get(torch.device(device_type, local_rank % devices.get(device_type).count())).select()
 
 
 def _run_launched(job: Job[Result], device_type: str) -> Result | None:
@@ -83,7 +81,7 @@ def _work(job: Job[Any], rank: int, size: int, device_type: str, pipe: Connectio
 
 def _run_local(job: Job[Result], size: int, device_type: str) -> Result:
     # A fork starts at once, but is safe only before there are threads or a GPU context.
-    fresh = threading.active_count() == 1 and device_type == "cpu"
+    fresh = threading.active_count() == 1 and devices.get(device_type).is_host
     context: Any = multiprocessing.get_context("fork" if fresh else "spawn")
     pipes: list[Connection] = []
     processes = []

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from onemesh import devices
 from onemesh.collectives.sample import Sample
 from onemesh.comm.endpoint import Endpoint
 from onemesh.comm.measuring.crew import run_on_ranks
@@ -52,7 +53,7 @@ def _sweep(
     planner, rows = endpoint.transports()[0].planner, []
     for nbytes in sizes:
         timing = time_collective(comm, talk, collective, nbytes, dtype, 0.2)
-        if device.type == "cuda" and comm.algorithm is None:
+        if not devices.get(device).is_host and comm.algorithm is None:
             rows.append(("nccl", timing))
         else:
             rows.append((planner.schedule(collective, timing.nbytes, 0, comm.algorithm).algorithm, timing))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from onemesh import devices
 from onemesh.collectives.schedule import BLOCKED
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.cpu import CPU
@@ -32,8 +33,7 @@ def median_seconds(
         start = time.perf_counter()
         for _ in range(calls):
             call()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        devices.get(device).synchronize()
         seconds = torch.tensor((time.perf_counter() - start) / calls, dtype=torch.float64, device=CPU)
         talk.all_reduce(seconds, "max")  # so that all ranks also decide alike
         return seconds.item()

@@ -2,20 +2,19 @@
 
 import functools
 import math
-import os
 import statistics
 import time
 from typing import Any
 
 import torch
 
+from onemesh import devices
 from onemesh.controller.runtime import init_device_mesh, synchronize
 from onemesh.domain.grid.meshes import decompose
 from onemesh.domain.grid.scaling import Problem
 from onemesh.domain.grid.stencil import stencil
 from onemesh.errors import InputError
 from onemesh.tensors.factories import ones
-from onemesh.topology.detect import memory_bytes
 
 # A timing lasts about this long, so that starting it is a small part.
 _SECONDS = 0.2
@@ -34,16 +33,16 @@ class Stopwatch:
     """A `Measure` for as many workers as this host has cores, or GPUs. Each step has its own exchange."""
 
     def __init__(self, problem: Problem, workers: int, device_type: str) -> None:
-        devices = len(os.sched_getaffinity(0)) if device_type == "cpu" else torch.cuda.device_count()
-        if not devices:
+        device = devices.get(device_type)
+        if not device.count():
             raise InputError("there is no GPU to measure on")
-        needed, free = 2.5 * math.prod(problem.shape) * problem.itemsize, _memory(device_type)
+        needed, free = 2.5 * math.prod(problem.shape) * problem.itemsize, device.memory_bytes()
         if needed > free:
             raise InputError(
                 f"measuring this grid needs {needed / 2**30:,.1f} GiB, but there are {free / 2**30:,.1f}: "
                 "measure a smaller one, and give its --rate"
             )
-        self._problem, self._device_type, self._most = problem, device_type, min(workers, devices)
+        self._problem, self._device_type, self._most = problem, device_type, min(workers, device.count())
         self._time = functools.cache(self._timed)
         # All start now, so that each has the same threads however many take part.
         init_device_mesh(device_type, (self._most,))
@@ -72,9 +71,3 @@ class Stopwatch:
         seconds(2)  # compiles
         steps = max(4, round(_SECONDS / seconds(2)))
         return statistics.median(seconds(steps) for _ in range(3))
-
-
-def _memory(device_type: str) -> int:
-    if device_type == "cuda":
-        return torch.cuda.get_device_properties(0).total_memory
-    return memory_bytes()

@@ -7,10 +7,10 @@ import torch
 
 from onemesh import torch_private
 from onemesh.controller.profiling import note_uncaptured
-from onemesh.tensors.compile.lines import modes
+from onemesh.tensors.compile.stand_ins import Plain
 from onemesh.tensors.compile.trial import Backward
 from onemesh.tensors.storage import Storage
-from onemesh.tensors.tensor import Tensor, uploaded, wrap
+from onemesh.tensors.tensor import Tensor, as_plain, uploaded, wrap
 from onemesh.tensors.values import Handle, Spec, Value
 
 if TYPE_CHECKING:
@@ -77,8 +77,8 @@ class Run:
         found: dict[int, torch.Tensor] = {}
         for place, slot in tape.gradients:
             gradient = wrap(Storage(held[slot]))
-            if not hasattr(self.compiled.case.givens[place], "spec"):
-                gradient = gradient.to_torch() + found.get(place, 0)  # type: ignore[assignment]
+            if isinstance(given := self.compiled.case.givens[place], Plain):
+                gradient = gradient.to_torch().to(given.device) + found.get(place, 0)  # type: ignore[assignment]
             found[place] = gradient
         return [found.get(place) for place in self.compiled.tracked]
 
@@ -116,7 +116,7 @@ class Run:
             for place in compiled.tracked:
                 args[place] = torch.ops.aten.alias(args[place])
         env = dict(zip(case.inputs, args))
-        with torch.random.fork_rng(devices=[]), modes(case.ambient.grad, case.ambient.autocast):
+        with torch.random.fork_rng(devices=[]), case.ambient.modes():
             if self._random_state is not None:
                 torch.set_rng_state(self._random_state)
             for line in case.lines:
@@ -126,7 +126,7 @@ class Run:
         starts = [args[place] for place in compiled.tracked]
         found = torch.autograd.grad(ends, starts, gradients, create_graph=create_graph, allow_unused=True)
         return [
-            gradient.cpu() if isinstance(gradient, Tensor) and not isinstance(start, Tensor) else gradient
+            gradient if isinstance(start, Tensor) else as_plain(gradient, start.device)
             for start, gradient in zip(starts, found)
         ]
 

@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onemesh.controller.sites import LIBRARIES
 from onemesh.protocol.commands import Site
 from onemesh.torch_private import capture
+from onemesh.torch_private.settings import attention_backends
 
 Env = dict[Node, Any]
+Autocast = tuple[str, torch.dtype | None, bool]  # the arguments of `torch.autocast`
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
@@ -24,7 +27,8 @@ class Line:
     node: Node
     site: Site | None
     grad: bool | None = None  # None for the caller's mode
-    autocast: tuple[bool, torch.dtype | None] | None = None
+    autocasts: tuple[Autocast, ...] = ()  # those that the graph has entered, outermost first
+    attention: tuple[int, ...] | None = None  # the kernels that the graph has allowed
     opaque: bool = False  # it changes the thread's state in a way that we do not follow
 
     @property
@@ -41,9 +45,9 @@ class Line:
 
     def run(self, env: Env) -> Any:
         args, kwargs = map_arg((self.node.args, self.node.kwargs), env.__getitem__)
-        if self.autocast is None and self.grad in (None, torch.is_grad_enabled()):
+        if not self.autocasts and self.attention is None and self.grad in (None, torch.is_grad_enabled()):
             return self._call(args, kwargs)
-        with modes(self.grad, self.autocast):
+        with modes(self.grad, self.autocasts, self.attention):
             return self._call(args, kwargs)
 
     def _call(self, args: Any, kwargs: Any) -> Any:
@@ -56,28 +60,40 @@ class Line:
 
 
 @contextlib.contextmanager
-def modes(grad: bool | None, autocast: tuple[bool, torch.dtype | None] | None) -> Iterator[None]:
-    with (
-        contextlib.nullcontext() if grad is None else torch.set_grad_enabled(grad),
-        contextlib.nullcontext() if autocast is None else torch.autocast("cpu", autocast[1], autocast[0]),
-    ):
+def modes(
+    grad: bool | None, autocasts: Sequence[Autocast], attention: tuple[int, ...] | None
+) -> Iterator[None]:
+    with contextlib.ExitStack() as entered:
+        if grad is not None:
+            entered.enter_context(torch.set_grad_enabled(grad))
+        for arguments in autocasts:
+            entered.enter_context(torch.autocast(*arguments))
+        if attention is not None and attention != attention_backends():
+            entered.enter_context(
+                sdpa_kernel([SDPBackend(backend) for backend in attention], set_priority=True)
+            )
         yield
 
 
 def lines_of(graph: GraphModule) -> tuple[list[Line], bool | None]:
     """The lines, and the grad mode that the graph leaves behind, if it sets one."""
     lines, now, outer = [], dict[str, Any](), []
+    before = set(attention_backends())
     for node in graph.graph.nodes:
         if not node.op.startswith("call_"):
             continue
         kind, change = capture.mode_change(node) or ("", {})
         if kind == "grad":
             now["grad"] = change
-        elif kind == "enter":
-            outer.append({name: now.get(name) for name in change})
-            if (before := now.get("autocast")) and "autocast" in change and change["autocast"][1] is None:
-                change = {"autocast": (change["autocast"][0], before[1])}
-            now.update(change)
+        elif kind == "attention":
+            # Dynamo writes the end of a block as a change back to what was allowed when it traced.
+            now["attention"] = None if set(change) == before and now.get("attention") else change
+        elif kind == "inference":
+            outer.append({"grad": now.get("grad")})
+            now["grad"] = not change
+        elif kind == "autocast":
+            outer.append({"autocasts": now.get("autocasts", ())})
+            now["autocasts"] = (*now.get("autocasts", ()), change)
         elif kind == "exit":
             now.update(outer.pop())
         elif kind != "none":

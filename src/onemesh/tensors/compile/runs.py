@@ -19,6 +19,7 @@ from onemesh.tensors.compile.stand_ins import Source
 from onemesh.tensors.compile.tape import Uncapturable, collectives_of
 from onemesh.tensors.compile.trial import Backward, Case, Forward, Pass, record
 from onemesh.tensors.seeding import draw_key
+from onemesh.tensors.settings import share_settings
 from onemesh.tensors.storage import Storage
 from onemesh.tensors.tensor import wrap
 from onemesh.tensors.transfers import upload
@@ -65,8 +66,8 @@ class _Command:
         self._keys, self._fallbacks = tape.keys, tape.fallbacks
 
     def report(self) -> None:
-        for name, gathered_bytes, site in self._fallbacks:
-            fallback.report(name, gathered_bytes, site)
+        for report, site in self._fallbacks:
+            fallback.report(report, site)
 
     def give(self, held: dict[int, Handle], numbers: list[Any], last: bool = False) -> list[Any]:
         """Adds the outputs to `held`. Returns the numbers, with the keys that it has drawn."""
@@ -77,6 +78,7 @@ class _Command:
             output = held[slot] = Value(spec) if spec else Handle(pool, mask)
             outputs.append(output.handle)
         if program.mask:
+            share_settings(pool)
             pool.stream.emit(
                 (program.mask, GRAPH, program.handle, inputs, outputs, numbers, last, user_site())
             )

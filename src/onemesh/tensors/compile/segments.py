@@ -11,7 +11,7 @@ from onemesh.controller.profiling import note_uncaptured
 from onemesh.controller.runtime import current_pool
 from onemesh.protocol.nested import leaves
 from onemesh.tensors import writes
-from onemesh.tensors.compile.lines import Env, Line, OneByOne, inputs_of, modes, outputs_of
+from onemesh.tensors.compile.lines import Env, Line, OneByOne, inputs_of, outputs_of
 from onemesh.tensors.compile.results import tensors_in
 from onemesh.tensors.compile.runs import MOST_CASES, Compiled, for_any_floats
 from onemesh.tensors.compile.stand_ins import Ours, Source, StandIns, ambient, givens_of
@@ -100,7 +100,7 @@ def _survey(lines: Sequence[Line], inputs: Env) -> set[Line]:
         return set()
 
     def job() -> set[Line]:
-        with Tape(pool) as tape, modes(now.grad, now.autocast):
+        with Tape(pool) as tape, now.modes():
             tensors = StandIns(tape, givens).tensors
             env: Env = {
                 node: tensors.get(Source(place), arg) for place, (node, arg) in enumerate(inputs.items())

@@ -1,5 +1,6 @@
 """What a recording depends on in its inputs, and tensors with no data that are made from that alone."""
 
+import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,12 +9,15 @@ import torch
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.strides import dense_strides
+from onemesh.one_gpu import autocast
 from onemesh.protocol.nested import leaves
 from onemesh.tensors import loans
+from onemesh.tensors.compile.lines import Autocast, modes
 from onemesh.tensors.compile.tape import Tape, Uncapturable
 from onemesh.tensors.storage import Excerpt, Storage, View, settle
 from onemesh.tensors.tensor import Tensor, wrap
 from onemesh.tensors.values import Spec, Value, spec_of
+from onemesh.torch_private.settings import attention_backends
 
 UNTRACKED, LEAF, INNER = range(3)
 
@@ -31,6 +35,7 @@ class Plain(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    device: torch.device
     tracked: int
 
 
@@ -52,13 +57,18 @@ class Source(NamedTuple):
 
 class Ambient(NamedTuple):
     grad: bool
-    autocast: tuple[bool, torch.dtype]
+    autocast: Autocast
+    attention: tuple[int, ...]
     default_dtype: torch.dtype
+
+    def modes(self) -> contextlib.AbstractContextManager[None]:
+        return modes(self.grad, (self.autocast,), self.attention)
 
 
 def ambient() -> Ambient:
-    autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-    return Ambient(torch.is_grad_enabled(), autocast, torch.get_default_dtype())
+    return Ambient(
+        torch.is_grad_enabled(), autocast.current(), attention_backends(), torch.get_default_dtype()
+    )
 
 
 def givens_of(args: Sequence[Any]) -> tuple[Given, ...]:
@@ -88,7 +98,7 @@ def givens_of(args: Sequence[Any]) -> tuple[Given, ...]:
         elif isinstance(arg, torch.Tensor):
             if arg.layout != torch.strided or arg.is_quantized or arg.is_meta:
                 raise Uncapturable("an argument is a sparse, quantized or meta tensor")
-            givens.append(Plain(arg.shape, arg.stride(), arg.dtype, INNER * arg.requires_grad))
+            givens.append(Plain(arg.shape, arg.stride(), arg.dtype, arg.device, INNER * arg.requires_grad))
         elif isinstance(arg, Hashable) and not any(
             isinstance(x, torch.Tensor | torch.Generator) for x in leaves(arg)
         ):

@@ -23,8 +23,8 @@ from onemesh.protocol.commands import (
     TAINT,
     UPLOAD,
     Command,
-    Device,
     Input,
+    LocalDevice,
     Piece,
     Scalar,
     Site,
@@ -87,7 +87,7 @@ class Tape:
         self.masks: list[int] = []  # by slot
         self.roots: list[int] = []  # by slot: the first slot of those that may share its memory
         self.keys: dict[int, Scalar] = {}
-        self.fallbacks: list[tuple[str, int, Site | None]] = []
+        self.fallbacks: list[tuple[fallback.Fallback, Site | None]] = []
         self._pool, self._stream, self._thread = pool, pool.stream, threading.get_ident()
         self._floats = {number: Scalar(place) for place, number in enumerate(floats)}
         self._first_key = len(floats)
@@ -142,7 +142,7 @@ class Tape:
             raise Uncapturable(str(error), error.line or line) from None
         except Exception as error:
             raise Uncapturable(f"recording it raised {type(error).__name__}: {error}", line) from None
-        self.fallbacks += [(*report, site) for report in reports]
+        self.fallbacks += [(report, site) for report in reports]
         for entry in self.entries[start:]:
             entry.site = site
 
@@ -229,10 +229,10 @@ class Tape:
             self.entries.append(Entry(RUN, [{}], [], [self._born(handle, 0)]))
         tensor = unpack(packed)
         function: Any = creation.constant
-        args: Any = (packed.data.tobytes(), piece.shape, piece.dtype, Device())
+        args: Any = (packed.data.tobytes(), piece.shape, piece.dtype, LocalDevice())
         if tensor.numel() <= 1:
             fill = tensor.item() if tensor.numel() else None
-            function, args = creation.filled, (*piece, Device(), fill)
+            function, args = creation.filled, (*piece, LocalDevice(), fill)
         step = Step("a constant", function, args, {}, [piece], (), device_type)
         self.entries[-1].parts[0].update(dict.fromkeys(_workers(mask), step))  # type: ignore[attr-defined]
         self.masks[-1] |= mask

@@ -14,10 +14,11 @@ from onemesh import torch_private
 from onemesh.controller.pool import Pool
 from onemesh.protocol.commands import RUN, Site
 from onemesh.protocol.nested import leaves
-from onemesh.tensors.compile.lines import Env, Line, modes
+from onemesh.tensors.compile.lines import Env, Line
 from onemesh.tensors.compile.results import Results, fills_storage, results_of, tensors_in
 from onemesh.tensors.compile.stand_ins import Ambient, Given, Other, Ours, Plain, Source, StandIns
 from onemesh.tensors.compile.tape import Entry, Tape, Uncapturable, apart
+from onemesh.tensors.fallback import Fallback
 from onemesh.tensors.storage import Excerpt, Storage
 from onemesh.tensors.tensor import Tensor, layout_of, relaid, wrap
 from onemesh.tensors.values import Spec, Value
@@ -42,7 +43,7 @@ class Pass:
     entries: list[Entry]
     masks: list[int]  # by slot
     keys: int  # how many it draws
-    fallbacks: list[tuple[str, int, Site | None]]
+    fallbacks: list[tuple[Fallback, Site | None]]
     specs: dict[int, Spec]  # of the slots that become tensors
 
 
@@ -80,7 +81,7 @@ def record(
     def job() -> tuple[Forward, Backward | None]:
         with Tape(case.pool, varying) as tape:
             trial = _Trial(case, tape)
-            with _collected(), modes(case.ambient.grad, case.ambient.autocast):
+            with _collected(), case.ambient.modes():
                 forward = trial.forward(floats)
             # Only now has all that autograd does not hold been let go of.
             if any(forward.tracked):

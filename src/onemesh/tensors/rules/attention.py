@@ -10,34 +10,38 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from onemesh import torch_private
 from onemesh.layout.layout import Layout, Split
+from onemesh.one_gpu import autocast
 from onemesh.tensors.calls import Call, Kernel, Local, Operand
 from onemesh.tensors.factors import Factors, Place, aligned
+from onemesh.tensors.rules.precision import wide
 from onemesh.tensors.rules.registry import define
 from onemesh.tensors.tensor import Tensor, layout_of
+from onemesh.torch_private.settings import attention_backends
 from onemesh.worker.kernels import attention
 
 
 def _factors(
-    call: Call, q: Operand, k: Operand, v: Operand, mask: Any, causal: bool, scale: Any, *gradient: Operand
+    call: Call, q: Operand, k: Operand, v: Operand, mask: Any, causal: bool, *rest: Any
 ) -> Factors | Local:
+    """`rest` has the scale and the kernels allowed and, for the backward pass, tensors that are split as `q` is."""
     if k.shape[:-2] != q.shape[:-2] and (heads := _key_heads(q.layout, k.shape[-3])):
-        return _by_groups(call, heads, q, k, v, mask, causal, scale, *gradient)
+        return _by_groups(call, heads, q, k, v, mask, causal, *rest)
     batch: list[Any] = list(range(q.ndim - 2))
     if k.shape[:-2] != q.shape[:-2]:
         batch[-1] = None  # grouped heads
     queries, keys = [*batch, "q", None], [*batch, None, None]
-    inputs = {q: queries, k: keys, v: keys, **dict.fromkeys(gradient, queries)}
+    inputs = {q: queries, k: keys, v: keys, **dict.fromkeys(rest[2:], queries)}
     if mask is not None:
         inputs[mask] = aligned(mask.ndim, queries)
 
     def kernel(place: Place) -> Kernel:
-        rows = place.spans["q"]
-        return Kernel(call.op.function, q, k, v, mask, causal and rows, scale, *gradient)
+        return Kernel(call.op.function, q, k, v, mask, causal and place.spans["q"], *rest)
 
-    return Factors(inputs, [queries, keys, keys] if gradient else [queries], kernel=kernel)
+    return Factors(inputs, [queries, keys, keys] if rest[2:] else [queries, queries], kernel=kernel)
 
 
 @lru_cache(maxsize=256)
@@ -63,9 +67,9 @@ def _by_groups(
 
     keys = {x: Layout(call.mesh, (*splits[:-3], heads, *map(Split.whole, x.shape[-2:]))) for x in (k, v)}
     inputs = [keys.get(x) or like_queries(x.shape) for x in call.operands]
-    outputs = [like_queries(call.outputs[0].shape)]
-    if len(call.outputs) > 1:
-        outputs += [replace(layout, partial=splits[-2].axes) for layout in keys.values()]
+    outputs = [like_queries(result.shape) for result in call.outputs]
+    if call.op.function is attention.attend_backward:
+        outputs[1:] = [replace(layout, partial=splits[-2].axes) for layout in keys.values()]
     return Local(
         inputs,
         outputs,
@@ -84,24 +88,32 @@ def _gradients(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) ->
     return tuple(_result(x, x, x) for x in (q, k, v))
 
 
+def _saved(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
+    return _result(q, k, v), q.new_empty((*q.shape[:-1], 1), dtype=wide(q.dtype))
+
+
 attend = define(attention.attend, _factors, _result)
+attend_saving = define(attention.attend_saving, _factors, _saved)
 attend_backward = define(attention.attend_backward, _factors, _gradients)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any) -> torch.Tensor:
-        ctx.save_for_backward(q, k, v, mask)
-        ctx.options = causal, scale
-        return attend(q, k, v, mask, causal, scale)
+    def forward(ctx: Any, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> torch.Tensor:
+        ctx.options = causal, scale, backends = causal, scale, attention_backends()
+        result, total = attend_saving(q, k, v, mask, *ctx.options)
+        ctx.save_for_backward(q, k, v, mask, result, total)
+        # Only torch's fused kernels save their result. Elsewhere the caller is free to write to it.
+        regular = q.ndim == 4 and q.shape[-1] == v.shape[-1] and all(x.stride(-1) == 1 for x in (q, k, v))
+        return result if regular and backends != (SDPBackend.MATH.value,) else result.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        *inputs, mask = ctx.saved_tensors
+        *inputs, mask, result, total = ctx.saved_tensors
         if not torch.is_grad_enabled():
-            return *attend_backward(*inputs, mask, *ctx.options, gradient), None, None, None
+            return *attend_backward(*inputs, mask, *ctx.options, gradient, result, total), None, None, None
         q, k, v = (x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs)
-        result = _in_steps(q, k, v, mask, 0.0, *ctx.options)
+        result = _in_steps(q, k, v, mask, 0.0, *ctx.options[:2])
         return *torch.autograd.grad(result, (q, k, v), gradient, create_graph=True), None, None, None
 
 
@@ -125,7 +137,7 @@ def _caught(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    if torch.is_autocast_enabled("cpu"):
+    if autocast.applies_to((q, k, v, mask)):
         dtype = torch.get_autocast_dtype("cpu")
         low = (torch.float32, torch.float16, torch.bfloat16)
         q, k, v, mask = (x.to(dtype) if x is not None and x.dtype in low else x for x in (q, k, v, mask))
@@ -142,9 +154,10 @@ def _caught(
                 x.unsqueeze(-3).expand(*x.shape[:-2], q.shape[-3] // x.shape[-3], -1, -1).flatten(-4, -3)
                 for x in (k, v)
             )
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             return _Attention.apply(q, k, v, mask, causal, scale)
-        return attend(q, k, v, mask, causal, scale)
+        return attend(q, k, v, mask, causal, scale, attention_backends())
 
 
 def _cuts_groups(q: Any, k: Any, v: Any) -> bool:

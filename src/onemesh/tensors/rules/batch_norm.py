@@ -75,12 +75,11 @@ def _across_pieces(x: Any, weight: Any, bias: Any, old_mean: Any, old_variance: 
 
 
 def statistics_dtype(call: Call, x: Operand, parameters: Sequence[Operand | None]) -> torch.dtype:
-    """A GPU keeps the statistics of a half input in float32. The CPU does so only if the parameters are."""
     dtypes = {parameter.dtype for parameter in parameters if parameter is not None}
     if len(dtypes) > 1 or not dtypes <= {x.dtype, wide(x.dtype)} or not x.dtype.is_floating_point:
         names = " and ".join(sorted(map(str, dtypes)))
         raise RuntimeError(f"{call.op.name} cannot take an input of {x.dtype} with parameters of {names}.")
-    return wide(x.dtype) if call.mesh.device_type == "cuda" else next(iter(dtypes), x.dtype)
+    return call.device.statistics_dtype(x.dtype, next(iter(dtypes), x.dtype))
 
 
 @rule(aten.native_batch_norm.default, free=True)

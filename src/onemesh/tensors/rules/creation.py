@@ -6,7 +6,7 @@ import torch
 
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.strides import dense_strides
-from onemesh.protocol.commands import Device
+from onemesh.protocol.commands import LocalDevice
 from onemesh.tensors.calls import Call, Kernel, Local, Operand
 from onemesh.tensors.ops import aten
 from onemesh.tensors.rules.registry import rule
@@ -38,7 +38,7 @@ def _filled(call: Call, x: Operand, *args: Any, **kwargs: Any) -> Local | None:
     def kernel(rank: int) -> Kernel:
         shape = layout.local_shapes[rank]
         return Kernel(
-            creation.filled, shape, dense_strides(shape, result.stride()), result.dtype, Device(), fill
+            creation.filled, shape, dense_strides(shape, result.stride()), result.dtype, LocalDevice(), fill
         )
 
     return Local([None], [layout], kernel)

@@ -158,6 +158,19 @@ def _write_slices(
         return None
 
     def local(held: lookup.Held) -> Kernel:
+        if "reduce" in call.op.name:
+            return Kernel(
+                lookup.scatter,
+                call.op.function,
+                held,
+                bool(call.written),
+                x,
+                dim,
+                index,
+                source,
+                *args,
+                **kwargs,
+            )
         return Kernel(lookup.write_slices, call.op.function, held, x, dim, index, source, *args, **kwargs)
 
     return _write(
@@ -261,8 +274,12 @@ def _put(call: Call, x: Operand, index: Operand, source: Operand, accumulate: bo
     if not (x.ndim and x.numel()) or index.dtype != torch.int64 or index.numel() != source.numel():
         return None
     put = aten.index_put_ if call.written else aten.index_put
-    return Composite(
-        lambda x, index, source, _: put(
-            x, _coordinates(index, x.shape), source.reshape(index.shape), accumulate
-        )
-    )
+
+    def by_coordinates(x: torch.Tensor, index: torch.Tensor, source: torch.Tensor, _: bool) -> torch.Tensor:
+        if (
+            torch.are_deterministic_algorithms_enabled()
+        ):  # torch refuses, or warns, where `index_put` would not
+            torch.zeros(1).put_(torch.zeros(1, dtype=torch.int64), torch.zeros(1), accumulate)
+        return put(x, _coordinates(index, x.shape), source.reshape(index.shape), accumulate)
+
+    return Composite(by_coordinates)

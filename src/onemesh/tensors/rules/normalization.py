@@ -87,12 +87,23 @@ def _gradients(
     return (scaled - scaled.mean(dims, keepdim=True) - along) * inverse, *sums
 
 
-def _kernel(call: Call, x: Operand, parameters: Sequence[Operand | None], **changes: Any) -> Kernel:
-    """Under autocast a half input meets float32 weights, which CUDA's kernels refuse."""
+def _kernel(call: Call, x: Operand, others: Sequence[Operand | None], **changes: Any) -> Kernel:
+    """Our tensors come as the CPU's kernels would take them: channels last, or half with float32 weights."""
     kernel = call.kernel(**changes)
-    if call.mesh.device_type == "cuda" and any(p is not None and p.dtype != x.dtype for p in parameters):
-        return Kernel(kernels.in_float32, kernel.function, *kernel.args)
-    return kernel
+    if call.device.flexible_norms:
+        return kernel
+    mixed = any(other is not None and other.dtype != x.dtype for other in others)
+    return Kernel(kernels.evened, kernel.function, mixed, *kernel.args)
+
+
+def _group_format(call: Call, x: Operand) -> torch.memory_format:
+    return image_format(x) if call.device.flexible_norms else torch.contiguous_format
+
+
+def _group_statistics(call: Call, x: Operand, weight: Operand | None, bias: Operand | None) -> torch.dtype:
+    """Unlike the other norms, it keeps them in the dtype of its weights on every device."""
+    statistics_dtype(call, x, (weight, bias))
+    return (weight or bias or x).dtype
 
 
 def _asked(
@@ -166,15 +177,19 @@ def _by_batch(call: Call, x: Operand, parameters: Sequence[Any], outputs: Sequen
         inputs,
         outputs,
         small=True,
-        kernel=lambda place: _kernel(call, x, parameters, N=spans.length(place.spans["n"])),
+        kernel=lambda place: _kernel(call, x, call.operands, N=spans.length(place.spans["n"])),
     )
 
 
 @rule(aten.native_group_norm.default)
 def _group_norm(call: Call, x: Operand, weight: Any, bias: Any, *args: Any) -> Factors | Composite:
     *_, groups, eps = args
-    dtype, statistic = statistics_dtype(call, x, (weight, bias)), (x.shape[0], groups)
-    call.result = blank(x.shape, x.dtype, image_format(x)), blank(statistic, dtype), blank(statistic, dtype)
+    dtype, statistic = _group_statistics(call, x, weight, bias), (x.shape[0], groups)
+    call.result = (
+        blank(x.shape, x.dtype, _group_format(call, x)),
+        blank(statistic, dtype),
+        blank(statistic, dtype),
+    )
     if not (x.is_split(*range(1, x.ndim)) and x.numel()):
         return _by_batch(call, x, (weight, bias), [["n", *[None] * (x.ndim - 1)], ["n", None], ["n", None]])
 
@@ -189,7 +204,7 @@ def _group_norm(call: Call, x: Operand, weight: Any, bias: Any, *args: Any) -> F
 @rule(aten.native_group_norm_backward.default)
 def _group_norm_backward(call: Call, gradient: Operand, x: Operand, *args: Any) -> Factors | Composite:
     _, _, weight, *_, groups, _ = args
-    call.result = _asked(call, x, weight, x.shape[1:2], image_format(x))
+    call.result = _asked(call, x, weight, x.shape[1:2], _group_format(call, x))
     if not (x.is_split(*range(1, x.ndim)) and x.numel()):
         return _by_batch(call, x, [weight], [["n", *[None] * (x.ndim - 1)], [None], [None]])
 

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
+
 from onemesh import torch_private
-from onemesh.tensors.calls import Call
+from onemesh.tensors.calls import Call, Composite, Operand
 from onemesh.tensors.factors import Factors, aligned
 from onemesh.tensors.ops import aten, base_name
 from onemesh.tensors.rules.registry import rule
@@ -34,3 +36,16 @@ _UNTAGGED = """
 rule(
     [aten.copy_.default, aten.copy.default, *(getattr(aten, name) for name in _UNTAGGED.split())], free=True
 )(pointwise)
+
+
+@rule([aten.masked_fill.Tensor, aten.masked_fill_.Tensor])
+def _masked_fill(call: Call, x: Operand, mask: Operand, value: Operand) -> Factors | Composite:
+    """torch's kernel reads the value on the host."""
+    if call.device.is_host or value.ndim or mask.dtype != torch.bool or value.dtype.is_complex:
+        return pointwise(call)
+
+    def filled(x: torch.Tensor, mask: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        result = torch.where(mask, value.to(x.dtype), x)
+        return x.copy_(result) if call.written else result
+
+    return Composite(filled)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from onemesh import torch_private
-from onemesh.protocol.commands import Device
+from onemesh.protocol.commands import LocalDevice
 from onemesh.tensors.calls import Call, Kernel, Local, Operand
 from onemesh.tensors.factors import Factors, aligned
 from onemesh.tensors.ops import Op, aten, handler
@@ -26,7 +26,7 @@ def _draw_rule(
         [None],
         [layout],
         lambda rank: Kernel(
-            creation.drawn, layout.box(rank), dtype, Device(), kind, like.shape, a, b, call.key
+            creation.drawn, layout.box(rank), dtype, LocalDevice(), kind, like.shape, a, b, call.key
         ),
     )
 

@@ -8,7 +8,7 @@ import torch
 from onemesh.controller.runtime import current_pool
 from onemesh.layout import spans
 from onemesh.layout.layout import Layout, Split
-from onemesh.protocol.commands import Device
+from onemesh.protocol.commands import LocalDevice
 from onemesh.tensors.calls import Call, Kernel, Local, Operand
 from onemesh.tensors.rules.registry import define
 from onemesh.tensors.rules.results import blank
@@ -55,7 +55,9 @@ def funnelled(layout: Layout, dim: int, dims: Iterable[int]) -> Layout:
 def _positions_rule(call: Call, x: Operand, dim: int) -> Local:
     splits = [split if d == dim else Split.whole(1) for d, split in enumerate(x.layout.splits)]
     layout = Layout(call.mesh, tuple(splits))
-    return Local([None], [layout], lambda rank: Kernel(summaries.positions, layout.box(rank), dim, Device()))
+    return Local(
+        [None], [layout], lambda rank: Kernel(summaries.positions, layout.box(rank), dim, LocalDevice())
+    )
 
 
 def _positions_here(x: torch.Tensor, dim: int) -> torch.Tensor:
@@ -84,7 +86,9 @@ def _summary_rule(
 
     def kernel(rank: int) -> Kernel:
         if 0 in after.local_shapes[rank]:
-            return Kernel(basic.neutral, [after.local_shapes[rank]] * len(dtypes), dtypes, "sum", Device())
+            return Kernel(
+                basic.neutral, [after.local_shapes[rank]] * len(dtypes), dtypes, "sum", LocalDevice()
+            )
         return Kernel(function, x, before.box(rank), dims, *args)
 
     return Local([before], [after] * len(dtypes), kernel)

@@ -181,7 +181,7 @@ def _counts_rule(call: Call, x: Operand, edges: Operand, weight: Operand | None)
     return Factors({x: range(x.ndim), weight: range(x.ndim)}, [[None]], small=True)
 
 
-_counts = define(summaries.histogram, _counts_rule)
+_counts = define(summaries.histogram, _counts_rule, needs="aten.histogram.bins_tensor")
 
 
 @rule([aten.histogram.bins_tensor, aten.histogram.bin_ct])

@@ -1,1 +1,1 @@
-"""Generates, compiles and keeps the C and CUDA kernels of stencils, solvers and particles."""
+"""Generates the C and CUDA kernels of stencils, solvers and particles."""

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from onemesh.worker.codegen.kernel_cache import load_c
-from onemesh.worker.codegen.nvrtc import load_cuda
+from onemesh import devices
+from onemesh.devices.kernel_cache import load_c
+from onemesh.devices.nvrtc import load_cuda
 
 C_TYPES = {
     torch.bool: "unsigned char",
@@ -32,7 +33,7 @@ def bind(
     """
     tensors, width = list(arrays.values()), 0 if sums is None else sums.numel()
     device, dtypes = tensors[0].device, {name: tensor.dtype for name, tensor in arrays.items()}
-    if device.type == "cpu":
+    if devices.get(device).is_host:
         function = load_c(c_source(body, dtypes, width, prelude)).loop
         # Waking other threads costs more than a short loop does.
         threads = torch.get_num_threads() if count >= (8192 if "for (" not in body else 1024) else 1

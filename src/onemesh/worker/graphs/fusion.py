@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
+from onemesh import devices
+from onemesh.devices.device import Kernel
 from onemesh.errors import first_line
 from onemesh.protocol.graphs import Notice
 from onemesh.protocol.nested import leaves
 from onemesh.torch_private import capture
-from onemesh.worker.graphs.cuda_graphs import Replayed
 from onemesh.worker.graphs.stretches import Stretch, pieces_of
+from onemesh.worker.settings import settings
 from onemesh.worker.steps import caller
 from onemesh.worker.values import allocate, conformed, memory_of
 
 Tensors = Sequence[torch.Tensor]
-Kernel = Callable[..., Tensors]
 
 _MOST_KERNELS = 512
 # Views of other tensors come with whatever strides their owners gave them.
@@ -32,7 +33,7 @@ class Compiler:
         self._kernels: dict[Any, Kernel | None] = {}
 
     def kernel(self, stretch: Stretch, tensors: Tensors, device: torch.device) -> Kernel | None:
-        key = (_outline(stretch), device, *((t.shape, t.stride(), t.dtype) for t in tensors))
+        key = (_outline(stretch), device, settings.key, *((t.shape, t.stride(), t.dtype) for t in tensors))
         if key not in self._kernels:
             if len(self._kernels) >= _MOST_KERNELS:
                 del self._kernels[next(iter(self._kernels))]
@@ -50,7 +51,7 @@ class Compiler:
 
 
 class Fused:
-    """A stretch's kernels, one for each order in memory that its inputs have come in."""
+    """A stretch's kernels, one for each order in memory of its inputs, and for each state of torch's settings."""
 
     def __init__(self, stretch: Stretch, compiler: Compiler, device: torch.device) -> None:
         self.stretch, self._compiler, self._device = stretch, compiler, device
@@ -67,7 +68,7 @@ class Fused:
             memory = [memory_of(tensor) for tensor in tensors]
             if any(memory.count(memory[place]) > 1 for place in self._written):
                 return None
-        key = tuple([None if tensor.is_neg() else tensor.stride() for tensor in tensors])
+        key = (settings.key, *[None if tensor.is_neg() else tensor.stride() for tensor in tensors])
         if key not in self._variants:
             if len(self._variants) >= _MOST_VARIANTS:
                 return None
@@ -85,9 +86,9 @@ class Fused:
         kernel = self._compiler.kernel(self.stretch, tensors, self._device)
         if kernel is None:
             return None
-        if self._device.type == "cuda":
-            kernel = Replayed(kernel, self._written, len(self.stretch.instructions))
-        return self._checked(kernel)
+        return self._checked(
+            devices.get(self._device).replayed(kernel, self._written, len(self.stretch.instructions))
+        )
 
     def _checked(self, kernel: Kernel) -> Kernel:
         """Inductor may give equal results one buffer, or another order in memory. One run shows if it does."""
@@ -125,7 +126,7 @@ def _outline(stretch: Stretch) -> str:
 def require_compiler(device: torch.device) -> None:
     """Inductor would say so too, but only after seconds of imports."""
     compiler = os.environ.get("CXX", "g++")
-    if device.type == "cpu" and not shutil.which(compiler):
+    if devices.get(device).is_host and not shutil.which(compiler):
         raise RuntimeError(f"the C++ compiler {compiler!r} was not found; install g++, or name one in CXX")
 
 

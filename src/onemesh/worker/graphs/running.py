@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from onemesh import devices
 from onemesh.protocol.commands import MOVE, RUN, Scalar, Site
 from onemesh.protocol.graphs import Graph, Instruction, Notice
 from onemesh.worker.graphs.fusion import Compiler, Fused
@@ -50,10 +51,10 @@ class Graphs:
     def prepared(self, graph: Graph, given: int) -> Callable[..., None]:
         """What runs a graph that has `given` inputs and outputs."""
         steps = [instruction.parts[0] for instruction in graph.instructions if instruction.code == RUN]
-        devices = {step.device_type for step in steps}
+        kinds = {step.device_type for step in steps}
         items: Sequence[Instruction | Stretch] = graph.instructions
-        if len(devices) == 1:
-            items = fused(graph.instructions, set(range(given)), wide=devices == {"cuda"})
+        if len(kinds) == 1:
+            items = fused(graph.instructions, set(range(given)), wide=devices.get(kinds.pop()).fuses_products)
         runners: dict[int, Runner] = {}
         actions = [self._action(item, runners) for item in items]
         self._plan_frees(actions, items, range(given, given + graph.temporaries), set(graph.spent))
@@ -126,11 +127,7 @@ class Graphs:
             now = (
                 [run.numbers[s.index] if isinstance(s, Scalar) else s for s in scalars] if varies else scalars
             )
-            try:
-                runner(values, inputs, outputs, now)
-            except Exception as error:
-                failure = values.failure(error, step.name, instruction.site or run.site)
-                values.fail([*outputs, *(inputs[index] for index in step.writes)], failure)
+            runner(values, inputs, outputs, now, instruction.site or run.site)
 
         return act
 
@@ -157,6 +154,7 @@ class Graphs:
     def _stretch(self, stretch: Stretch, runners: dict[int, Runner]) -> Callable[[_Run], Any]:
         values, first = self._values, stretch.instructions[0]
         kernels = Fused(stretch, self._compiler, self._peers.device(first.parts[0].device_type))
+        checks, dependants = values.checks, stretch.dependants()
         steps = [self._action(instruction, runners) for instruction in stretch.instructions]
         inner = {slot for instruction in stretch.instructions for slot in instruction.outputs}
         last_use = {
@@ -195,6 +193,13 @@ class Graphs:
                 return None
             for slot, result in zip(stretch.outputs, results):
                 values[handles[slot]] = result
+            if checks.masks:
+                reached: dict[int, set[int]] = {}
+                for slot in stretch.inputs:
+                    if mask := checks.masks.get(handles[slot]):
+                        reached.setdefault(mask, set()).update(dependants[slot])
+                for mask, slots in reached.items():
+                    checks.mark([handles[slot] for slot in slots], mask)
             return None
 
         return act

@@ -1,14 +1,16 @@
 """Chooses the runs of steps that are handed to Inductor. Pure: nothing runs here."""
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from onemesh.protocol.commands import MOVE, RUN, Device, Input, Piece, Scalar, Step
+from onemesh.protocol.commands import MOVE, RUN, Input, LocalDevice, Piece, Scalar, Step
 from onemesh.protocol.graphs import Instruction
-from onemesh.worker.kernels import attention, basic, creation
+from onemesh.worker.kernels import attention, basic, bounds, creation
 from onemesh.worker.steps import resolve
 
 # Beside pointwise ops and views. Nothing here can fail on its data, so a fused kernel hides no error.
@@ -17,10 +19,10 @@ _LOOPS = frozenset(
     _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data native_layer_norm
     native_layer_norm_backward gelu_backward""".split()  # noqa: SIM905
 )
-# On a CPU these end a stretch: Inductor would only call them, and short stretches repeat from layer to layer,
-# so each is compiled once. On a GPU they stay in, because one CUDA graph then launches them all.
+# These end a stretch, unless the device `fuses_products`.
 _PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "linear", "nll_loss_backward"})
-_WRAPPERS = (basic.with_zeros,)
+_WRAPPERS = (basic.with_zeros, bounds.guarded)
+_ATTENTION = (attention.attend, attention.attend_saving, attention.attend_backward)
 
 # Compiling takes seconds, so it must save this many calls, or keep this much out of memory, in every run.
 _LEAST_STEPS, _LEAST_BYTES = 32, 4 << 20
@@ -36,6 +38,17 @@ class Stretch:
     outputs: list[int]
     written: list[int]  # among the inputs
 
+    def dependants(self) -> dict[int, list[int]]:
+        """For each input, the outputs and written inputs that are computed from it."""
+        sources = {slot: 1 << place for place, slot in enumerate(self.inputs)}
+        for instruction in self.instructions:
+            mask = functools.reduce(operator.or_, (sources[slot] for slot in instruction.inputs), 0)
+            sources.update(dict.fromkeys([*instruction.outputs, *written_by(instruction)], mask))
+        results = [*self.outputs, *self.written]
+        return {
+            slot: [r for r in results if sources[r] >> place & 1] for place, slot in enumerate(self.inputs)
+        }
+
 
 def pieces_of(instruction: Instruction) -> list[Piece]:
     return [piece for piece in instruction.parts[0].outputs if piece is not None]
@@ -46,7 +59,7 @@ def written_by(instruction: Instruction) -> list[int]:
 
 
 def fused(instructions: Sequence[Instruction], kept: set[int], wide: bool) -> list[Instruction | Stretch]:
-    """The same work, with stretches where they pay. `kept` are the graph's outputs; `wide` is for a GPU."""
+    """The same work, with stretches where they pay. `kept` are the graph's outputs; `wide` takes in products."""
     if wide:
         instructions = [part for instruction in instructions for part in _mask_apart(instruction)]
     runs = list(_runs(instructions, wide))
@@ -67,7 +80,7 @@ def _mask_apart(instruction: Instruction) -> list[Instruction]:
     if not isinstance(p, float) or p >= 1:
         return [instruction]
     result, mask = instruction.outputs
-    arguments = (box, torch.bool, Device(), "bernoulli", shape, 1 - p, 1, key)
+    arguments = (box, torch.bool, LocalDevice(), "bernoulli", shape, 1 - p, 1, key)
     draw = replace(step, function=creation.drawn, args=arguments, outputs=step.outputs[1:])
     product = replace(
         step,
@@ -124,9 +137,7 @@ def _fusable(instruction: Instruction, wide: bool) -> bool:
     ):
         return False
     if not isinstance(function, str):
-        return function is creation.filled or (
-            wide and function in (attention.attend, attention.attend_backward)
-        )
+        return function is creation.filled or (wide and function in _ATTENTION)
     space, name, *_ = function.split(".")
     tags: Any = getattr(resolve(function), "tags", ()) if space == "aten" else ()
     loop = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from onemesh.protocol.nested import leaves, mapped
+from onemesh.torch_private import version
 from onemesh.worker.steps import resolve
 
 
@@ -42,9 +44,18 @@ def seeded(function: Any, key: int, /, *args: Any, **kwargs: Any) -> Any:
     return resolve(function)(*args, **kwargs)
 
 
-def with_default_dtype(function: Any, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
-    torch.set_default_dtype(dtype)
-    try:
-        return resolve(function)(*args, **kwargs)
-    finally:
-        torch.set_default_dtype(torch.float32)
+def on_host(function: Any, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+    """An op that has no kernel for the device."""
+    tensors = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, torch.Tensor)]
+    copies = {id(tensor): tensor.cpu() for tensor in tensors}
+    args, kwargs = mapped(
+        (args, kwargs), lambda x: torch.device("cpu") if x is device else copies.get(id(x), x)
+    )
+    result = resolve(function)(*args, **kwargs)
+    for tensor in tensors:
+        if version(copies[id(tensor)]):
+            tensor.copy_(copies[id(tensor)])
+    result = (
+        tuple(result) if isinstance(result, tuple) else result
+    )  # `mapped` would take a named one for a leaf
+    return mapped(result, lambda x: x.to(device) if isinstance(x, torch.Tensor) else x)

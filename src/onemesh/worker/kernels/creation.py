@@ -3,12 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from onemesh.layout.spans import Box, box_shape
+from onemesh import devices
+from onemesh.layout.spans import Box, Span, box_shape
 from onemesh.layout.strides import dense_strides
-from onemesh.protocol.pieces import indices
+from onemesh.worker.kernels.bounds import within
 from onemesh.worker.philox import draw
+
+
+def indices(span: Span, device: torch.device) -> torch.Tensor:
+    if len(span) > 1:
+        return devices.get(device).constant(np.concatenate([np.arange(start, stop) for start, stop in span]))
+    return torch.arange(*span[0] if span else (0,), device=device)
 
 
 def filled(
@@ -54,11 +62,11 @@ def dropout(x: torch.Tensor, box: Box, shape: Any, p: float, key: int) -> tuple[
 
 
 def below(noise: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
-    if not bool(((p >= 0) & (p <= 1)).all()):
-        raise RuntimeError("bernoulli expects every probability to be between 0 and 1")
-    return noise < p
+    return noise < within(
+        p, 0, 1, lambda _: RuntimeError("bernoulli expects every probability to be between 0 and 1")
+    )
 
 
 def constant(data: bytes, shape: Sequence[int], dtype: torch.dtype, device: Any) -> torch.Tensor:
     """A plain tensor that an op of a compiled graph made for itself."""
-    return torch.frombuffer(bytearray(data), dtype=dtype).view(tuple(shape)).to(device)
+    return devices.get(device).upload(torch.frombuffer(bytearray(data), dtype=dtype).view(tuple(shape)))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from onemesh import devices
 from onemesh.protocol.commands import Step
 from onemesh.protocol.nested import leaves
 from onemesh.torch_private import version
@@ -46,12 +47,11 @@ def pick(comm: Any, kept: list[Any]) -> list[torch.Tensor]:
 def mapped(comm: Any, function: bytes, key: int, args: Sequence[Any], kwargs: Any) -> tuple[Any, Any]:
     """A user's function. The reply has its results' descriptions, the inputs it wrote to, and whether it drew."""
     inputs = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, torch.Tensor)]
-    generators = [torch.default_generator]
-    if comm.device.type == "cuda":
-        generators.append(torch.cuda.default_generators[comm.device.index])
+    generators = [device.generator() for device in devices.in_use()]
     states = [generator.manual_seed(key + comm.rank).get_state() for generator in generators]
     before = list(map(version, inputs))
     result = resolve(function)(*args, **kwargs)
+    devices.get(comm.device).synchronize()  # so that a kernel's fault is put down to this function
     kept, descriptions = described(result if isinstance(result, list | tuple) else [result], inputs)
     written = [place for place, tensor in enumerate(inputs) if version(tensor) != before[place]]
     drew = not all(generator.get_state().equal(state) for generator, state in zip(generators, states))

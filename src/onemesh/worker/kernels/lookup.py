@@ -6,24 +6,26 @@ from typing import Any
 
 import torch
 
+from onemesh import devices
+from onemesh.worker.kernels import bounds
 from onemesh.worker.kernels.basic import neutral_value
 from onemesh.worker.steps import resolve
 
 
 def embedding(weight: torch.Tensor, indices: torch.Tensor, start: int, rows: int) -> torch.Tensor:
     """Zeros for the rows that other workers hold. An index that none holds fails as it does in torch."""
-    local = indices - start
-    elsewhere = (indices >= 0) & (indices < rows) & ((local < 0) | (local >= len(weight)))
+    local = bounds.rows_within(indices, rows) - start
+    elsewhere = (local < 0) | (local >= len(weight))
     return torch.embedding(weight, local.masked_fill_(elsewhere, 0)).masked_fill_(elsewhere[..., None], 0)
 
 
 def on_classes(function: Any, place: int, span: tuple[int, int], classes: int, /, *args: Any) -> Any:
     """A negative log likelihood that ignores other workers' classes. `args[place]` is the target."""
     target, weight, reduction, ignored, *rest = args[place:]
-    target = target.long()
-    elsewhere = (target >= 0) & (target < classes) & ((target < span[0]) | (target >= span[1]))
-    skip = -classes - 1
-    local = (target - span[0]).clamp_(min=-classes).masked_fill_(elsewhere | (target == ignored), skip)
+    target, skip = bounds.targets_within(target, classes, ignored), -1
+    local = (target - span[0]).masked_fill_(
+        (target < span[0]) | (target >= span[1]) | (target == ignored), skip
+    )
     return resolve(function)(*args[:place], local, weight, reduction, skip, *rest)
 
 
@@ -34,11 +36,7 @@ Held = tuple[int, int]
 def _localised(index: torch.Tensor, x: torch.Tensor, dim: int, held: Held, wraps: bool) -> Any:
     """Global indices as places in the piece `x`, and which of them other workers hold."""
     start, size = held
-    index = index.long()
-    outside = (index >= size) | (index < (-size if wraps else 0))
-    if bool(outside.any()):
-        bad = index[outside].flatten()[0].item()
-        raise IndexError(f"index {bad} is out of bounds for dimension {dim} with size {size}")
+    index = bounds.index_within(index.long(), dim, size, wraps)
     local = (index.remainder(size) if wraps else index) - start
     return local, (local < 0) | (local >= x.shape[dim])
 
@@ -90,8 +88,27 @@ def index_put(
     shape = (*rest[:before], *elsewhere.shape, *rest[before:])
     values = values.reshape(values.shape[max(values.ndim - len(shape), 0) :]).expand(shape)
     values = values.movedim(list(range(before, before + count)), list(range(count)))
-    front.index_put_([place[~elsewhere] for place in places], values[~elsewhere], accumulate)
+    places = [place.flatten().remainder(size) for place, size in zip(places, front.shape)]
+    values, elsewhere = values.reshape(elsewhere.numel(), *rest), elsewhere.flatten()
+    if accumulate:
+        front.index_put_(places, _blanked(values.clone(), elsewhere, 0), True)
+    elif len(elsewhere):
+        entries, none = _own_entries(elsewhere)
+        places = [place[entries] for place in places]
+        front.index_put_(
+            places, torch.where(none, front[tuple(place[:1] for place in places)], values[entries])
+        )
     return target
+
+
+def _own_entries(elsewhere: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For writes, since to filter them the host would have to count: the entry to make in the place of each.
+
+    One for another worker repeats the last of our own. If we have none, which the second result says, all repeat
+    the first, and must write back what is there.
+    """
+    numbers = torch.arange(len(elsewhere), device=elsewhere.device)
+    return torch.where(elsewhere, numbers.masked_fill(elsewhere, 0).amax(), numbers), elsewhere.all()
 
 
 def scatter(
@@ -124,12 +141,19 @@ def write_slices(
     *args: Any,
     **kwargs: Any,
 ) -> torch.Tensor:
-    """`index_add`, `index_copy`, `index_reduce` or `index_fill`, of the slices that this worker holds."""
+    """`index_add`, `index_copy` or `index_fill`, of the slices that this worker holds."""
     fills = "fill" in function
     local, elsewhere = _localised(index.reshape(-1), x, dim, held, fills)
-    mine = (~elsewhere).nonzero()[:, 0]
-    source = source if fills else source.index_select(dim, mine)
-    return resolve(function)(x, dim, local[mine], source, *args, **kwargs)
+    local = local.remainder_(x.shape[dim])
+    if "add" in function:
+        return resolve(function)(x, dim, local, _blanked(source.clone(), elsewhere, dim), *args, **kwargs)
+    if not len(local):
+        return resolve(function)(x, dim, local, source)
+    entries, none = _own_entries(elsewhere)
+    local, source = local[entries], source if fills else source.index_select(dim, entries)
+    before = x.index_select(dim, local[:1])
+    result = resolve(function)(x, dim, local, source)
+    return result.index_copy_(dim, local[:1], torch.where(none, before, result.index_select(dim, local[:1])))
 
 
 def exchange_rows(
@@ -141,7 +165,8 @@ def exchange_rows(
     """
     held, wanted = edges
     me = peers.index(comm.rank)
-    index = _localised(index, x, dim, (0, held[-1]), wraps)[0]
+    # The sizes of the messages depend on the index, so the host must read it.
+    index, upload = _localised(index.cpu(), x, dim, (0, held[-1]), wraps)[0], devices.get(x.device).upload
     owners = torch.bucketize(index, index.new_tensor(held[1:]), right=True)
     rows = x.movedim(dim, 0)
     sources, order = owners[wanted[me] : wanted[me + 1]].sort(stable=True)
@@ -149,7 +174,7 @@ def exchange_rows(
     sends, receives = [arrived[:0]] * comm.size, [arrived[:0]] * comm.size
     for place, room in enumerate(arrived.split(sources.bincount(minlength=len(peers)).tolist())):
         part = slice(wanted[place], wanted[place + 1])
-        sends[peers[place]] = rows.index_select(0, index[part][owners[part] == me] - held[me])
+        sends[peers[place]] = rows.index_select(0, upload(index[part][owners[part] == me] - held[me]))
         receives[peers[place]] = room
     comm.all_to_all(receives, sends)
-    return torch.empty_like(arrived).index_copy_(0, order, arrived).movedim(0, dim)
+    return torch.empty_like(arrived).index_copy_(0, upload(order), arrived).movedim(0, dim)

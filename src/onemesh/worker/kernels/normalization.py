@@ -18,9 +18,10 @@ def _widened(*tensors: Any) -> list[Any]:
     ]
 
 
-def in_float32(function: Any, /, *args: Any) -> Any:
-    """For a half input with float32 weights, which only the CPU's kernels take."""
-    return resolve(function)(*_widened(*args))
+def evened(function: Any, widen: bool, /, *args: Any) -> Any:
+    """For kernels that take only contiguous tensors, and no mix of dtypes."""
+    args = tuple(x.contiguous() if isinstance(x, torch.Tensor) else x for x in args)
+    return resolve(function)(*_widened(*args) if widen else args)
 
 
 def moments(x: torch.Tensor) -> torch.Tensor:

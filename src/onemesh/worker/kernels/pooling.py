@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from onemesh import devices
 from onemesh.worker.kernels.windows import framed
 from onemesh.worker.steps import resolve
 
@@ -102,7 +103,7 @@ def adaptive_max(
     function: Any, x: torch.Tensor, tables: Sequence[Any], held: Sequence[int], image: Any
 ) -> Any:
     """A table has a row of global indices for each window. Short windows repeat their last index."""
-    lists = [torch.as_tensor(table, device=x.device).flatten() for table in tables]
+    lists = [devices.get(x.device).constant(table).flatten() for table in tables]
     for dim, (cells, start) in enumerate(zip(lists, held), x.ndim - len(tables)):
         x = x.index_select(dim, cells - start)
     values, indices = resolve(function)(x, [table.shape[1] for table in tables])
@@ -112,9 +113,10 @@ def adaptive_max(
 
 def resampled(x: torch.Tensor, dim: int, size: int, rows: Any, columns: Any, weights: Any) -> torch.Tensor:
     """A sparse matrix applied along one dimension. With no `weights`, each row takes one column."""
-    picked = x.index_select(dim, torch.as_tensor(columns, device=x.device))
+    constant = devices.get(x.device).constant
+    picked = x.index_select(dim, constant(columns))
     if weights is None:
         return picked
-    picked *= torch.as_tensor(weights, dtype=x.dtype, device=x.device).view(-1, *[1] * (x.ndim - 1 - dim))
+    picked *= constant(weights, x.dtype).view(-1, *[1] * (x.ndim - 1 - dim))
     result = x.new_zeros((*x.shape[:dim], size, *x.shape[dim + 1 :]))
-    return result.index_add_(dim, torch.as_tensor(rows, device=x.device), picked)
+    return result.index_add_(dim, constant(rows), picked)

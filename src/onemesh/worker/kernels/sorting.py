@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from onemesh import devices
+
 _INT64 = torch.iinfo(torch.int64)
 
 
@@ -13,8 +15,9 @@ def sort(comm: Any, x: torch.Tensor, lengths: Sequence[int], descending: bool) -
     """This worker's part of the sorted values and of their indices. Each element is sent at most once."""
     edges = [0, *itertools.accumulate(lengths)]
     keys, order = _keys(x, descending).sort(stable=True)
-    cuts = _cuts(comm, keys, keys.new_tensor(edges[1:-1]))
-    ends = keys.new_tensor(lengths)[:, None]
+    constant = devices.get(x.device).constant
+    cuts = _cuts(comm, keys, constant(edges[1:-1], torch.int64))
+    ends = constant(lengths, torch.int64)[:, None]
     counts = cuts.diff(prepend=torch.zeros_like(ends), append=ends)  # by sender and receiver
     sent, received = counts[comm.rank].tolist(), counts[:, comm.rank].tolist()
     results = []

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from onemesh import devices
 from onemesh.layout.spans import Box, box_shape
-from onemesh.protocol.pieces import indices
+from onemesh.layout.strides import dense_strides
+from onemesh.worker.kernels.creation import indices
 from onemesh.worker.steps import resolve
 
 Dims = list[int]
@@ -21,8 +23,11 @@ def summary(x: torch.Tensor, function: Any, *args: Any) -> Any:
 
 
 def required(x: torch.Tensor, condition: torch.Tensor, message: str) -> torch.Tensor:
-    if not bool(condition.all()):
-        raise RuntimeError(message)
+    def judge(holds: bool) -> None:
+        if not holds:
+            raise RuntimeError(message)
+
+    devices.get(x.device).check(condition.all(), judge)
     return x.clone()
 
 
@@ -57,8 +62,8 @@ def best(x: torch.Tensor, box: Box, dims: Dims, shape: Sequence[int], largest: b
         return values, indices(box[dims[0]], x.device)[places]
     value, place = pick(x.reshape(-1), 0, keepdim=True)
     flat = torch.zeros_like(place)
-    for span, size, local in zip(box, shape, torch.unravel_index(place, x.shape)):
-        flat = flat * size + indices(span, x.device)[local]
+    for span, size, length, step in zip(box, shape, x.shape, dense_strides(x.shape)):
+        flat = flat * size + indices(span, x.device)[place // step % length]
     return value.view([1] * x.ndim), flat.view([1] * x.ndim)
 
 
@@ -87,6 +92,4 @@ def scanned(scan: str, x: torch.Tensor, dim: int, before: int, start: int, *tota
 
 
 def histogram(x: torch.Tensor, edges: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
-    """torch has this kernel for the CPU only."""
-    weight = weight if weight is None else weight.cpu()
-    return torch.histogram(x.cpu(), edges.cpu(), weight=weight)[0].to(x.device)
+    return torch.histogram(x, edges, weight=weight)[0]

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from onemesh.devices.kernel_cache import NoCompiler
 from onemesh.worker.codegen import for_each
-from onemesh.worker.codegen.kernel_cache import NoCompiler
 from onemesh.worker.sparse.kernels import add_dot, loop
 
 Entries = tuple[Tensor, Tensor, Tensor]  # rows, columns and values

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onemesh.devices.kernel_cache import NoCompiler
 from onemesh.protocol.expression import evaluate
 from onemesh.protocol.tracing import Symbol, Tracer
 from onemesh.worker.codegen import for_each
-from onemesh.worker.codegen.kernel_cache import NoCompiler
 from onemesh.worker.codegen.printer import Printer
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from onemesh import devices
 from onemesh.comm.communicator import Communicator
 from onemesh.protocol.tracing import Symbol
 from onemesh.worker.sparse.block import Block
@@ -198,10 +199,7 @@ def _iterate(
 
 
 def _start_reading(sums: Tensor) -> Callable[[], list[complex]]:
-    if sums.is_cpu:
-        return sums.tolist().copy
-    copy, ready = sums.to("cpu", non_blocking=True), torch.cuda.Event()
-    ready.record()
+    copy, ready = devices.get(sums.device).download(sums)
 
     def read() -> list[complex]:
         ready.synchronize()

@@ -31,6 +31,8 @@ def differentiate(
     States are computed again from checkpoints, so about twice the root of the number of steps are held.
     """
     scheme, count, rank = run.scheme, run.scheme.num_outputs, comm.rank if comm else 0
+    if comm is not None:
+        comm.connect()
     state = [field.detach().to(scheme.dtype) for field in fields]
     values = state[0].new_empty(len(scalars))
     set_scalars(values, scalars)

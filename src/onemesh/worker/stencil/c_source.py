@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import torch
 
+from onemesh.devices.kernel_cache import cpu_features, load_c
 from onemesh.protocol.expression import BINARY, UNARY, Offset
 from onemesh.protocol.stencil import Scheme
-from onemesh.worker.codegen.kernel_cache import cpu_features, load_c
 from onemesh.worker.codegen.printer import Printer
 from onemesh.worker.stencil.patches import as_zyx
 

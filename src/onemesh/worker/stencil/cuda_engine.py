@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from onemesh.devices import nvrtc
+from onemesh.devices.side_stream import SideStream
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
 from onemesh.protocol.stencil import Scheme
-from onemesh.worker.codegen import nvrtc
 from onemesh.worker.stencil.cuda_source import Tile, choose_tile, step_source, stream_source
 from onemesh.worker.stencil.patches import Patch, Sources, Task, as_zyx, assembled, copier, in_turn
 from onemesh.worker.stencil.pipeline import Pipeline, Version
-from onemesh.worker.stencil.streams import SideStream
 from onemesh.worker.stencil.workspace import Workspace
 
 _THREADS = 256

@@ -5,18 +5,19 @@ from typing import Protocol
 
 import torch
 
+from onemesh import devices
 from onemesh.comm.communicator import Communicator
+from onemesh.devices.kernel_cache import NoCompiler
+from onemesh.devices.side_stream import SideStream
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
 from onemesh.protocol.stencil import Run, Scheme
-from onemesh.worker.codegen.kernel_cache import NoCompiler
 from onemesh.worker.stencil.cpu_engine import CpuEngine
 from onemesh.worker.stencil.cuda_engine import CudaEngine
 from onemesh.worker.stencil.depths import choose_depths
 from onemesh.worker.stencil.exchange import Exchange
 from onemesh.worker.stencil.patches import Patch, Sources, Task, alias, copier, in_turn, repeats
 from onemesh.worker.stencil.pipeline import Pipeline, pipeline_of
-from onemesh.worker.stencil.streams import SideStream
 from onemesh.worker.stencil.torch_engine import TorchEngine
 from onemesh.worker.stencil.workspace import Workspace
 
@@ -48,6 +49,8 @@ def advance(
 ) -> list[torch.Tensor]:
     """This worker's pieces of the outputs after `steps` steps. The fields are left as they are."""
     scheme, device, rank = run.scheme, fields[0].device, comm.rank if comm else 0
+    if comm is not None:
+        comm.connect()  # also for those that exchange nothing
     if not steps or not fields[0].numel():
         return [field.to(scheme.dtype, copy=True) for field in fields[: scheme.num_outputs]]
     if any(field.device != device for field in fields):
@@ -70,7 +73,7 @@ def advance(
 
 def set_scalars(target: torch.Tensor, scalars: Sequence[float | torch.Tensor]) -> None:
     numbers = [0.0 if isinstance(value, torch.Tensor) else value for value in scalars]
-    target.copy_(torch.tensor(numbers, dtype=torch.float64), non_blocking=True)
+    target.copy_(devices.get(target.device).constant(numbers, torch.float64))
     for index, value in enumerate(scalars):
         if isinstance(value, torch.Tensor):
             target[index].copy_(value.reshape(()))

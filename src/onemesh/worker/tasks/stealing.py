@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
-import torch
 
+from onemesh import devices
 from onemesh.comm.communicator import Communicator
 from onemesh.worker.stalls import waiting
 from onemesh.worker.tasks.post import Post
@@ -223,9 +223,8 @@ def _seed(seed: int) -> None:
     """What a task draws then depends neither on its worker nor on the tasks before it."""
     random.seed(seed)
     np.random.seed((seed + 2**31) % 2**32)  # torch's generator is the same algorithm
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+    for device in devices.in_use():
+        device.generator().manual_seed(seed)
 
 
 def _run(function: Callable[[Any], Any], task: Task) -> Task:

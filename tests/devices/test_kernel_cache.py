@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from onemesh.worker.codegen.kernel_cache import NoCompiler, cached, load_c
+from onemesh.devices.kernel_cache import NoCompiler, cached, load_c
 
 
 @pytest.fixture(autouse=True)

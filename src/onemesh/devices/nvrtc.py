@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from onemesh.worker.codegen.kernel_cache import NoCompiler, cached
+from onemesh.devices.kernel_cache import NoCompiler, cached
 
 # No fused multiply-adds: each operation rounds alike in every kernel.
 OPTIONS = ("--fmad=false", "--std=c++17")

@@ -1,8 +1,9 @@
 """The bookkeeping round a CUDA graph, on the CPU, with a capture that fixes addresses as a real one does."""
 
+import pytest
 import torch
 
-from onemesh.worker.graphs.cuda_graphs import Replayed
+from onemesh.devices.cuda_graphs import Replayed, capture
 
 
 class Card:
@@ -52,8 +53,29 @@ def test_no_graph_where_copies_cost_more_or_capture_fails():
 
     card, weight = Card(), torch.tensor(2.0)
     cases = [(card.capture, torch.ones(1 << 19)), (card.capture, torch.ones(1)), (refuse, torch.ones(3))]
-    for capture, x in cases:
-        replayed, inputs = Replayed(scaled, [], 1, capture), [(x + step).expand(2, -1) for step in range(5)]
+    for capturing, x in cases:
+        replayed, inputs = Replayed(scaled, [], 1, capturing), [(x + step).expand(2, -1) for step in range(5)]
         inputs = [tensor if len(x) == 1 else tensor.contiguous() for tensor in inputs]
         assert [replayed(weight, tensor)[0].max().item() for tensor in inputs] == [2, 4, 6, 8, 10]
     assert card.captures == 0
+
+
+@pytest.mark.gpu
+def test_a_failed_capture_leaves_the_stream_as_it_was():
+    weight, stream = torch.ones(3, device="cuda"), torch.cuda.current_stream()
+    replayed = Replayed(lambda weight: [weight * weight.sum().item()], [], 10)
+    assert [replayed(weight)[0].tolist() for _ in range(5)] == [[3, 3, 3]] * 5
+    assert torch.cuda.current_stream() == stream and not torch.cuda.is_current_stream_capturing()
+
+
+@pytest.mark.gpu
+def test_graphs_share_a_pool_and_can_be_made_after_all_are_gone():
+    weight, x = torch.full((3,), 2.0, device="cuda"), torch.arange(3.0, device="cuda")
+    for _ in range(2):
+        captured = [capture(scaled, [weight, x]), capture(scaled, [x, x])]
+        assert len({replay.__self__.pool() for replay, _ in captured}) == 1
+        x += 1
+        for (replay, results), expected in zip(captured, (weight * x, x * x)):
+            replay()
+            assert torch.equal(results[0], expected)
+        del captured, replay

@@ -4,29 +4,50 @@ A graph reads and writes fixed addresses. Inputs that stay put, as parameters do
 others are copied in. Results are copied out, because the controller may keep them past the next run.
 """
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from onemesh import torch_private
+from onemesh.devices.device import Kernel
 from onemesh.layout.strides import may_overlap
 
 Tensors = Sequence[torch.Tensor]
-Kernel = Callable[..., Tensors]
 
 # A launch takes about 5 µs, in which a GPU copies well over this much.
 _BYTES_A_LAUNCH = 1 << 20
 _WARM_RUNS = 2  # Inductor tunes its kernels in the first, and the second shows which inputs move
 _MOST_CAPTURES = 4
 
+_graphs: "weakref.WeakSet[torch.cuda.CUDAGraph]" = weakref.WeakSet()
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    """One for all captures, since a pool's memory is reused only on the stream that it came from."""
+    return torch.cuda.Stream()
+
 
 def capture(kernel: Kernel, inputs: Tensors) -> tuple[Callable[[], Any], Tensors]:
-    """What replays `kernel(*inputs)`, and the tensors that a replay fills. Nothing has run yet."""
-    graph = torch.cuda.CUDAGraph()
-    # NCCL's own threads go on making CUDA calls meanwhile.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        results = kernel(*inputs)
+    """What replays `kernel(*inputs)`, and the tensors that a replay fills. Nothing has run yet.
+
+    All graphs share one pool. That is safe in any order, because nothing in it is read after its own replay's copies.
+    """
+    graph, stream, earlier = torch.cuda.CUDAGraph(), _capture_stream(), next(iter(_graphs), None)
+    stream.wait_stream(torch.cuda.current_stream())
+    # Not `torch.cuda.graph`, which drains the GPU first, and stays on its stream if the capture fails.
+    with torch.cuda.stream(stream):
+        # A pool ends with its last graph. NCCL's threads go on making CUDA calls meanwhile.
+        graph.capture_begin(pool=earlier.pool() if earlier else None, capture_error_mode="thread_local")
+        try:
+            results = kernel(*inputs)
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+    _graphs.add(graph)
     return graph.replay, results
 
 

@@ -1,0 +1,15 @@
+"""Lets a script that was written for one GPU run on a "cuda" mesh, although our tensors say `cpu`.
+
+Nothing here takes effect until the process makes its first such mesh, which calls `adapt`.
+"""
+
+import functools
+
+from onemesh.one_gpu import autocast, optimizers, trainers
+
+
+@functools.cache
+def adapt() -> None:
+    autocast.adapt()
+    optimizers.adapt()
+    trainers.adapt()

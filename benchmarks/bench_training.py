@@ -90,7 +90,7 @@ def on_a_gpu():
         return GPT2LMHeadModel(GPT2Config()).eval()
 
     model = om.parallelize(gpt2(), om.init_device_mesh("cuda", (1,), ["dp"]))
-    ours = trainer(model, (8, 1024), autocast=om.autocast(torch.bfloat16), fused=True)
+    ours = trainer(model, (8, 1024), autocast=torch.autocast("cuda", torch.bfloat16), fused=True)
     eager = trainer(
         gpt2().cuda(), (8, 1024), device="cuda", autocast=torch.autocast("cuda", torch.bfloat16), fused=True
     )

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import runpy
+import sys
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import transformers as hf
 import onemesh as om
 from tests.compare import assert_same
 from tests.nn.models import check_step, mesh_of
+from tests.processes import ROOT
 
 pytestmark = pytest.mark.hub
 
@@ -77,3 +80,13 @@ def test_five_adamw_steps(kinds, make_mesh):
     model = om.parallelize(copy.deepcopy(pretrained("distilbert/distilgpt2")), mesh_of(make_mesh, kinds))
     with om.strict():
         assert_same(five_steps(model, batches), expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.gpu
+def test_the_fine_tuning_example_ends_on_two_cards_as_it_does_on_cpus(monkeypatch, capsys):
+    def last_loss(device):
+        options = f"--device {device} --steps 3 --length 32".split()
+        monkeypatch.setattr(sys, "argv", ["finetune_gpt2.py", str(ROOT / "README.md"), *options])
+        return runpy.run_path(str(ROOT / "examples/finetune_gpt2.py"))["loss"].item()
+
+    assert last_loss("cuda") == pytest.approx(last_loss("cpu"), rel=1e-4)

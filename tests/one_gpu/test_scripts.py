@@ -11,6 +11,7 @@ from onemesh.controller.runtime import current_pool
 from onemesh.protocol.commands import RUN, UPLOAD
 from tests.compare import assert_same
 from tests.compiled import assert_whole, split
+from tests.nn import models
 
 
 def network(layers=2):
@@ -83,6 +84,56 @@ def test_plain_cuda_tensors_mix_in_and_get_their_gradients_there(compiled, make_
     assert_same(found, outcome(theirs))
     if compiled:
         assert_whole(profile)
+
+
+def test_a_plain_cuda_tensor_can_be_written_to(mesh):
+    plain, index = torch.randn(4, 6), torch.tensor([5, 0, 2, 3]).cuda()
+
+    def outcome(x):
+        table = torch.ones(6, 6, device="cuda")
+        table[index] = x
+        table[:4].mul_(x)
+        total = torch.zeros((), device="cuda")
+        total += (x * x).sum()
+        (total + table.sum()).backward()
+        return table.cpu(), x.grad.cpu()
+
+    assert_same(outcome(split(plain, mesh).requires_grad_()), outcome(plain.cuda().requires_grad_()))
+
+
+def test_a_gradient_penalty_whose_gradients_are_given_on_cuda(make_mesh):
+    theirs, points = network().cuda(), torch.randn(4, 6).cuda().requires_grad_()
+    ours = om.parallelize(copy.deepcopy(theirs), make_mesh((2,), ["dp"]))
+    for model in (ours, theirs):
+        [slope] = torch.autograd.grad(
+            model(points), points, torch.ones(4, 6, device="cuda"), create_graph=True
+        )
+        (slope.norm(dim=1) - 1).square().mean().backward()
+    models.assert_same_gradients(ours, theirs.cpu())
+
+
+@pytest.mark.filterwarnings("ignore:You are calling .generate")
+@pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.parametrize("kind", ["tp", "pp"])
+def test_a_model_takes_its_masks_on_cuda_and_generates(kind, name, make_mesh):
+    build, make_batch = models.MODELS[name]
+    theirs, batch = build().eval().cuda(), {key: value.cuda() for key, value in make_batch().items()}
+    ours = om.parallelize(copy.deepcopy(theirs), make_mesh((2,), [kind])).cuda()
+    assert_same(ours(**batch).loss, theirs(**batch).loss.cpu())
+    del batch["labels"]
+    found, expected = (model.generate(**batch, max_new_tokens=3, do_sample=False) for model in (ours, theirs))
+    assert found.tolist() == expected.tolist()
+
+
+def test_cuda_as_the_default_device(make_mesh):
+    with torch.device("cuda"):
+        theirs, x = network(), torch.randn(4, 6)
+        ours = om.parallelize(copy.deepcopy(theirs), make_mesh((2,), ["fsdp"]))
+        for model in (ours, theirs):
+            optimizer = torch.optim.AdamW(model.parameters())
+            nn.functional.dropout(model(x), 0.0).mul(torch.arange(6)).sum().backward()
+            optimizer.step()
+        assert_same(ours(x), theirs(x).cpu(), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("fused", [None, True])

@@ -25,9 +25,16 @@ def split_input(mesh: DeviceMesh, tensor: torch.Tensor, shapes: Sequence[Sequenc
     """One of the inputs, given the shapes of them all."""
     if not _is_dense(tensor):
         return tensor
+    if not tensor.is_cpu and tensor.device.type == mesh.device_type:
+        # A model makes tensors on its inputs' device, which ours give as `cpu`. Those would not mix with this one.
+        whole = Layout.replicated(mesh, tensor.shape)
+        return relaid(tensor, _split(whole) if len(tensor) == _batch(shapes) else whole, current_pool())
+    return _placed(tensor, mesh) if len(tensor) == _batch(shapes) else tensor
+
+
+def _batch(shapes: Sequence[Sequence[int]]) -> int:
     shapes = [shape for shape in shapes if shape]
-    batch = max(shapes[:1] if len(shapes[0]) > 1 else shapes, key=len)[0]
-    return _placed(tensor, mesh) if len(tensor) == batch else tensor
+    return max(shapes[:1] if len(shapes[0]) > 1 else shapes, key=len)[0]
 
 
 def _is_dense(leaf: Any) -> bool:
@@ -39,16 +46,21 @@ def _is_dense(leaf: Any) -> bool:
     )
 
 
-def _placed(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
-    ours = layout_of(tensor) if isinstance(tensor, Tensor) else None
-    layout = ours.on(mesh) if ours else Layout.replicated(mesh, tensor.shape)
+def _split(layout: Layout) -> Layout:
+    mesh, shape = layout.mesh, layout.shape
     # Images and masks have their positions after a dimension of channels or heads.
-    sequence = 2 if tensor.ndim > 3 else 1
+    sequence = 2 if len(shape) > 3 else 1
     for dim, axes in ((0, axes_named(mesh, "dp", "fsdp")), (sequence, axes_named(mesh, "cp"))):
         free = tuple(axis for axis in axes if axis not in layout.split_axes)
-        if free and dim < tensor.ndim and (dim == 0 or tensor.shape[dim] >= count_along(mesh, axes)):
+        if free and dim < len(shape) and (dim == 0 or shape[dim] >= count_along(mesh, axes)):
             split = layout.splits[dim]
             layout = layout.with_split(dim, split.over(mesh, tuple(sorted((*split.axes, *free)))))
+    return layout
+
+
+def _placed(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    ours = layout_of(tensor) if isinstance(tensor, Tensor) else None
+    layout = _split(ours.on(mesh) if ours else Layout.replicated(mesh, tensor.shape))
     if ours.reduced().holds(layout) if ours else not layout.split_axes:
         # With nothing to split, a plain tensor stays plain: the model's checks of it then wait for no worker.
         return tensor

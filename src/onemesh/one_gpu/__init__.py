@@ -5,11 +5,12 @@ Nothing here takes effect until the process makes its first such mesh, which cal
 
 import functools
 
-from onemesh.one_gpu import autocast, optimizers, trainers
+from onemesh.one_gpu import autocast, gradients, optimizers, trainers
 
 
 @functools.cache
 def adapt() -> None:
     autocast.adapt()
+    gradients.adapt()
     optimizers.adapt()
     trainers.adapt()

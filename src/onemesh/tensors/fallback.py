@@ -76,7 +76,9 @@ def run_here(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not leaving and all(isinstance(tensor, Tensor) for tensor in written):
         report(gathering(op.name, sum(tensor.numel() * tensor.element_size() for tensor in ours)))
     futures = {id(tensor): tensor.to_torch_async() for tensor in ours}
-    fetched = {key: future.result() for key, future in futures.items()}
+    # Beside a plain tensor on a GPU, as in `total += loss`, ours must be there too.
+    device = next((x.device for x in leaves(args, kwargs) if getattr(x, "is_cuda", False)), "cpu")
+    fetched = {key: future.result().to(device) for key, future in futures.items()}
     plain_args, plain_kwargs = mapped((args, kwargs), lambda leaf: fetched.get(id(leaf), leaf))
     with torch_private.usual_dispatch():
         result = op.func(*plain_args, **plain_kwargs)

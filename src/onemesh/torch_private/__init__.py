@@ -54,6 +54,18 @@ def only_on_cpu(key: str) -> frozenset[str]:
     )
 
 
+def in_place_ops_with_operands() -> list[str]:
+    """The differentiable aten ops that write to their first tensor from others, as "name.overload"."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("Autograd")
+    found = []
+    for name in (name[6:] for name in names if re.fullmatch(r"aten::[a-z]\w*_(\.\w+)?", name)):
+        op = op_named(name)
+        kinds = [str(argument.type) for argument in schema(op).arguments]
+        if kinds[0] == "Tensor" and "Tensor" in kinds[1:] and torch.Tag.inplace_view not in op.tags:
+            found.append(name)
+    return found
+
+
 def is_dispatched(op: Any) -> bool:
     """False for the overloads that only TorchScript has."""
     return torch._C._dispatch_has_kernel(op.name())
@@ -247,6 +259,18 @@ def summarised() -> contextlib.AbstractContextManager[Any]:
 
 def gradient_hooks(tensor: torch.Tensor) -> Sequence[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
+
+
+def convert_given_gradients(convert: Callable[[object, torch.Tensor], torch.Tensor]) -> None:
+    """From now on, `backward` and `grad` use `convert(output, gradient)`. No hook runs early enough for that."""
+    usual = torch.autograd._make_grads
+
+    @functools.wraps(usual)
+    def make_grads(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> tuple[torch.Tensor | None, ...]:
+        pairs = zip(outputs, usual(outputs, *args, **kwargs))
+        return tuple(None if gradient is None else convert(output, gradient) for output, gradient in pairs)
+
+    torch.autograd._make_grads = make_grads
 
 
 def after_backward(callback: Callable[[], None]) -> None:

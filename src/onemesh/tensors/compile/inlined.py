@@ -54,7 +54,7 @@ def _mapped(argument: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
 
 def _placed(tensor: torch.Tensor, number: int, shapes: Any) -> torch.Tensor:
     function, mesh = _places[number]
-    return tensor if is_fake(tensor) else function(mesh, tensor, shapes)
+    return tensor.cpu() if is_fake(tensor) else function(mesh, tensor, shapes)
 
 
 def redistribute(tensor: torch.Tensor, device_mesh: Any = None, placements: Any = None) -> torch.Tensor:

@@ -147,8 +147,10 @@ def test_awkward_heads_and_an_empty_cache(make_mesh):
 
 def test_a_failure_on_one_worker_spoils_only_its_own_results(split):
     x = split([[4, 4], [4, 4]])
-    failed = (x // split([[1, 1], [1, 0]])).sum()
-    if x.device_mesh.device_type == "cpu":  # a GPU divides by zero without complaint
-        with pytest.raises(om.WorkerError, match="ZeroDivisionError"):
-            (failed + 1).item()
+    if x.device_mesh.device_type == "cpu":
+        failed, cause = (x // split([[1, 1], [1, 0]])).sum(), "ZeroDivisionError"
+    else:  # A GPU divides by zero without complaint.
+        failed, cause = x.gather(1, split([[1, 1], [1, 2]])).sum(), "out of bounds"
+    with pytest.raises(om.WorkerError, match=cause):
+        (failed + 1).item()
     assert x.sum().item() == 16

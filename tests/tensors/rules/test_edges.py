@@ -124,8 +124,6 @@ BAD = torch.tensor([0, 5])
     ],
 )
 def test_what_torch_refuses_is_refused(function, mesh):
-    if mesh.device_type == "cuda":
-        pytest.skip("a failed assertion ends a GPU's context")
     with pytest.raises((RuntimeError, IndexError)):
         function(torch.ones(5, 2))
     with pytest.raises((RuntimeError, IndexError)) as error:

@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 
+from tests import emulated_gpu
+
 SHARES = {
     "gradients": ({"order": 1, "others": "split"}, 40),
     "second derivatives": ({"order": 2}, 10),
@@ -25,6 +27,8 @@ def test_a_seeded_part_of_the_op_samples(share, mesh):
     options, count = SHARES[share]
     setting = opdb.Setting(samples=2, **options)
     chosen = random.Random(share).sample([info for info in opdb.op_db if opdb.applies(info, setting)], count)
+    if emulated_gpu.is_active():  # The emulator has no sparse CUDA tensors.
+        chosen = [info for info in chosen if info.name != "to_sparse"]
     outcomes = {opdb.name_of(info): opdb.judge(info, setting, mesh) for info in chosen}
     worst = {name: opdb.worst(found) for name, found in outcomes.items() if found}
     assert not {name: o.reason for name, o in worst.items() if o.verdict in (opdb.ERROR, opdb.WRONG)}

@@ -74,8 +74,6 @@ def test_linear_with_no_gradient_adds_its_bias_once(mesh):
 
 def test_an_index_that_no_worker_holds_fails(mesh):
     weight = om.randn(6, 2, device_mesh=mesh, placements=[om.Shard(0)])
-    if mesh.device_type == "cuda":
-        pytest.skip("a failed assertion ends a GPU's context")
     for index in (6, -1):
         with pytest.raises(om.WorkerError, match="out of range"):
             F.embedding(torch.tensor([index]), weight).to_torch()

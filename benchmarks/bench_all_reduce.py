@@ -60,7 +60,7 @@ def rank_main(store_file, rank):
     import torch
     import torch.distributed as dist
 
-    from onemesh.comm.rendezvous import meet
+    from onemesh.comm.backend.rendezvous import meet
 
     with_mpi = rank is None
     if with_mpi:

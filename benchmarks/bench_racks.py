@@ -121,10 +121,10 @@ def agreement(case, measured, simulated, unit, allowed):
 
 
 def simulated(cluster, calibration_file=None):
-    from onemesh.collectives.calibration import load_calibration
+    from onemesh.collectives.calibration.file import load_calibration
     from onemesh.collectives.choice import choose
-    from onemesh.collectives.group import locate
-    from onemesh.collectives.simulator import simulate
+    from onemesh.collectives.cost.simulator import simulate
+    from onemesh.collectives.schedules.group import locate
     from onemesh.topology.readers import read_topology
 
     topology = read_topology([str(cluster.topology)])

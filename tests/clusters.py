@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from onemesh.cli.main import main
-from onemesh.collectives.group import locate
+from onemesh.collectives.schedules.group import locate
 from onemesh.topology.model import Host, Node, Topology
 
 PUBLIC = Path(__file__).resolve().parents[2] / "shared" / "data"

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 import onemesh as om
-from onemesh.controller import runtime
+from onemesh.runtime.controller import api
 
 ROOT = Path(__file__).parent.parent
 WORKER = [sys.executable, "-m", "onemesh", "worker"]
@@ -48,9 +48,9 @@ def environment(**more):
 @contextlib.contextmanager
 def pool_set_aside():
     """Inside, the pool that all tests share is out of sight, so workers can be started, hurt and shut down."""
-    shared, runtime._pool = runtime._pool, None
+    shared, api._pool = api._pool, None
     try:
         yield
     finally:
         om.shutdown()
-        runtime._pool = shared
+        api._pool = shared

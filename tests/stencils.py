@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 
-from onemesh.domain.grid.trace import trace
 from onemesh.layout.halos import Tiling
-from onemesh.protocol.stencil import Run
-from onemesh.worker.stencil.loop import advance
-from onemesh.worker.stencil.patches import Patch
+from onemesh.science.stencil.scheme import Run
+from onemesh.science.stencil.trace import trace
+from onemesh.science.stencil.worker.loop import advance
+from onemesh.science.stencil.worker.patches import Patch
 
 
 def diffuse(u, alpha):

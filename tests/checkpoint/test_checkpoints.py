@@ -14,7 +14,7 @@ from torch import nn
 import onemesh as om
 from onemesh.checkpoint import index
 from tests.compare import assert_same
-from tests.nn.models import gpt2, mesh_of, text_batch
+from tests.parallel.models import gpt2, mesh_of, text_batch
 
 
 def run_of(mesh):

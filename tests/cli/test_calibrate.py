@@ -3,7 +3,7 @@ import json
 import pytest
 
 from onemesh.cli.main import main
-from onemesh.collectives.calibration import load_calibration
+from onemesh.collectives.calibration.file import load_calibration
 from tests.clusters import json_of, nccl_log, refusal, write
 
 TIMES = {8 << shift: 30 + (8 << shift) / 40e3 for shift in range(0, 28, 3)}

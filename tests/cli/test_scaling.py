@@ -8,8 +8,8 @@ import torch
 
 import onemesh as om
 from onemesh.cli.main import main
-from onemesh.domain.grid.measuring import star
-from onemesh.domain.grid.scaling import Problem, study
+from onemesh.science.stencil.decomposition.scaling import Problem, study
+from onemesh.science.stencil.measuring import star
 
 
 @pytest.fixture

@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import onemesh as om
-from onemesh import devices, torch_private
-from onemesh.worker.kernels import attention, groups
+from onemesh import devices
+from onemesh.ops.linalg.products import grouped_mm
+from onemesh.ops.nn.attention import attend_backward, attend_saving
+from onemesh.torch_compat import internals
 from tests.compare import assert_same, check
 from tests.compiled import split
 
@@ -101,9 +103,9 @@ def test_each_attention_kernel_against_the_formula(backend, features, key_heads,
 def test_attentions_backward_runs_no_forward_kernel(device):
     q, k, v, gradient = torch.randn(4, 2, 2, 16, 8).to(device, torch.bfloat16)
     arguments = (q, k, v, None, ((0, 16),), 0.3, (1, 2, 0, 3))
-    saved, ops = attention.attend_saving(*arguments), []
-    with torch_private.watching(lambda op, *_: ops.append(str(op))):
-        attention.attend_backward(*arguments, gradient, *saved)
+    saved, ops = attend_saving(*arguments), []
+    with internals.watching(lambda op, *_: ops.append(str(op))):
+        attend_backward(*arguments, gradient, *saved)
     assert [op.endswith("backward.default") for op in ops if "attention" in op] == [True]
 
 
@@ -114,6 +116,6 @@ def test_attentions_backward_runs_no_forward_kernel(device):
 def test_a_grouped_product_needs_no_groups_on_the_host(ends, dtype):
     rows, ends = torch.randn(24, 8, dtype=dtype), torch.tensor(ends).int()
     for a, b in ((rows, torch.randn(4, 8, 16, dtype=dtype)), (rows.T, torch.randn(24, 16, dtype=dtype))):
-        expected = groups.grouped_mm(a, b, ends, 0)
-        found = groups.grouped_mm(a.cuda(), b.cuda(), ends.cuda(), 0)
+        expected = grouped_mm(a, b, ends, 0)
+        found = grouped_mm(a.cuda(), b.cuda(), ends.cuda(), 0)
         torch.testing.assert_close(found.cpu(), expected, rtol=3e-2, atol=6e-2)

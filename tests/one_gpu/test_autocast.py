@@ -9,10 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 import onemesh as om
 from onemesh.devices.autocast_lists import CUDA_CASTS
-from onemesh.torch_private.autocast import cast_ops, is_tied
+from onemesh.torch_compat.autocast import cast_ops, is_tied
 from tests.compare import assert_same
 from tests.compiled import assert_whole, split
-from tests.nn import models
+from tests.parallel import models
 
 # Each takes a float32 and a bfloat16 matrix.
 FUNCTIONS = {

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 import onemesh as om
-from onemesh.controller.runtime import current_pool
-from onemesh.protocol.commands import RUN, UPLOAD
+from onemesh.runtime.controller.api import current_pool
+from onemesh.runtime.protocol.commands import Run, Upload
 from tests.compare import assert_same
 from tests.compiled import assert_whole, split
-from tests.nn import models
+from tests.parallel import models
 
 
 def network(layers=2):
@@ -178,11 +178,11 @@ def test_an_optimizers_commands_do_not_grow_with_the_parameters(make, make_mesh,
                 stream, sent = current_pool().stream, []
                 with monkeypatch.context() as patch:
                     patch.setattr(
-                        stream, "emit", lambda c, emit=stream.emit, sent=sent: [sent.append(c[1]), emit(c)]
+                        stream, "emit", lambda c, emit=stream.emit, sent=sent: [sent.append(type(c)), emit(c)]
                     )
                     optimizer.step()
         assert_same(list(ours.parameters()), list(theirs.parameters()), rtol=1e-3, atol=1e-4)
         assert optimizers[1].state_dict()["param_groups"] == optimizers[0].state_dict()["param_groups"]
-        return sent.count(RUN) + sent.count(UPLOAD)
+        return sent.count(Run) + sent.count(Upload)
 
     assert 0 < commands(1) == commands(4) < 12

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import onemesh as om
 from tests.compare import assert_same
-from tests.nn import models
+from tests.parallel import models
 
 ROWS, STEPS, RATE = 4, 3, 0.1
 

@@ -3,13 +3,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from onemesh.collectives.calibration import Calibration
+from onemesh.collectives.calibration.file import Calibration
 from onemesh.collectives.choice import Pricer
-from onemesh.domain.grid.scaling import Problem
 from onemesh.report import timeline
 from onemesh.report.grid import grid_section
 from onemesh.report.network import example_group, network_section
 from onemesh.report.times import times_section
+from onemesh.science.stencil.decomposition.scaling import Problem
 from tests.clusters import flat, racked
 
 

@@ -5,7 +5,7 @@ import sys
 import torch
 
 import onemesh as om
-from onemesh.controller.runtime import current_pool
+from onemesh.runtime.controller.api import current_pool
 
 
 def resident(pid):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import onemesh as om
-from onemesh.torch_private import settings
+from onemesh.torch_compat import settings
 from tests.compiled import split
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from onemesh.errors import InputError
 from onemesh.topology.model import Node
-from onemesh.topology.placement import order_hosts
+from onemesh.topology.ordering import order_hosts
 from onemesh.topology.readers import read_topology
 from onemesh.topology.readers.hostlist import Expander, compress
 from tests import clusters

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
+from onemesh.checkpoint import piece_files
 from onemesh.checkpoint.index import Stored
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.spans import whole_box
-from onemesh.protocol.commands import PerRank
-from onemesh.tensors import pieces
+from onemesh.runtime.protocol.commands import PerRank
+from onemesh.tensors import spmd
 from onemesh.tensors.storage import Storage
 from onemesh.tensors.tensor import Tensor, layout_of
-from onemesh.worker import piece_files
 
 # New pieces exist beside the old ones until a whole batch is read.
 _BATCH_BYTES = 1 << 28
@@ -49,8 +49,8 @@ def _fill_batch(mesh: DeviceMesh, batch: Sequence[tuple[Tensor, Stored]]) -> Non
         [(layout.box(rank), dtype, stored.sources) for (layout, dtype), (_, stored) in zip(outputs, batch)]
         for rank in range(mesh.size)
     ]
-    results = pieces.launch(piece_files.read_task, mesh, PerRank(boxes), outputs=outputs)
-    pieces.collect(piece_files.look_task, mesh, [], [], *results).result()  # Raises if a read has failed.
+    results = spmd.launch(piece_files.read_task, mesh, PerRank(boxes), outputs=outputs)
+    spmd.collect(piece_files.look_task, mesh, [], [], *results).result()  # Raises if a read has failed.
     for (target, _), result in zip(batch, results):
         node, value = target._node, result._node.current()
         if (

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from onemesh.checkpoint.piece_files import Fingerprint, Source, sync
 from onemesh.errors import InputError
-from onemesh.worker.piece_files import Fingerprint, Source, sync
 
 NAME = "index.json"
 FORMAT = "onemesh checkpoint"

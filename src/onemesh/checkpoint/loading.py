@@ -12,9 +12,9 @@ from torch import nn
 
 from onemesh.checkpoint import filling, index, ordinary, sharing, trees
 from onemesh.checkpoint.index import Index, Stored
+from onemesh.checkpoint.piece_files import fingerprint
 from onemesh.errors import InputError
 from onemesh.tensors.tensor import Tensor
-from onemesh.worker.piece_files import fingerprint
 
 
 def load(state: Any, path: str | os.PathLike[str]) -> None:

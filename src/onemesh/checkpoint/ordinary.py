@@ -15,12 +15,12 @@ from torch import nn
 
 from onemesh.checkpoint.filling import Fill
 from onemesh.checkpoint.index import Stored
+from onemesh.checkpoint.piece_files import Source, sync
 from onemesh.checkpoint.trees import inside
 from onemesh.errors import InputError
 from onemesh.layout.spans import whole_box
-from onemesh.protocol.pieces import pack
+from onemesh.runtime.protocol.packing import pack
 from onemesh.tensors.tensor import Tensor
-from onemesh.worker.piece_files import Source, sync
 
 
 def files_at(path: Path) -> list[str]:

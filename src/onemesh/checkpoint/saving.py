@@ -9,17 +9,16 @@ from typing import Any
 
 import torch
 
-from onemesh.checkpoint import index, sharing, trees
+from onemesh.checkpoint import index, piece_files, sharing, trees
 from onemesh.checkpoint.index import Index, Stored
+from onemesh.checkpoint.piece_files import Fingerprint, Source
 from onemesh.errors import InputError
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.spans import whole_box
-from onemesh.protocol.commands import PerRank
-from onemesh.tensors import pieces
-from onemesh.tensors.storage import settled
+from onemesh.runtime.protocol.commands import PerRank
+from onemesh.tensors import spmd
+from onemesh.tensors.storage import fully_reduced
 from onemesh.tensors.tensor import Tensor, layout_of
-from onemesh.worker import piece_files
-from onemesh.worker.piece_files import Fingerprint, Source
 
 
 def save(state: Any, path: str | os.PathLike[str]) -> None:
@@ -92,7 +91,7 @@ def _write(
             for key in share:
                 sources[key].append(Source(paths[rank], key, layout_of(held[key]).box(rank)))
         arguments = (PerRank(paths), held, PerRank(shares))
-        writing.append((paths, pieces.collect(piece_files.write_task, mesh, *arguments)))
+        writing.append((paths, spmd.collect(piece_files.write_task, mesh, *arguments)))
     files = {own: piece_files.write(own, plain)}
     for paths, future in writing:
         files.update({path: mark for path, mark in zip(paths, future.result()) if mark})
@@ -106,7 +105,7 @@ def _shares(tensors: Mapping[str, Tensor], size: int) -> list[list[str]]:
     shares: list[list[str]] = [[] for _ in range(size)]
     loads = [0] * size
     for key, tensor in tensors.items():
-        layout = settled(tensor._node).spec.layout
+        layout = fully_reduced(tensor._node).spec.layout
         holders: dict[Any, list[int]] = {}
         for rank, box in enumerate(layout.boxes):
             if all(box):

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from onemesh.controller.runtime import current_pool
+from onemesh.checkpoint import piece_files
+from onemesh.checkpoint.piece_files import Fingerprint
 from onemesh.errors import InputError
 from onemesh.layout.mesh import DeviceMesh
-from onemesh.protocol.commands import PerRank
-from onemesh.tensors import pieces
-from onemesh.worker import piece_files
-from onemesh.worker.piece_files import Fingerprint
+from onemesh.runtime.controller.api import current_pool
+from onemesh.runtime.protocol.commands import PerRank
+from onemesh.tensors import spmd
 
 
 def look(mesh: DeviceMesh, visible: Sequence[str], checked: Sequence[str] = ()) -> dict[str, Fingerprint]:
     """Make sure that every worker sees the paths `visible`. They share the work of reading `checked`."""
     shares = [checked[rank :: mesh.size] for rank in range(mesh.size)]
-    replies = pieces.collect(piece_files.look_task, mesh, visible, PerRank(shares)).result()
+    replies = spmd.collect(piece_files.look_task, mesh, visible, PerRank(shares)).result()
     for worker, (sees, _) in zip(mesh.workers, replies):
         if not sees:
             raise unshared(f"Worker {worker} on {current_pool().host(worker)}", visible[0])

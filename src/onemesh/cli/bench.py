@@ -6,8 +6,8 @@ import os
 import sys
 from typing import Any
 
-from onemesh.collectives.algorithms import COLLECTIVES, check_algorithm
-from onemesh.collectives.cost import bus_factor
+from onemesh.collectives.cost.model import bus_factor
+from onemesh.collectives.schedules.algorithms import COLLECTIVES, check_algorithm
 from onemesh.errors import InputError, WorkerError
 from onemesh.topology.detect import memory_bytes
 from onemesh.topology.units import format_size, parse_size
@@ -35,8 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     import torch
 
-    from onemesh.comm.measuring.crew import is_launched
-    from onemesh.comm.measuring.sweeps import sweep
+    from onemesh.comm.bench.ranks import is_launched
+    from onemesh.comm.bench.sweeps import sweep
 
     if is_launched() and arguments.workers not in (None, int(os.environ["WORLD_SIZE"])):
         raise InputError(

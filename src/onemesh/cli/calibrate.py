@@ -10,10 +10,10 @@ from typing import Any
 
 from onemesh.cli.cluster_options import count
 from onemesh.cli.output_file import check_output
-from onemesh.collectives.calibration import Calibration
-from onemesh.collectives.costs_fit import fit_costs
-from onemesh.collectives.nccl_fit import fit_nccl
-from onemesh.collectives.nccl_log import read_nccl_log
+from onemesh.collectives.calibration.file import Calibration
+from onemesh.collectives.calibration.nccl_fit import fit_nccl
+from onemesh.collectives.calibration.nccl_log import read_nccl_log
+from onemesh.collectives.fitting import fit_costs
 from onemesh.errors import InputError
 from onemesh.topology.readers import read_topology, topology_files
 
@@ -61,7 +61,7 @@ def _from_workers(workers: int) -> Fitted | None:
     if int(os.environ.get("WORLD_SIZE") or workers) < 2:
         raise InputError("a collective needs at least 2 workers to be timed")
     topology = read_topology(topology_files())
-    from onemesh.comm.measuring.sweeps import measure  # imports torch, which fitting to logs does not need
+    from onemesh.comm.bench.sweeps import measure  # imports torch, which fitting to logs does not need
 
     os.environ.pop("ONEMESH_CALIBRATION", None)  # the fit must know which schedules ran
     if (samples := measure(workers)) is None:

@@ -3,11 +3,11 @@
 import argparse
 from dataclasses import dataclass
 
-from onemesh.collectives.calibration import Calibration, calibration_file, load_calibration
-from onemesh.collectives.group import MAX_RANKS, Group, locate
+from onemesh.collectives.calibration.file import Calibration, calibration_file, load_calibration
+from onemesh.collectives.schedules.group import MAX_RANKS, Group, locate
 from onemesh.errors import InputError
 from onemesh.topology.model import Topology, with_racks
-from onemesh.topology.placement import order_hosts
+from onemesh.topology.ordering import order_hosts
 from onemesh.topology.readers import read_topology, topology_files
 
 

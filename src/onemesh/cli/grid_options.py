@@ -5,8 +5,8 @@ import math
 import re
 
 from onemesh.cli.cluster_options import count
-from onemesh.domain.grid.scaling import Problem
 from onemesh.errors import InputError
+from onemesh.science.stencil.decomposition.scaling import Problem
 
 _ITEMSIZES = {"float32": 4, "float64": 8}
 _WIDEST_HALO = 64

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from onemesh.cli.output_file import check_output, check_picture
-from onemesh.domain import partition
-from onemesh.domain.partition.drawing import draw
-from onemesh.domain.partition.graphs import Graph
-from onemesh.domain.partition.readers import read_graph
-from onemesh.domain.partition.readers.text import opened
-from onemesh.domain.partition.result import checked_points
 from onemesh.errors import InputError
+from onemesh.science import partition
+from onemesh.science.partition.drawing import draw
+from onemesh.science.partition.graphs import Graph
+from onemesh.science.partition.readers import read_graph
+from onemesh.science.partition.readers.text import opened
+from onemesh.science.partition.result import checked_points
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

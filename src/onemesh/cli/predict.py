@@ -8,12 +8,12 @@ from dataclasses import asdict
 from typing import Any
 
 from onemesh.cli.cluster_options import Cluster, add_cluster_options, read_cluster
-from onemesh.collectives.algorithms import COLLECTIVES, check_algorithm
 from onemesh.collectives.choice import Pricer
-from onemesh.collectives.cost import bus_factor
-from onemesh.collectives.nccl_model import NCCL_COLLECTIVES
-from onemesh.collectives.simulator import simulate
-from onemesh.collectives.traffic import uplink_bytes
+from onemesh.collectives.cost.model import bus_factor
+from onemesh.collectives.cost.nccl_model import NCCL_COLLECTIVES
+from onemesh.collectives.cost.simulator import simulate
+from onemesh.collectives.cost.traffic import uplink_bytes
+from onemesh.collectives.schedules.algorithms import COLLECTIVES, check_algorithm
 from onemesh.errors import InputError
 from onemesh.topology.units import format_duration, format_size, parse_size
 

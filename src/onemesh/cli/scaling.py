@@ -8,10 +8,10 @@ from pathlib import Path
 from onemesh.cli.cluster_options import add_file_options, count, devices_of, read_files
 from onemesh.cli.grid_options import add_grid_options, read_problem
 from onemesh.cli.output_file import check_picture
-from onemesh.collectives.group import MAX_RANKS
-from onemesh.domain.grid.drawing import draw
-from onemesh.domain.grid.scaling import Cluster, Curve, Step, Study, study
+from onemesh.collectives.schedules.group import MAX_RANKS
 from onemesh.errors import InputError
+from onemesh.science.stencil.decomposition.drawing import draw
+from onemesh.science.stencil.decomposition.scaling import Cluster, Curve, Step, Study, study
 from onemesh.topology.units import format_duration, format_size
 
 
@@ -43,7 +43,9 @@ def run(arguments: argparse.Namespace) -> None:
     problem = read_problem(arguments, (16384, 16384))
     measure = None
     if arguments.measure:
-        from onemesh.domain.grid.measuring import Stopwatch  # It needs torch, which takes seconds to load.
+        from onemesh.science.stencil.measuring import (
+            Stopwatch,
+        )  # It needs torch, which takes seconds to load.
 
         measure = Stopwatch(problem, workers, arguments.measure)
         problem = replace(problem, rate=measure.rate())

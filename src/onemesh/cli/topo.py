@@ -11,7 +11,7 @@ from onemesh.errors import InputError
 from onemesh.topology.detect import detect_topology
 from onemesh.topology.machine import Machine
 from onemesh.topology.model import Topology
-from onemesh.topology.placement import order_hosts
+from onemesh.topology.ordering import order_hosts
 from onemesh.topology.readers import read_topology
 from onemesh.topology.readers.hostlist import compress
 from onemesh.topology.units import format_rate

@@ -3,7 +3,7 @@
 import argparse
 
 from onemesh.errors import InputError
-from onemesh.worker.remote import join
+from onemesh.runtime.worker.remote import join
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

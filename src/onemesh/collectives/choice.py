@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from onemesh.collectives.algorithms import COLLECTIVES, PIPELINED, check_algorithm, variants
-from onemesh.collectives.calibration import Calibration
-from onemesh.collectives.cost import Price, price_of
-from onemesh.collectives.group import Group, locate
-from onemesh.collectives.network import Costs, network_of
-from onemesh.collectives.schedule import Schedule
-from onemesh.collectives.traffic import Traffic, traffic_of
+from onemesh.collectives.calibration.file import Calibration
+from onemesh.collectives.cost.model import Price, price_of
+from onemesh.collectives.cost.network import Costs, network_of
+from onemesh.collectives.cost.traffic import Traffic, traffic_of
+from onemesh.collectives.schedules.algorithms import COLLECTIVES, PIPELINED, check_algorithm, variants
+from onemesh.collectives.schedules.group import Group, locate
+from onemesh.collectives.schedules.schedule import Schedule
 from onemesh.topology.model import Topology
 
 _SEGMENTS = (1, 2, 4, 8, 16, 32, 64)

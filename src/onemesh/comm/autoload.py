@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from onemesh.after_import import after_import
+from onemesh.torch_compat.after_import import after_import
 
 
 def _create(options: Any, _: Any) -> Any:

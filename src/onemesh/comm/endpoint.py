@@ -14,16 +14,16 @@ import torch
 from onemesh import devices
 from onemesh.comm.address import Address, machine_id
 from onemesh.comm.communicator import Communicator
-from onemesh.comm.cpu import CPU, CpuTransport
 from onemesh.comm.failure import LOST, CommError, Failure
-from onemesh.comm.mailbox import Mailbox
-from onemesh.comm.nccl import NcclTransport
-from onemesh.comm.network import Network
-from onemesh.comm.planner import Planner
-from onemesh.comm.segments import SegmentServer, fetch_segment, is_served
+from onemesh.comm.lowering.planner import Planner
 from onemesh.comm.settings import complete
-from onemesh.comm.spanning import SpanningTransport
 from onemesh.comm.transport import Members, Transport
+from onemesh.comm.transports.cpu import CPU, CpuTransport
+from onemesh.comm.transports.mailbox import Mailbox
+from onemesh.comm.transports.multi_host import SpanningTransport
+from onemesh.comm.transports.nccl import NcclTransport
+from onemesh.comm.transports.segments import SegmentServer, fetch_segment, is_served
+from onemesh.comm.transports.tcp import Network
 from onemesh.topology.detect import host_name, rack_id
 from onemesh.topology.model import Topology
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from onemesh.collectives import algorithms
+from onemesh.collectives.schedules import algorithms
 
 COLLECTIVES = (*algorithms.COLLECTIVES, "barrier")
 OPS = ("sum", "mean", "min", "max", "product", "and", "or", "xor")

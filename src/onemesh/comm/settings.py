@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass
 
-from onemesh.collectives.algorithms import check_algorithm
-from onemesh.collectives.calibration import Calibration, calibration_file, load_calibration
+from onemesh.collectives.calibration.file import Calibration, calibration_file, load_calibration
+from onemesh.collectives.schedules.algorithms import check_algorithm
 from onemesh.topology.model import Topology
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onemesh.comm.failure import ABORTED, CLOSED, LOST, TIMED_OUT, CommError, Failure
-from onemesh.comm.planner import Planner
+from onemesh.comm.lowering.planner import Planner
 from onemesh.comm.request import Request
 from onemesh.comm.work import Work
 

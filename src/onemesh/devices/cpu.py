@@ -10,7 +10,7 @@ from torch import Tensor
 
 from onemesh.devices.device import Device, Event, Kernel, Stream
 from onemesh.topology.detect import memory_bytes
-from onemesh.torch_private import attention
+from onemesh.torch_compat import attention
 
 
 class _Finished:

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onemesh import torch_private
 from onemesh.devices.cuda_graphs import Replayed
 from onemesh.devices.device import Card, Check, Device, Event, Kernel, Stream, begun_checks
-from onemesh.torch_private import attention
+from onemesh.torch_compat import attention, internals
 
 # torch keeps pinned memory for reuse and never gives it back, so a large tensor goes through it in parts.
 _MOST_PINNED_BYTES = 16 << 20
@@ -42,7 +41,7 @@ class Cuda(Device):
         )
 
     def missing_kernels(self) -> frozenset[str]:
-        return torch_private.only_on_cpu("CUDA")
+        return internals.only_on_cpu("CUDA")
 
     def is_started(self) -> bool:
         return torch.cuda.is_initialized()

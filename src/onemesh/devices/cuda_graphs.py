@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from onemesh import torch_private
 from onemesh.devices.device import Kernel
 from onemesh.layout.strides import may_overlap
+from onemesh.torch_compat import internals
 
 Tensors = Sequence[torch.Tensor]
 
@@ -78,10 +78,10 @@ class Replayed:
             results = self._kernel(*tensors)
             self._result_bytes = sum(result.nbytes for result in results)
             return results
-        torch_private.copy_all(list(self._moving.values()), [tensors[place] for place in self._moving])
+        internals.copy_all(list(self._moving.values()), [tensors[place] for place in self._moving])
         self._replay()
         results = [_like(result) for result in self._results]
-        torch_private.copy_all(results, self._results)
+        internals.copy_all(results, self._results)
         return results
 
     def _record(self, tensors: Tensors) -> None:

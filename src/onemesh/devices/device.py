@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from onemesh.torch_private.attention import FusedAttention
+from onemesh.torch_compat.attention import FusedAttention
 
 Kernel = Callable[..., Sequence[Tensor]]
 

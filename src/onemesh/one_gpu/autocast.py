@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from onemesh import torch_private
 from onemesh.devices.autocast_lists import CUDA_CASTS, Cast
+from onemesh.nested import leaves, mapped
 from onemesh.one_gpu.residence import on_gpus
-from onemesh.protocol.nested import leaves, mapped
-from onemesh.torch_private import OpOverload, autocast, capture
+from onemesh.torch_compat import autocast, capture, internals
+from onemesh.torch_compat.internals import OpOverload
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 _casts: dict[OpOverload, Cast] = {}
@@ -28,7 +28,7 @@ _weights = _Weights()
 
 def adapt() -> None:
     _casts.update(
-        {torch_private.op_named(name): CUDA_CASTS[name] for name in autocast.cast_ops("CUDA") & {*CUDA_CASTS}}
+        {internals.op_named(name): CUDA_CASTS[name] for name in autocast.cast_ops("CUDA") & {*CUDA_CASTS}}
     )
     autocast.tie(_run, lambda: _weights.cast.clear())
 
@@ -46,7 +46,7 @@ def applies_to(arguments: Iterable[object]) -> bool:
 
 def _is_for_gpus(x: object) -> bool:
     """While `compile` traces a function, fake tensors stand for its inputs and all that comes of them."""
-    return on_gpus(capture.traced.tensor if torch_private.is_fake(x) else x)
+    return on_gpus(capture.traced.tensor if internals.is_fake(x) else x)
 
 
 def _run(op: OpOverload, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -71,10 +71,10 @@ def _dtype(x: object) -> torch.dtype | None:
 
 
 def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    is_weight = x.dtype == torch.float32 and x.requires_grad and x.is_leaf and not torch_private.is_view(x)
-    if not (is_weight and torch.is_autocast_cache_enabled()) or x.is_inference() or torch_private.is_fake(x):
+    is_weight = x.dtype == torch.float32 and x.requires_grad and x.is_leaf and not internals.is_view(x)
+    if not (is_weight and torch.is_autocast_cache_enabled()) or x.is_inference() or internals.is_fake(x):
         return x.to(dtype)
-    key = (id(x), torch_private.version(x), torch.is_grad_enabled(), dtype)
+    key = (id(x), internals.version(x), torch.is_grad_enabled(), dtype)
     if key not in _weights.cast:
         _weights.cast[key] = x, x.to(dtype)
     return _weights.cast[key][1]
@@ -82,7 +82,7 @@ def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _with_float32_result(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Unless the caller has named a dtype."""
-    names = [argument.name for argument in torch_private.schema(op).arguments]
+    names = [argument.name for argument in internals.schema(op).arguments]
     given = dict(zip(names[1:], args[1:])) | kwargs
     if _dtype(args[0]) is None or given.get("dtype") is not None:
         return op(*args, **kwargs)

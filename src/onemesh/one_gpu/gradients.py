@@ -8,15 +8,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from onemesh import torch_private
+from onemesh.nested import mapped
 from onemesh.one_gpu.residence import on_gpus
-from onemesh.protocol.nested import mapped
+from onemesh.torch_compat import internals
 
 
 def adapt() -> None:
-    torch_private.convert_given_gradients(_onto_mesh)
-    for name in torch_private.in_place_ops_with_operands():
-        torch_private.catch_whole(name, _write)
+    internals.convert_given_gradients(_onto_mesh)
+    for name in internals.in_place_ops_with_operands():
+        internals.catch_whole(name, _write)
 
 
 def _onto_mesh(output: object, gradient: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from onemesh import torch_private
 from onemesh.one_gpu.residence import on_gpus
+from onemesh.torch_compat import internals
 
 _CHOSEN = "_groups_given_foreach"
 
@@ -20,7 +20,7 @@ def adapt() -> None:
 
 def _choose_foreach(optimizer: Optimizer, *_: Any) -> None:
     modules = (sys.modules.get(kind.__module__) for kind in type(optimizer).__mro__)
-    if any(map(torch_private.defaults_to_foreach, modules)):
+    if any(map(internals.defaults_to_foreach, modules)):
         for group in filter(_suits_foreach, optimizer.param_groups):
             group["foreach"] = True
             vars(optimizer).setdefault(_CHOSEN, []).append(group)

@@ -2,12 +2,13 @@
 
 from torch import nn
 
-from onemesh import devices, torch_private
+from onemesh import devices
 from onemesh.layout.mesh import DeviceMesh
+from onemesh.torch_compat import internals
 
 
 def on_gpus(tensor: object) -> bool:
-    mesh = getattr(torch_private.untransformed(tensor), "device_mesh", None)
+    mesh = getattr(internals.untransformed(tensor), "device_mesh", None)
     return isinstance(mesh, DeviceMesh) and not devices.get(mesh.device_type).is_host
 
 

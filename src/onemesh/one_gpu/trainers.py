@@ -9,8 +9,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from onemesh.after_import import after_import
 from onemesh.one_gpu.residence import model_on_gpus
+from onemesh.torch_compat.after_import import after_import
 
 
 def adapt() -> None:

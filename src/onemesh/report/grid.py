@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from onemesh.collectives.group import Group
-from onemesh.collectives.network import Costs
-from onemesh.domain.grid.decomposition import Decomposition, arrange
-from onemesh.domain.grid.scaling import EFFICIENT, Cluster, Problem, study
+from onemesh.collectives.cost.network import Costs
+from onemesh.collectives.schedules.group import Group
+from onemesh.science.stencil.decomposition.choice import Decomposition, arrange
+from onemesh.science.stencil.decomposition.scaling import EFFICIENT, Cluster, Problem, study
 
 
 def grid_section(problem: Problem, group: Group, costs: Costs | None) -> dict[str, Any]:

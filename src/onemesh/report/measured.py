@@ -3,9 +3,9 @@
 import json
 import os
 
-from onemesh.collectives.algorithms import COLLECTIVES
-from onemesh.collectives.group import MAX_RANKS
-from onemesh.collectives.sample import Sample
+from onemesh.collectives.calibration.sample import Sample
+from onemesh.collectives.schedules.algorithms import COLLECTIVES
+from onemesh.collectives.schedules.group import MAX_RANKS
 from onemesh.errors import InputError
 from onemesh.text_files import at, read_lines
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from onemesh.collectives.algorithms import variants
 from onemesh.collectives.choice import Pricer, cheapest
-from onemesh.collectives.group import Group, locate
-from onemesh.collectives.network import Costs
-from onemesh.collectives.patterns import AllPairs
-from onemesh.collectives.schedule import Schedule
-from onemesh.collectives.traffic import flows, uplink_bytes
+from onemesh.collectives.cost.network import Costs
+from onemesh.collectives.cost.traffic import flows, uplink_bytes
+from onemesh.collectives.schedules.algorithms import variants
+from onemesh.collectives.schedules.group import Group, locate
+from onemesh.collectives.schedules.patterns import AllPairs
+from onemesh.collectives.schedules.schedule import Schedule
 from onemesh.topology.model import Host, Node, Topology
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from onemesh.collectives.algorithms import variants
-from onemesh.collectives.group import locate
-from onemesh.collectives.verifier import given, promised, verify
+from onemesh.collectives.schedules.algorithms import variants
+from onemesh.collectives.schedules.group import locate
+from onemesh.collectives.schedules.verifier import given, promised, verify
 
 RANKS = range(2, 13)
 SIDE_BY_SIDE = ("broadcast", "reduce", "all_reduce", "all_gather", "reduce_scatter")

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from onemesh.collectives.calibration import Calibration
+from onemesh.collectives.calibration.file import Calibration
+from onemesh.collectives.calibration.sample import Sample
 from onemesh.collectives.choice import Pricer
-from onemesh.collectives.cost import bus_factor
-from onemesh.collectives.group import Group, locate
-from onemesh.collectives.sample import Sample
+from onemesh.collectives.cost.model import bus_factor
+from onemesh.collectives.schedules.group import Group, locate
 from onemesh.report.player import SIDE_BY_SIDE
 from onemesh.topology.model import with_racks
 

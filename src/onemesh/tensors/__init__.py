@@ -1,3 +1,4 @@
-"""The tensor subclass: dispatch, rules, views and random numbers."""
+"""The tensor that users hold, and the way from an op on it to a command.
 
-from onemesh.tensors import entry  # noqa: F401 - it gives the class its `__torch_dispatch__`
+Start with `tensor.py` and `storage.py` for what a tensor is, and with `dispatch.py` for what an op does.
+"""

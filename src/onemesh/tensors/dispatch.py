@@ -1,82 +1,42 @@
-"""Runs an op on our tensors: look up its plan, bring the operands into place, and queue one command."""
+"""Runs an op on our tensors. `run` is the whole way, and the functions below it are its steps, in order:
 
+1. `find_plan` looks the plan up by the operands' layouts. On a miss, `planning.make_plan` asks the op's rule.
+2. `_bring` moves and uploads the operands that are not where the plan wants them.
+3. `_queue` puts one command on the stream, and makes the result's tensors without waiting for it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from onemesh.controller.sites import user_site
 from onemesh.layout.layout import Layout
 from onemesh.layout.strides import fresh_strides, same_strides
-from onemesh.protocol.commands import RUN
-from onemesh.protocol.nested import leaves, mapped
-from onemesh.tensors import fallback, loans, pieces, writes
+from onemesh.nested import leaves, mapped
+from onemesh.runtime.protocol.commands import Run
+from onemesh.runtime.protocol.sites import user_site
+from onemesh.sharding.calls import Call
+from onemesh.sharding.op_table import Op
+from onemesh.tensors import fallback, sharded_parameters, spmd, writes
+from onemesh.tensors.data_dependent import run_and_describe
 from onemesh.tensors.fallback import run_here
-from onemesh.tensors.ops import Op
 from onemesh.tensors.planning import Plan, assembled, make_plan
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.settings import share_settings
-from onemesh.tensors.signatures import NeedsController, call_of, scan
-from onemesh.tensors.storage import Storage, settle
+from onemesh.tensors.sharded_parameters import computing
+from onemesh.tensors.signatures import Args, Kwargs, NeedsController, call_of, specs_of, take_apart
+from onemesh.tensors.storage import Storage, reduce_pending
 from onemesh.tensors.tensor import Tensor, keep_gradient_plain, wrap
 from onemesh.tensors.transfers import move, move_all, upload
-from onemesh.tensors.values import Handle, Value, remember, spec_of
-from onemesh.worker.kernels import learning
+from onemesh.tensors.values import Handle, Spec, Value, remember, spec_of
 
 
-def find_plan(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Any], scalars: list[Any]
-) -> Plan:
-    """The plan for a call, with every reduction that it needs carried out. Fills `tensors` and `scalars`."""
-    while True:
-        key: list[Any] = [op, dtype := torch.get_default_dtype()]
-        scan(enumerate(args), op.scalars, key, tensors, scalars)
-        if kwargs:
-            key += kwargs
-            scan(kwargs.items(), op.scalars, key, tensors, scalars)
-        if op.is_random:
-            scalars.append(0)
-        for tensor in tensors:
-            if type(tensor) is Tensor:
-                pool = tensor._node.value.pool  # type: ignore[union-attr]
-                break
-        if op.reads_settings or dtype is not pool.torch_settings[0]:
-            share_settings(pool)
-        plan = pool.plans.get(frozen := tuple(key))
-        if plan is None:
-            call = call_of(op, args, kwargs, tensors, scalars)
-            plan = remember(pool, frozen, loans.fork(call) or make_plan(call, pool))
-        if type(plan) is loans.Fork:
-            if plan.borrows(tensors):
-                args, kwargs = mapped((args, kwargs), borrowed)
-                tensors.clear()
-                scalars.clear()
-                continue
-            plan.stay = plan.stay or make_plan(plan.call, pool)
-            plan = plan.stay
-        if plan.settles:
-            settle(
-                [tensors[index]._node for index, _ in plan.settles], [target for _, target in plan.settles]
-            )
-        elif not (
-            plan.writes and writes.prepare([getattr(tensors[index], "_node", None) for index in plan.writes])
-        ):
-            return plan
-        tensors.clear()
-        scalars.clear()
-
-
-def borrowed(leaf: Any) -> Any:
-    lent = type(leaf) is Tensor and leaf._node.value.spec.lent  # type: ignore[union-attr]
-    return wrap(loans.borrow(leaf._node)) if lent else leaf
-
-
-def run(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if loans.overdue:
-        loans.call_in()
-    tensors: list[Any] = []
-    scalars: list[Any] = []
+def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if sharded_parameters.pending_release:
+        sharded_parameters.release_pending()
     try:
-        plan = find_plan(op, args, kwargs, tensors, scalars)
+        plan, tensors, scalars = find_plan(op, args, kwargs)
     except NeedsController:
         return run_here(op, args, kwargs)
     if plan.composite is not None:
@@ -85,39 +45,63 @@ def run(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scalars[-1] = draw_key(
             next((a for a in leaves(args, kwargs) if isinstance(a, torch.Generator)), None)
         )
-    program = plan.program
-    if plan.plain and program is not None:
+    if plan.plain and (sent := plan.sent):
+        # Most ops end here. It is `_queue`, written out for operands that are in place and one result.
         value = Value(plan.outputs[0])
         inputs = [tensor._node.value.handle for tensor in tensors]
-        plan.pool.stream.emit(
-            (program.mask, RUN, program.handle, inputs, (value.handle,), scalars, user_site())
-        )
+        plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, (value.handle,), scalars, user_site()))
         return wrap(Storage(value))
     if any(type(tensors[index]) is not Tensor for index in plan.writes):
         return run_here(op, args, kwargs)
-    spoilt = writes.overlapping(tensors[plan.writes[0]], tensors, op) if len(plan.writes) == 1 else ()
-    held = _in_place(plan, tensors)
-    for index in spoilt:
-        if held[index] is (value := tensors[index]._node.value):
-            held[index] = move(value, value.spec.layout)
-    if program is None:
-        result = _learn(plan, held, scalars)
-    else:
-        values = [Value(spec) for spec in plan.outputs]
-        inputs, outputs = [h.handle for h in held], [value.handle for value in values]
-        plan.pool.stream.emit((program.mask, RUN, program.handle, inputs, outputs, scalars, user_site()))
-        result = assembled(plan, [wrap(Storage(value)) for value in values], tensors)
+    held = _bring(plan, tensors)
+    result = _queue(plan, held, tensors, scalars)
     if plan.writes:
-        nodes = [tensors[index]._node for index in plan.writes]
-        for index, node in zip(plan.writes, nodes):
-            if held[index] is not node.value:
-                writes.overwrite(node.value, held[index])  # type: ignore[arg-type]
-        writes.finish(nodes)
+        _write_back(plan, held, tensors)
     return result
 
 
-def _in_place(plan: Plan, tensors: list[Any]) -> list[Handle]:
+def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], list[object]]:
+    """The call's plan, its tensors and its free numbers.
+
+    Gathering a parameter, reducing a pending sum and preparing a write all change layouts, so after each of them
+    the call is looked up again.
+    """
+    key, tensors, scalars = take_apart(op, args, kwargs)
+    for tensor in tensors:
+        if type(tensor) is Tensor:
+            pool = tensor._node.value.pool  # type: ignore[union-attr]
+            break
+    if op.reads_settings or key[1] is not pool.torch_settings[0]:
+        share_settings(pool)
+    plan = pool.plans.get(key)
+    if plan is None:
+        specs = specs_of(tensors)
+        call = call_of(op, args, kwargs, specs, scalars)
+        plan = remember(pool, key, _gather_choice(call, specs) or make_plan(call, specs, pool))
+    if type(plan) is _GatherChoice:
+        if plan.gathers(tensors):
+            return find_plan(op, *mapped((args, kwargs), gathered))
+        plan.sharded_plan = plan.sharded_plan or make_plan(plan.call, specs_of(tensors), pool)
+        plan = plan.sharded_plan
+    if plan.reductions:
+        places, targets = zip(*plan.reductions)
+        reduce_pending([tensors[place]._node for place in places], targets)
+        return find_plan(op, args, kwargs)
+    if plan.writes and writes.prepare([getattr(tensors[place], "_node", None) for place in plan.writes]):
+        return find_plan(op, args, kwargs)
+    return plan, tensors, scalars
+
+
+def gathered(leaf: Any) -> Any:
+    """A sharded parameter's gathered view, or any other argument as it is."""
+    sharded = type(leaf) is Tensor and leaf._node.current().spec.gathered_on_use
+    return wrap(sharded_parameters.gathered_view(leaf._node)) if sharded else leaf
+
+
+def _bring(plan: Plan, tensors: list[Any]) -> list[Handle]:
     """Each operand's pieces as the plan wants them."""
+    one_write = len(plan.writes) == 1
+    overlapped = writes.overlapping(tensors[plan.writes[0]], tensors, plan.call.op) if one_write else ()
     if plan.fallback:
         fallback.report(plan.fallback)
     held = [tensor._node.value if type(tensor) is Tensor else None for tensor in tensors]
@@ -125,31 +109,57 @@ def _in_place(plan: Plan, tensors: list[Any]) -> list[Handle]:
         moved = move_all([held[index] for index, _ in plan.moves], [target for _, target in plan.moves])  # type: ignore[misc]
         for (index, _), value in zip(plan.moves, moved):
             held[index] = value
-    sent: dict[Any, Handle] = {}
+    uploaded: dict[object, Handle] = {}
     for index, spec, target in plan.uploads:
         if (tensor := tensors[index]).requires_grad:
             keep_gradient_plain(tensor)
         # A fused optimizer has a count of steps for each parameter, and they are all the same.
         key = (spec, target, repr(tensor.item())) if not tensor.ndim else index
-        held[index] = sent[key] = sent.get(key) or upload(tensor, spec, target)  # type: ignore[call-overload]
+        held[index] = uploaded[key] = uploaded.get(key) or upload(tensor, spec, target)  # type: ignore[call-overload]
+    for index in overlapped:
+        stored = tensors[index]._node.value
+        if held[index] is stored and stored is not None:
+            held[index] = move(stored, stored.spec.layout)
     return held  # type: ignore[return-value]
 
 
-def _learn(plan: Plan, held: list[Handle], scalars: list[Any]) -> Any:
+def _queue(plan: Plan, held: list[Handle], tensors: list[torch.Tensor], scalars: list[object]) -> object:
+    if (sent := plan.sent) is None:
+        return _wait_for_shapes(plan, held, scalars)
+    values = [Value(spec) for spec in plan.outputs]
+    inputs, outputs = [h.handle for h in held], [value.handle for value in values]
+    plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, outputs, scalars, user_site()))
+    return assembled(plan, [wrap(Storage(value)) for value in values], tensors)
+
+
+def _write_back(plan: Plan, held: list[Handle], tensors: list[Any]) -> None:
+    """An operand that had to move was written in its copy, and a view's write must reach its storage."""
+    nodes = [tensors[index]._node for index in plan.writes]
+    for index, node in zip(plan.writes, nodes):
+        if held[index] is not node.value:
+            writes.overwrite(node.value, held[index])  # type: ignore[arg-type]
+    writes.finish(nodes)
+
+
+def _wait_for_shapes(plan: Plan, held: list[Handle], scalars: list[object]) -> object:
+    """For an op whose results' shapes depend on the data, so that the workers must report them."""
     mesh = plan.call.mesh
-    kept, replies = pieces.learn(learning.learn, mesh, plan.learned, scalars, *held, name=plan.call.op.name)
+    kept, replies = spmd.keep_and_collect(
+        run_and_describe, mesh, plan.data_dependent, scalars, *held, name=plan.call.op.name
+    )
     outline, descriptions = replies[0]
     dense = [description for description in descriptions if len(description) == 3]
     specs = [
         spec_of(plan.pool, Layout.replicated(mesh, s), dtype, fresh_strides(s, strides))
         for s, strides, dtype in dense
     ]
-    tensors = iter(pieces.adopt(kept, specs))
+    tensors = iter(spmd.adopt(kept, specs))
     results = (next(tensors) if len(description) == 3 else description[0] for description in descriptions)
     return mapped(outline, lambda _: next(results))
 
 
-def _compose(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Any]) -> Any:
+def _compose(plan: Plan, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> object:
+    """For an op whose rule is written in other ops, each of which goes through `run`."""
     assert plan.composite is not None
     op = plan.call.op
     for tensor in tensors:
@@ -181,3 +191,26 @@ def _like(tensor: Any, meta: torch.Tensor, taken: set[Storage], op: Op) -> Any:
         tensor = tensor.new_empty_strided(meta.shape, strides, dtype=meta.dtype).copy_(tensor)
     taken.add(tensor._node.storage)
     return tensor
+
+
+@dataclass
+class _GatherChoice:
+    """Stands in the plan cache for a call with sharded parameters, which needs them gathered or as stored."""
+
+    call: Call
+    like_an_update: bool  # whether the shapes are those of an update
+    sharded_plan: Plan | None = None  # for the stored pieces
+
+    def gathers(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return not self.like_an_update or computing(tensors)
+
+
+def _gather_choice(call: Call, specs: Sequence[Spec | None]) -> _GatherChoice | None:
+    if (
+        not any(spec and spec.gathered_on_use for spec in specs)
+        or call.op.is_view
+        or call.written
+        or call.op.name.startswith("aten._foreach")
+    ):
+        return None
+    return _GatherChoice(call, len({x.shape for x in call.operands if x.ndim}) == 1)

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from onemesh import torch_private
-from onemesh.controller import profiling
-from onemesh.controller.sites import user_site
 from onemesh.errors import FallbackError, FallbackWarning
-from onemesh.protocol.commands import Site
-from onemesh.protocol.nested import leaves, mapped
-from onemesh.tensors.ops import Op
+from onemesh.nested import leaves, mapped
+from onemesh.runtime.controller import profiling
+from onemesh.runtime.protocol.commands import Site
+from onemesh.runtime.protocol.sites import user_site
+from onemesh.sharding.op_table import Op
 from onemesh.tensors.tensor import Tensor
+from onemesh.torch_compat import internals
 
 _strict = False
 _warned: set[str] = set()
@@ -80,7 +80,7 @@ def run_here(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     device = next((x.device for x in leaves(args, kwargs) if getattr(x, "is_cuda", False)), "cpu")
     fetched = {key: future.result().to(device) for key, future in futures.items()}
     plain_args, plain_kwargs = mapped((args, kwargs), lambda leaf: fetched.get(id(leaf), leaf))
-    with torch_private.usual_dispatch():
+    with internals.usual_dispatch():
         result = op.func(*plain_args, **plain_kwargs)
     originals = {id(fetched[id(tensor)]): tensor for tensor in written if isinstance(tensor, Tensor)}
     for tensor in originals.values():

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from onemesh.tensors import transfers
-from onemesh.tensors.storage import Storage, settled
+from onemesh.tensors.storage import Storage, fully_reduced
 
 
 class _ReadOnly(torch.UntypedStorage):
@@ -36,7 +36,7 @@ _copies: weakref.WeakKeyDictionary[Storage, _Copy] = weakref.WeakKeyDictionary()
 def local_copy(storage: Storage) -> torch.UntypedStorage:
     copy = _copies.get(storage) or _copies.setdefault(storage, _Copy(storage.value.spec.nbytes))
     if not copy.value:
-        whole = transfers.fetch(settled(storage), lambda whole: whole).result()
+        whole = transfers.fetch(fully_reduced(storage), lambda whole: whole).result()
         torch.UntypedStorage.copy_(copy.memory, whole.untyped_storage())
         copy.value = True
         storage.track(copy)  # type: ignore[arg-type]

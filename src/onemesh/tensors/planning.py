@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from onemesh import torch_private
-from onemesh.controller.pool import Pool
 from onemesh.layout.layout import Layout, Region
 from onemesh.layout.moves import missing_elements
 from onemesh.layout.strides import dense_strides, fresh_strides
-from onemesh.protocol.commands import LocalDevice, Piece, Step
-from onemesh.protocol.nested import mapped
-from onemesh.tensors.calls import Call, Composite, Kernel, Local, Operand
-from onemesh.tensors.factors import Factors, solve
+from onemesh.nested import mapped
+from onemesh.runtime.controller.pool import Pool
+from onemesh.runtime.protocol.commands import LocalDevice, Piece, Step
+from onemesh.sharding import wrappers
+from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
+from onemesh.sharding.factors import Factors, solve
+from onemesh.sharding.op_table import UNTRUSTED_META
 from onemesh.tensors.fallback import Fallback, gathering
-from onemesh.tensors.ops import UNTRUSTED_META
-from onemesh.tensors.values import Program, Spec, spec_of
-from onemesh.worker.kernels import basic
+from onemesh.tensors.values import SentPlan, Spec, spec_of
+from onemesh.torch_compat import internals
 
 _DATA_DEPENDENT = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
@@ -30,15 +30,15 @@ class Plan:
     call: Call
     pool: Pool
     # Reductions to carry out first, after which the call is looked up again.
-    settles: list[tuple[int, Any]] = field(default_factory=list)
+    reductions: list[tuple[int, Layout | Region]] = field(default_factory=list)
     moves: list[tuple[int, Layout | Region]] = field(default_factory=list)
     uploads: list[tuple[int, Spec, Layout | Region]] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)
     fallback: Fallback | None = None
     on_host: bool = False  # the device has no kernel for it
     composite: Callable[..., Any] | None = None
-    program: Program | None = None
-    learned: Step | None = None  # for an op whose results' shapes the workers must report
+    sent: SentPlan | None = None
+    data_dependent: Step | None = None  # for an op whose results' shapes the workers must report
     outputs: list[Spec] = field(default_factory=list)
     result: Any = None  # meta tensors for new results, operands for written ones
     plain: bool = False  # one new result, and nothing else to do
@@ -75,7 +75,8 @@ def _ask_rule(call: Call) -> Local | Composite | None:
         return None
 
 
-def make_plan(call: Call, pool: Pool) -> Plan:
+def make_plan(call: Call, held: Sequence[Spec | None], pool: Pool) -> Plan:
+    """`held` has each operand's spec, or None for a plain tensor."""
     pool.attach(call.mesh)
     op = call.op
     answer = _ask_rule(call)
@@ -90,11 +91,11 @@ def make_plan(call: Call, pool: Pool) -> Plan:
         plan.fallback = Fallback(op.needs or op.name, reason)
     elif gathered_bytes := _gathered_bytes(call, local, ruled=answer is not None):
         plan.fallback = gathering(op.name, gathered_bytes)
-    _route(plan, local.inputs)
-    if plan.settles:
+    _route(plan, held, local.inputs)
+    if plan.reductions:
         return plan
     if answer is None and not _shapes_known(call):
-        plan.learned = _step(plan, local, 0, ())
+        plan.data_dependent = _step(plan, local, 0, ())
         return plan
     plan.result, plan.may_copy = call.result, local.may_copy
     layouts = (
@@ -105,7 +106,7 @@ def make_plan(call: Call, pool: Pool) -> Plan:
     specs = [_spec(plan, result, layout) for result, layout in zip(call.outputs, layouts)]
     plan.outputs = [spec for spec in specs if spec is not None]
     steps = {worker: _step(plan, local, rank, specs) for rank, worker in enumerate(call.mesh.workers)}
-    plan.program = Program(pool, steps)
+    plan.sent = SentPlan(pool, steps)
     extras = plan.moves or plan.uploads or plan.writes or plan.fallback
     plan.plain = isinstance(plan.result, torch.Tensor) and not extras
     return plan
@@ -138,13 +139,12 @@ def _gathering(call: Call) -> Local:
     inputs = [Layout.replicated(call.mesh, operand.shape) for operand in call.operands]
     kernel = call.kernel()
     if call.op.is_random:
-        kernel = Kernel(basic.seeded, kernel.function, call.key, *kernel.args, **kernel.kwargs)
+        kernel = Kernel(wrappers.seeded, kernel.function, call.key, *kernel.args, **kernel.kwargs)
     return Local(inputs, [], lambda rank: kernel)
 
 
-def _route(plan: Plan, targets: Sequence[Layout | Region | None]) -> None:
-    for operand, target in zip(plan.call.operands, targets, strict=True):
-        spec = operand.spec
+def _route(plan: Plan, held: Sequence[Spec | None], targets: Sequence[Layout | Region | None]) -> None:
+    for operand, spec, target in zip(plan.call.operands, held, targets, strict=True):
         if spec is None:
             target = target or operand.layout
             layout = target if isinstance(target, Layout) else operand.layout
@@ -155,7 +155,7 @@ def _route(plan: Plan, targets: Sequence[Layout | Region | None]) -> None:
             continue
         elif not spec.layout.holds(target := target or operand.layout):
             if not set(spec.layout.partial) <= set(getattr(target, "partial", ())):
-                plan.settles.append((operand.index, target))
+                plan.reductions.append((operand.index, target))
             plan.moves.append((operand.index, target))
 
 
@@ -167,7 +167,7 @@ def _spec(plan: Plan, result: Any, layout: Layout | None) -> Spec | None:
             f"The rule of {plan.call.op.name} does not give a result of shape {tuple(result.shape)}."
         )
     if plan.call.op.is_view:
-        return spec_of(plan.pool, layout, result.dtype, result.stride(), torch_private.lazy_bits(result))
+        return spec_of(plan.pool, layout, result.dtype, result.stride(), internals.lazy_bits(result))
     return spec_of(plan.pool, layout, result.dtype, fresh_strides(result.shape, result.stride()))
 
 
@@ -180,7 +180,7 @@ def _step(plan: Plan, local: Local, rank: int, specs: Sequence[Spec | None]) -> 
     if call.op.is_view:
         pieces = [piece and piece._replace(strides=None) for piece in pieces]
     if plan.on_host:
-        kernel = Kernel(basic.on_host, kernel.function, LocalDevice(), *kernel.args, **kernel.kwargs)
+        kernel = Kernel(wrappers.on_host, kernel.function, LocalDevice(), *kernel.args, **kernel.kwargs)
     args, kwargs = kernel.wire_arguments()
     return Step(call.op.name, kernel.function, args, kwargs, pieces, plan.writes, call.mesh.device_type)
 

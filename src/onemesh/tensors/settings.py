@@ -3,13 +3,13 @@
 torch has no hook for a change, so they are read before each command that may depend on them.
 """
 
-from onemesh.controller.pool import Pool
-from onemesh.protocol.commands import EVERY_WORKER, SETTINGS
-from onemesh.torch_private import settings
+from onemesh.runtime.controller.pool import Pool
+from onemesh.runtime.protocol.commands import EVERY_WORKER, ApplySettings
+from onemesh.torch_compat import settings
 
 
 def share_settings(pool: Pool) -> None:
     if settings.values() != pool.torch_settings:
         now = settings.read()
-        pool.stream.emit((EVERY_WORKER, SETTINGS, now, settings.attention_backends()))
+        pool.stream.emit(ApplySettings(EVERY_WORKER, now, settings.attention_backends()))
         pool.torch_settings = now.values

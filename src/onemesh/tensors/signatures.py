@@ -1,15 +1,19 @@
 """Takes a call's arguments apart: what a plan depends on goes into its key, and the rest is passed to it."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from onemesh.layout.layout import Layout
-from onemesh.protocol.commands import LocalDevice, Scalar
-from onemesh.tensors.calls import Call, Operand
-from onemesh.tensors.ops import Op
+from onemesh.runtime.protocol.commands import LocalDevice, Scalar
+from onemesh.sharding.calls import Call, Operand
+from onemesh.sharding.op_table import Op
 from onemesh.tensors.tensor import Tensor
+from onemesh.tensors.values import Spec
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 NUMBERS = (int, float, bool, complex)
 _SIMPLE = (int, str, type(None), torch.dtype, torch.memory_format, torch.layout)
@@ -19,8 +23,26 @@ class NeedsController(Exception):
     """An argument that workers cannot take: a sparse tensor, a storage, another device."""
 
 
-def scan(
-    items: Iterable[tuple[Any, Any]], free: Any, key: list[Any], tensors: list[Any], scalars: list[Any]
+def take_apart(op: Op, args: Args, kwargs: Kwargs) -> tuple[tuple[object, ...], list[Any], list[object]]:
+    """The key of the call's plan, which has the default dtype second; its tensors; and its free numbers."""
+    key: list[object] = [op, torch.get_default_dtype()]
+    tensors: list[torch.Tensor] = []
+    scalars: list[object] = []
+    _scan(enumerate(args), op.scalars, key, tensors, scalars)
+    if kwargs:
+        key += kwargs
+        _scan(kwargs.items(), op.scalars, key, tensors, scalars)
+    if op.is_random:
+        scalars.append(0)  # the place of its Philox key
+    return tuple(key), tensors, scalars
+
+
+def _scan(
+    items: Iterable[tuple[int | str, Any]],
+    free: Container[int | str],
+    key: list[object],
+    tensors: list[torch.Tensor],
+    scalars: list[object],
 ) -> None:
     """Walk (place or name, argument) pairs. `free` holds the places whose numbers stay out of the key."""
     for place, argument in items:
@@ -37,7 +59,7 @@ def scan(
             key.append(argument)
         elif kind is list or kind is tuple or kind is torch.Size:
             key.append((len(argument),))
-            scan([(place, item) for item in argument], free, key, tensors, scalars)
+            _scan([(place, item) for item in argument], free, key, tensors, scalars)
         elif kind in NUMBERS:
             key.append((kind, repr(argument)))
         elif isinstance(argument, torch.Tensor):
@@ -60,30 +82,33 @@ def scan(
             raise NeedsController
 
 
-def _stays(device: torch.device, tensors: list[Any]) -> bool:
+def _stays(device: torch.device, tensors: list[torch.Tensor]) -> bool:
     """Whether a result on this device belongs on the mesh. Our tensors say `cpu`, wherever they are."""
     meshes = (tensor.device_mesh for tensor in tensors if type(tensor) is Tensor)
     return device.type == "cpu" or any(mesh.device_type == device.type for mesh in meshes)
 
 
-def call_of(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Any], scalars: list[Any]
-) -> Call:
-    """The same walk as `scan`, which puts a placeholder where it took a tensor or a number."""
-    specs = [tensor._node.current().spec if isinstance(tensor, Tensor) else None for tensor in tensors]
+def specs_of(tensors: Sequence[torch.Tensor]) -> list[Spec | None]:
+    """None for a plain tensor."""
+    return [tensor._node.current().spec if isinstance(tensor, Tensor) else None for tensor in tensors]
+
+
+def call_of(op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec | None], scalars: list[object]) -> Call:
+    """The call as a rule sees it, with a placeholder wherever `take_apart` took a tensor or a number."""
     for spec in filter(None, specs):
         spec.pool.require_open()
     mesh = next(filter(None, specs)).layout.mesh
     operands: list[Operand] = []
     numbers = iter(range(len(scalars)))
 
-    def convert(place: Any, argument: Any) -> Any:
+    def convert(place: int | str, argument: object) -> object:
         if isinstance(argument, torch.Tensor):
             spec = specs[len(operands)]
             layout = spec.layout if spec else Layout.replicated(mesh, argument.shape)
             layout = layout if layout.mesh is mesh else layout.on(mesh)
             strides = spec.strides if spec else argument.stride()
-            operands.append(Operand(len(operands), layout, strides, argument.dtype, spec))
+            bits = spec.bits if spec else 0
+            operands.append(Operand(len(operands), layout, strides, argument.dtype, spec is None, bits))
             return operands[-1]
         if type(argument) in NUMBERS and place in op.scalars:
             return Scalar(next(numbers))

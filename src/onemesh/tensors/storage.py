@@ -10,16 +10,16 @@ from typing import Any
 
 from onemesh.layout.layout import Layout, Region
 from onemesh.layout.moves import scattered
-from onemesh.tensors.transfers import move_all
+from onemesh.tensors.transfers import move, move_all
 from onemesh.tensors.values import Value
 
 
 class Storage:
-    __slots__ = ("__weakref__", "_limit", "_views", "loan", "value", "whole")
+    __slots__ = ("__weakref__", "_limit", "_views", "gathered", "parameter", "value")
     offset = 0
-    # Set only where the value's spec is `lent`: see `loans`.
-    loan: Any
-    whole: Value | None
+    # Set only where the value's spec is `gathered_on_use`: see `sharded_parameters`.
+    parameter: Any  # a `ShardedParameter`, which is built on this module
+    gathered: Value | None
 
     def __init__(self, value: Value) -> None:
         self.value = value
@@ -45,7 +45,7 @@ class Storage:
         for ref in self._views or ():
             if (view := ref()) is not None:
                 view.value = view.moved = None
-        self._views = self.whole = None
+        self._views = self.gathered = None
 
 
 class Excerpt(Storage):
@@ -83,7 +83,7 @@ class View:
 Node = Storage | View
 
 
-def settle(nodes: Sequence[Node], targets: Sequence[Layout | Region | None]) -> None:
+def reduce_pending(nodes: Sequence[Node], targets: Sequence[Layout | Region | None]) -> None:
     """Carry out pending reductions, once: the results replace the storages' pieces.
 
     Where a storage is wanted split along the reduced axes, it is scattered rather than replicated.
@@ -103,7 +103,21 @@ def settle(nodes: Sequence[Node], targets: Sequence[Layout | Region | None]) -> 
         storage.value = result
 
 
-def settled(node: Node) -> Value:
+def fully_reduced(node: Node) -> Value:
     if node.current().spec.layout.partial:
-        settle([node], [None])
+        reduce_pending([node], [None])
     return node.current()
+
+
+def copied(node: Node, copies: dict[Node, Node]) -> Node:
+    chain = [node]  # a loop, since it may be longer than the recursion limit
+    while isinstance(last := chain[-1], View) and last not in copies:
+        chain.append(last.parent)
+    for old in reversed(chain):
+        if old in copies:
+            continue
+        if isinstance(old, View):
+            copies[old] = View(copies[old.parent], old.recipe)
+        else:
+            copies[old] = Storage(move(old.value, old.value.spec.layout))
+    return copies[node]

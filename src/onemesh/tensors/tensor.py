@@ -1,25 +1,26 @@
 """The tensor that users hold: a real `torch.Tensor` with a global shape and no data."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from onemesh import torch_private
-from onemesh.controller.answers import Future
-from onemesh.controller.pool import Pool
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh, checked_mesh
 from onemesh.layout.placements import Placement
 from onemesh.layout.strides import dense_strides
+from onemesh.runtime.controller.answers import Future
+from onemesh.runtime.controller.pool import Pool
 from onemesh.tensors import transfers
-from onemesh.tensors.assigning import kept_in_place
 from onemesh.tensors.memory import local_copy
-from onemesh.tensors.reshaping import in_place
-from onemesh.tensors.storage import Node, Storage, settled
+from onemesh.tensors.methods import in_place, kept_in_place, text
+from onemesh.tensors.sharded_parameters import ShardedParameter
+from onemesh.tensors.storage import Node, Storage, copied, fully_reduced
 from onemesh.tensors.values import Spec, Value, spec_of
-from onemesh.torch_private import CATCHING_KEYS, forbid_memory_access, make_wrapper
+from onemesh.torch_compat import internals
+from onemesh.torch_compat.internals import CATCHING_KEYS, forbid_memory_access, make_wrapper
 
 _data: Any = torch.Tensor.data
 
@@ -28,7 +29,7 @@ class Tensor(torch.Tensor):
     """A tensor whose pieces live on the workers of a mesh. Make one with a factory or `distribute_tensor`."""
 
     _node: Node
-    __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = internals.no_torch_function  # type: ignore[assignment]
     # `entry`, which needs this class, supplies `__torch_dispatch__`.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Tensor":
@@ -53,7 +54,7 @@ class Tensor(torch.Tensor):
     ) -> "Tensor":
         """A copy in another layout, on this mesh or another. Gradients flow back through it."""
         mesh = self.device_mesh if device_mesh is None else checked_mesh(device_mesh)
-        return relaid(self, Layout.of(mesh, self.shape, placements))
+        return redistributed(self, Layout.of(mesh, self.shape, placements))
 
     def to_torch(self) -> torch.Tensor:
         """The whole value as a plain CPU tensor, outside autograd."""
@@ -61,7 +62,7 @@ class Tensor(torch.Tensor):
 
     def to_torch_async(self) -> Future[torch.Tensor]:
         """The value as it is now, as a future that has `.result()` and can be awaited."""
-        return transfers.fetch(settled(self._node), lambda whole: whole)
+        return transfers.fetch(fully_reduced(self._node), lambda whole: whole)
 
     def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
         return _Fetch.apply(self).to(memory_format=memory_format)
@@ -73,7 +74,7 @@ class Tensor(torch.Tensor):
         # torch's parser of these arguments knows all but `copy`, which may follow `non_blocking`.
         flags = [arg for arg in args if type(arg) is bool]
         copy, others = kwargs.pop("copy", flags[1:] == [True]), args[: len(args) - len(flags[1:])]
-        device, dtype, non_blocking, memory_format = torch_private.parse_to(*others, **kwargs)
+        device, dtype, non_blocking, memory_format = internals.parse_to(*others, **kwargs)
         if device is not None and device.type == self.device_mesh.device_type:
             device = None
         return super().to(
@@ -93,7 +94,7 @@ class Tensor(torch.Tensor):
     def item(self) -> Any:
         if self.numel() != 1:
             raise RuntimeError(f"a Tensor with {self.numel()} elements cannot be converted to Scalar")
-        return transfers.fetch_number(settled(self._node))
+        return transfers.fetch_number(fully_reduced(self._node))
 
     def tolist(self) -> Any:
         return self.to_torch().tolist()
@@ -114,11 +115,11 @@ class Tensor(torch.Tensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """A read-only copy of the storage, as it is now."""
-        return super().untyped_storage() if torch_private.tracing() else local_copy(self._node.storage)
+        return super().untyped_storage() if internals.tracing() else local_copy(self._node.storage)
 
     def data_ptr(self) -> int:
         """The address of the first element in `untyped_storage()`."""
-        if torch_private.tracing() or not self.numel():
+        if internals.tracing() or not self.numel():
             return 0
         return local_copy(self._node.storage).data_ptr() + self._node.offset * self.element_size()
 
@@ -161,9 +162,7 @@ class Tensor(torch.Tensor):
         return format(self.item(), format_spec) if self.ndim == 0 else object.__format__(self, format_spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        from onemesh.tensors.printing import text
-
-        return text(self)
+        return text(self, self.placements)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickled, a tensor is its value: the file opens anywhere, with or without workers."""
@@ -178,7 +177,6 @@ class Tensor(torch.Tensor):
         return result  # type: ignore[return-value]
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "Tensor":
-        from onemesh.tensors.copying import deep_copy
 
         return deep_copy(self, memo)
 
@@ -197,13 +195,13 @@ class Tensor(torch.Tensor):
                 spec.layout.reduced() if same else Layout.replicated(spec.layout.mesh, value.shape),
             )
         _data.__set__(self, value)
-        if self._node.current().spec.lent:
-            self._node.storage.loan.pass_to(value._node)
+        if self._node.current().spec.gathered_on_use:
+            self._node.storage.parameter.pass_to(value._node)
         self._node = value._node
 
     def requires_grad_(self, mode: bool = True) -> "Tensor":
         super().requires_grad_(mode)
-        if mode and self.is_leaf and not torch_private.gradient_hooks(self):
+        if mode and self.is_leaf and not internals.gradient_hooks(self):
             self.register_hook(_keeping(layout_of(self).reduced(), self._node.storage.value.pool))
         return self
 
@@ -225,7 +223,7 @@ def wrap(node: Node) -> Tensor:
     )
     forbid_memory_access(tensor)
     if spec.bits:
-        torch_private.set_lazy_bits(tensor, spec.bits)
+        internals.set_lazy_bits(tensor, spec.bits)
     tensor._node = node
     return tensor
 
@@ -237,8 +235,8 @@ def layout_of(tensor: Tensor) -> Layout:
 def shown_layout(tensor: Tensor) -> Layout:
     """The layout that users see: a parameter that stays gathered counts as gathered."""
     spec = tensor._node.current().spec
-    loan = tensor._node.storage.loan if spec.lent else None
-    return loan.layout if loan and loan.unit.kept else spec.layout
+    parameter = tensor._node.storage.parameter if spec.gathered_on_use else None
+    return parameter.layout if parameter and parameter.unit.kept else spec.layout
 
 
 def spec_for(tensor: torch.Tensor, pool: Pool, layout: Layout) -> Spec:
@@ -257,16 +255,16 @@ def uploaded(tensor: torch.Tensor, pool: Pool, layout: Layout) -> Tensor:
     return wrap(Storage(transfers.move(value, layout) if layout.partial else value))
 
 
-def relaid(tensor: torch.Tensor, layout: Layout, pool: Pool | None = None) -> Tensor:
+def redistributed(tensor: torch.Tensor, layout: Layout, pool: Pool | None = None) -> Tensor:
     """A differentiable copy in exactly this layout. A plain tensor needs the `pool` to go to."""
-    return _Relay.apply(tensor, layout, pool)
+    return _Redistribute.apply(tensor, layout, pool)
 
 
 def gradient_in(gradient: torch.Tensor, layout: Layout, pool: Pool) -> torch.Tensor:
     """A gradient in its tensor's layout. A reduction that changes no box stays pending: more may be added."""
     if isinstance(gradient, Tensor) and layout_of(gradient).reduced().holds(layout):
         return gradient
-    return gradient if torch_private.is_transformed(gradient) else relaid(gradient, layout, pool)
+    return gradient if internals.is_transformed(gradient) else redistributed(gradient, layout, pool)
 
 
 def _keeping(layout: Layout, pool: Pool) -> Callable[[torch.Tensor | None], torch.Tensor | None]:
@@ -297,13 +295,13 @@ def keep_gradient_plain(tensor: torch.Tensor) -> None:
         if gradient is not None and gradient.device != device:
             gradient.data = gradient.data.to(device)
 
-    if _fetched_gradient not in torch_private.gradient_hooks(tensor):
+    if _fetched_gradient not in internals.gradient_hooks(tensor):
         tensor.register_hook(_fetched_gradient)
         if not tensor.is_cpu:
             tensor.register_hook(to_device)
 
 
-class _Relay(torch.autograd.Function):
+class _Redistribute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, layout: Layout, pool: Pool | None) -> Tensor:
         if not isinstance(tensor, Tensor):
@@ -335,3 +333,17 @@ class _Fetch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         return gradient_in(gradient, ctx.source.layout.reduced(), ctx.source.pool)
+
+
+def deep_copy(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
+    if not tensor.is_leaf:
+        raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy.")
+    result = wrap(copied(tensor._node, memo.setdefault(Storage, {}))).requires_grad_(tensor.requires_grad)
+    memo[id(tensor)] = result
+    source, target = tensor._node.storage, result._node.storage
+    if source.value.spec.gathered_on_use and not target.value.spec.gathered_on_use:
+        ShardedParameter(target, source.parameter.layout, copy.deepcopy(source.parameter.unit, memo))
+    if tensor.grad is not None:
+        result.grad = copy.deepcopy(tensor.grad, memo)
+    result.__dict__.update(copy.deepcopy({k: v for k, v in tensor.__dict__.items() if k != "_node"}, memo))
+    return result

@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from onemesh.controller import profiling
-from onemesh.controller.answers import Future
-from onemesh.controller.sites import user_site
 from onemesh.layout.layout import Layout, Region
 from onemesh.layout.moves import AllGather, AllReduce, Exchange, ReduceScatter, plan_move
 from onemesh.layout.spans import box_shape
 from onemesh.layout.strides import dense_strides
-from onemesh.protocol.commands import FETCH, MOVE, UPLOAD, Route, mask_of
-from onemesh.protocol.pieces import Packed, pack, put, take, unpack
-from onemesh.tensors.values import Handle, Program, Spec, Value, remember, spec_of
+from onemesh.runtime.controller import profiling
+from onemesh.runtime.controller.answers import Future
+from onemesh.runtime.protocol.commands import Fetch, Move, Route, Upload, mask_of
+from onemesh.runtime.protocol.packing import Packed, pack, put, take, unpack
+from onemesh.runtime.protocol.sites import user_site
+from onemesh.tensors.values import Handle, SentPlan, Spec, Value, remember, spec_of
 
 T = TypeVar("T")
 
@@ -31,8 +31,8 @@ _KINDS = {
 
 
 @dataclass
-class Move:
-    program: Program
+class MovePlan:
+    sent: SentPlan
     result: Spec | None  # None for a region, which is no tensor
     mask: int  # the workers that get a piece
     kinds: tuple[str, ...]
@@ -43,7 +43,7 @@ def _relaid(spec: Spec, layout: Layout) -> Spec:
     return spec_of(spec.pool, layout, spec.dtype, dense_strides(spec.shape, spec.strides))
 
 
-def _plan(source: Spec, target: Layout | Region) -> Move:
+def _plan(source: Spec, target: Layout | Region) -> MovePlan:
     pool, here, there = source.pool, source.layout.mesh, target.mesh
     pool.attach(here)
     mask = pool.attach(there)
@@ -65,7 +65,9 @@ def _plan(source: Spec, target: Layout | Region) -> Move:
     if collective and source.nbytes < _PACKED_BELOW:
         bundle = (here, source.dtype, *((type(s), s.group, getattr(s, "op", "")) for s in first))  # type: ignore[union-attr]
     result = _relaid(source, target) if isinstance(target, Layout) else None
-    return Move(Program(pool, routes), result, mask, tuple(_KINDS[type(stage)] for stage in talking), bundle)
+    return MovePlan(
+        SentPlan(pool, routes), result, mask, tuple(_KINDS[type(stage)] for stage in talking), bundle
+    )
 
 
 def move_all(values: Sequence[Value], targets: Sequence[Layout | Region], share: bool = False) -> list[Any]:
@@ -74,20 +76,20 @@ def move_all(values: Sequence[Value], targets: Sequence[Layout | Region], share:
     With `share`, a piece that needs no change is not copied.
     """
     results: list[Handle] = []
-    bundles: dict[Hashable, list[tuple[Move, Value, Handle]]] = {}
+    bundles: dict[Hashable, list[tuple[MovePlan, Value, Handle]]] = {}
     for index, (value, target) in enumerate(zip(values, targets)):
         pool, key = value.pool, (value.spec, target)
-        plan: Move = pool.plans.get(key) or remember(pool, key, _plan(*key))
+        plan: MovePlan = pool.plans.get(key) or remember(pool, key, _plan(*key))
         results.append(Value(plan.result) if plan.result else Handle(pool, plan.mask))
         bundles.setdefault(plan.bundle or index, []).append((plan, value, results[-1]))
         for open_profile in profiling.active:
             open_profile.collectives.update(plan.kinds)
     site = user_site()
     for bundle in bundles.values():
-        program = bundle[0][0].program
-        plans = [plan.program.handle for plan, _, _ in bundle]
+        sent = bundle[0][0].sent
+        plans = [plan.sent.handle for plan, _, _ in bundle]
         inputs, outputs = [value.handle for _, value, _ in bundle], [result.handle for _, _, result in bundle]
-        program.pool.stream.emit((program.mask, MOVE, plans, inputs, outputs, share, site))
+        sent.pool.stream.emit(Move(sent.mask, plans, inputs, outputs, share, site))
     return results
 
 
@@ -105,7 +107,7 @@ def upload(tensor: torch.Tensor, spec: Spec, target: Layout | Region) -> Handle:
     for box, workers in holders.items():
         packed = pack(take(tensor, box), copy=True)
         pool.stream.emit(
-            (mask_of(workers), UPLOAD, result.handle, packed, spec.piece(packed.shape), mesh.device_type)
+            Upload(mask_of(workers), result.handle, packed, spec.piece(packed.shape), mesh.device_type)
         )
         pool.stream.carried(packed.data.size)
     return result
@@ -127,7 +129,7 @@ def fetch(value: Value, convert: Callable[[torch.Tensor], T]) -> Future[T]:
     senders = mask_of([layout.mesh.workers[rank] for rank in owners])
     return value.pool.request(
         layout.mesh.workers,
-        lambda request: [(value.mask, FETCH, request, value.handle, senders, False)],
+        lambda request: [Fetch(value.mask, request, value.handle, senders, False)],
         assemble,
     )
 
@@ -138,5 +140,5 @@ def fetch_number(value: Value) -> Any:
     rank = next(rank for rank, shape in enumerate(layout.local_shapes) if 0 not in shape)
     fields = (value.handle, 1 << layout.mesh.workers[rank], True)
     return value.pool.request(
-        layout.mesh.workers, lambda request: [(value.mask, FETCH, request, *fields)], itemgetter(rank)
+        layout.mesh.workers, lambda request: [Fetch(value.mask, request, *fields)], itemgetter(rank)
     ).result()

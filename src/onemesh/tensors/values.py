@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from onemesh.controller.pool import Pool
 from onemesh.layout.layout import Layout
 from onemesh.layout.strides import dense_strides
-from onemesh.protocol.commands import DEFINE, FORGET, FREE, Piece, Route, Step, mask_of
-from onemesh.protocol.graphs import Graph
+from onemesh.runtime.controller.pool import Pool
+from onemesh.runtime.protocol.commands import Define, Forget, Free, Graph, Piece, Route, Step, mask_of
 
 # Past this many plans, as when every step has new shapes, the older half is dropped.
 _MOST_PLANS = 8192
@@ -20,10 +19,26 @@ _MOST_PLANS = 8192
 class Spec:
     """All of a tensor that a plan depends on. Equal specs are one object, so keys hash by identity."""
 
-    __slots__ = ("__weakref__", "bits", "dtype", "layout", "lent", "mask", "pool", "shape", "strides")
+    __slots__ = (
+        "__weakref__",
+        "bits",
+        "dtype",
+        "gathered_on_use",
+        "layout",
+        "mask",
+        "pool",
+        "shape",
+        "strides",
+    )
 
     def __init__(
-        self, pool: Pool, layout: Layout, strides: tuple[int, ...], dtype: torch.dtype, bits: int, lent: bool
+        self,
+        pool: Pool,
+        layout: Layout,
+        strides: tuple[int, ...],
+        dtype: torch.dtype,
+        bits: int,
+        gathered_on_use: bool,
     ):
         self.pool = pool
         self.layout = layout
@@ -31,7 +46,7 @@ class Spec:
         self.strides = strides
         self.dtype = dtype
         self.bits = bits  # lazy conjugation and negation
-        self.lent = lent  # see `loans`
+        self.gathered_on_use = gathered_on_use  # see `sharded_parameters`
         self.mask = mask_of(layout.mesh.workers)
 
     @property
@@ -52,7 +67,7 @@ def spec_of(
     dtype: torch.dtype,
     strides: Sequence[int] | None = None,
     bits: int = 0,
-    lent: bool = False,
+    gathered_on_use: bool = False,
 ) -> Spec:
     key = (
         pool,
@@ -60,7 +75,7 @@ def spec_of(
         dense_strides(layout.shape) if strides is None else tuple(strides),
         dtype,
         bits,
-        lent,
+        gathered_on_use,
     )
     return _specs.get(key) or _specs.setdefault(key, Spec(*key))
 
@@ -75,7 +90,7 @@ class Handle:
 
     def __del__(self) -> None:
         try:  # noqa: SIM105
-            self.pool.stream.append((self.mask, FREE, self.handle))
+            self.pool.stream.append(Free(self.mask, self.handle))
         except AttributeError:  # Ctrl-C came before it was whole.
             pass
 
@@ -92,19 +107,19 @@ class Value(Handle):
         self.handle = next(pool.handles)
 
 
-class Program(Handle):
+class SentPlan(Handle):
     """Each worker's part of a plan, sent once."""
 
     __slots__ = ("__weakref__", "parts")
 
     def __init__(self, pool: Pool, parts: Mapping[int, Step | Route | Graph]) -> None:
         super().__init__(pool, mask_of(list(parts)))
-        self.parts, pool.programs[self.handle] = parts, self
-        pool.stream.extend([(1 << worker, DEFINE, self.handle, part) for worker, part in parts.items()])
+        self.parts, pool.sent_plans[self.handle] = parts, self
+        pool.stream.extend([Define(1 << worker, self.handle, part) for worker, part in parts.items()])
 
     def __del__(self) -> None:
         try:  # noqa: SIM105
-            self.pool.stream.append((self.mask, FORGET, self.handle))
+            self.pool.stream.append(Forget(self.mask, self.handle))
         except AttributeError:  # Ctrl-C came before it was whole.
             pass
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from onemesh.controller.sites import user_site
-from onemesh.protocol.commands import RUN
-from onemesh.tensors import fallback, loans
-from onemesh.tensors.dispatch import borrowed, find_plan
-from onemesh.tensors.ops import Op
+from onemesh.runtime.protocol.commands import Run
+from onemesh.runtime.protocol.sites import user_site
+from onemesh.sharding.op_table import Op
+from onemesh.tensors import fallback, sharded_parameters
+from onemesh.tensors.dispatch import find_plan, gathered
 from onemesh.tensors.storage import Node, View
 from onemesh.tensors.tensor import Tensor, wrap
 from onemesh.tensors.transfers import move
@@ -18,8 +18,8 @@ from onemesh.tensors.values import Value
 
 def run_view(op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     parent, node = tensor, tensor._node
-    if (node.value or node.current()).spec.lent and loans.computing([tensor]):
-        parent = borrowed(tensor)
+    if (node.value or node.current()).spec.gathered_on_use and sharded_parameters.computing([tensor]):
+        parent = gathered(tensor)
     view = View(parent._node, partial(_make_view, op, args, kwargs))
     _make_view(op, args, kwargs, view, parent)
     view.storage.track(view)
@@ -30,7 +30,7 @@ def _make_view(
     op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], view: View, parent: Tensor | None = None
 ) -> None:
     parent = wrap(view.parent) if parent is None else parent
-    plan = find_plan(op, (parent, *args), kwargs, [], [])
+    plan = find_plan(op, (parent, *args), kwargs)[0]
     if plan.composite is not None:
         # The view is the last of several, and takes that one's place.
         last = plan.composite(parent, *args, **kwargs)._node
@@ -43,11 +43,9 @@ def _make_view(
         fallback.report(plan.fallback)
     if plan.moves:
         source = view.moved = move(source, plan.moves[0][1])
-    value, program = Value(plan.outputs[0]), plan.program
-    assert program is not None
-    plan.pool.stream.emit(
-        (program.mask, RUN, program.handle, (source.handle,), (value.handle,), (), user_site())
-    )
+    value, sent = Value(plan.outputs[0]), plan.sent
+    assert sent is not None
+    plan.pool.stream.emit(Run(sent.mask, sent.handle, (source.handle,), (value.handle,), (), user_site()))
     view.offset = view.parent.offset * itemsize // value.spec.dtype.itemsize + plan.result.storage_offset()
     view.may_copy, view.value = plan.may_copy, value
 

@@ -1,28 +1,37 @@
 """Carries a write through a view over to its storage, and from there to every other view."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from onemesh.controller.sites import user_site
 from onemesh.layout.strides import extent, may_overlap
-from onemesh.protocol.commands import RUN, TAINT, Input, Step
-from onemesh.tensors.ops import Op
-from onemesh.tensors.storage import Node, Storage, View, settle
+from onemesh.runtime.protocol.commands import Input, Run, Step, Taint
+from onemesh.runtime.protocol.sites import user_site
+from onemesh.runtime.worker.values import memory_of
+from onemesh.sharding.op_table import Op
+from onemesh.tensors.storage import Node, Storage, View, reduce_pending
 from onemesh.tensors.transfers import move
-from onemesh.tensors.values import Program, Value, remember
-from onemesh.worker.kernels.views import restore
+from onemesh.tensors.values import SentPlan, Value, remember
+
+
+def restore(base: torch.Tensor, reshaped: torch.Tensor) -> None:
+    """Carry a write to a reshaped piece over to its base, if the reshape had to copy."""
+    if memory_of(base) != memory_of(reshaped):
+        base.copy_(reshaped.reshape(base.shape))
+
+
+# Set by `ops/shape/strided.py`, since it is written in ops.
+reroute: Callable[[Sequence[View]], None] | None = None
 
 
 def prepare(nodes: Sequence[Node | None]) -> bool:
     """Before a write: make sure that it can reach the storage. Says whether that changed any layout."""
     views = [node for node in nodes if type(node) is View]
     if pending := [view for view in views if view.storage.value.spec.layout.partial]:
-        settle(pending, [None] * len(pending))
+        reduce_pending(pending, [None] * len(pending))
     if stranded := [view for view in views if not _leads_back(view)]:
-        from onemesh.tensors.rules.strided import reroute
-
+        assert reroute is not None
         reroute(stranded)
     return bool(pending or stranded)
 
@@ -84,7 +93,7 @@ def finish(nodes: Sequence[Node]) -> None:
             if node.may_copy:
                 _run(restore, base, node.value)
             elif base is not node.value:
-                base.pool.stream.emit((base.mask, TAINT, node.value.handle, base.handle))
+                base.pool.stream.emit(Taint(base.mask, node.value.handle, base.handle))
             if node.moved:
                 overwrite(parent, node.moved)
             node = node.parent
@@ -99,8 +108,8 @@ def overwrite(target: Value, source: Value) -> None:
 
 def _run(function: object, target: Value, source: Value) -> None:
     pool, mesh = target.pool, target.spec.layout.mesh
-    program = pool.plans.get((function, mesh))
-    if program is None:
+    sent = pool.plans.get((function, mesh))
+    if sent is None:
         step = Step("a write through a view", function, (Input(0), Input(1)), {}, (), (0,), mesh.device_type)  # type: ignore[arg-type]
-        program = remember(pool, (function, mesh), Program(pool, dict.fromkeys(mesh.workers, step)))
-    pool.stream.emit((program.mask, RUN, program.handle, [target.handle, source.handle], (), (), user_site()))
+        sent = remember(pool, (function, mesh), SentPlan(pool, dict.fromkeys(mesh.workers, step)))
+    pool.stream.emit(Run(sent.mask, sent.handle, [target.handle, source.handle], (), (), user_site()))

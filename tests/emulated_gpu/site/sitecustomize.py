@@ -11,7 +11,7 @@ class AfterImport:
     """Lets the emulator adapt a module as soon as that has loaded. A program that needs no torch loads none."""
 
     def find_spec(self, name, path=None, target=None):
-        if name not in ("torch", "torch._inductor", "onemesh.torch_private.groups"):
+        if name not in ("torch", "torch._inductor", "onemesh.torch_compat.groups"):
             return None
         spec = PathFinder.find_spec(name, path, target)
         load = spec.loader.exec_module

@@ -11,10 +11,10 @@ from torch import Tensor
 from onemesh import devices
 from onemesh.comm.backend.torch_work import joined
 from onemesh.comm.communicator import Communicator
-from onemesh.comm.cpu import CPU
 from onemesh.comm.endpoint import Endpoint
 from onemesh.comm.failure import CommError
 from onemesh.comm.transport import Transfers
+from onemesh.comm.transports.cpu import CPU
 from onemesh.comm.work import Work
 from onemesh.devices.device import Stream
 

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from onemesh import devices
 from onemesh.comm.backend.pairs import Pairs, held, release_held
+from onemesh.comm.backend.rendezvous import meet
 from onemesh.comm.backend.torch_work import Completer, TorchWork, joined
+from onemesh.comm.backend.watchdog import Watchdog
 from onemesh.comm.communicator import Communicator
-from onemesh.comm.cpu import CPU
 from onemesh.comm.failure import CommError
-from onemesh.comm.rendezvous import meet
-from onemesh.comm.watchdog import Watchdog
+from onemesh.comm.transports.cpu import CPU
 from onemesh.comm.work import Work
-from onemesh.torch_private.groups import PythonGroup
+from onemesh.torch_compat.groups import PythonGroup
 
 _R: Any = dist.ReduceOp
 _OPS = {

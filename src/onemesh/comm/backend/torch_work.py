@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from onemesh.comm.work import Work
-from onemesh.torch_private.groups import PythonWork
+from onemesh.torch_compat.groups import PythonWork
 
 
 class Completer:

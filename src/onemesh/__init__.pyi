@@ -1,0 +1,52 @@
+# The public names. `__init__.py` reads this file, and imports each on first use.
+
+from .checkpoint.loading import load as load
+from .checkpoint.ordinary import export as export
+from .checkpoint.saving import save as save
+from .compiler.api import compile as compile
+from .errors import FallbackError as FallbackError
+from .errors import FallbackWarning as FallbackWarning
+from .errors import WorkerError as WorkerError
+from .errors import WorkerLost as WorkerLost
+from .layout.mesh import DeviceMesh as DeviceMesh
+from .layout.placements import Partial as Partial
+from .layout.placements import Replicate as Replicate
+from .layout.placements import Shard as Shard
+from .ops.creation.factories import arange as arange
+from .ops.creation.factories import distribute_tensor as distribute_tensor
+from .ops.creation.factories import empty as empty
+from .ops.creation.factories import eye as eye
+from .ops.creation.factories import full as full
+from .ops.creation.factories import linspace as linspace
+from .ops.creation.factories import ones as ones
+from .ops.creation.factories import rand as rand
+from .ops.creation.factories import randint as randint
+from .ops.creation.factories import randn as randn
+from .ops.creation.factories import tensor as tensor
+from .ops.creation.factories import zeros as zeros
+from .ops.local_map import local_map as local_map
+from .ops.user_rules import register_rule as register_rule
+from .parallel.parallelize import parallel_plan as parallel_plan
+from .parallel.parallelize import parallelize as parallelize
+from .parallel.pipeline.schedule import pipeline_step as pipeline_step
+from .runtime.controller.api import init as init
+from .runtime.controller.api import init_device_mesh as init_device_mesh
+from .runtime.controller.api import shutdown as shutdown
+from .runtime.controller.api import synchronize as synchronize
+from .runtime.controller.api import workers as workers
+from .runtime.controller.profiling import profile as profile
+from .runtime.worker.spmd import communicator as communicator
+from .science import partition as partition
+from .science import sparse as sparse
+from .science.particles.particles import Particles as Particles
+from .science.stencil.decompose import decompose as decompose
+from .science.stencil.monitor import Monitor as Monitor
+from .science.stencil.stencil import stencil as stencil
+from .science.tasks.map_tasks import map_tasks as map_tasks
+from .tensors.autocast import autocast as autocast
+from .tensors.fallback import strict as strict
+from .tensors.printing import show_layout as show_layout
+from .tensors.seeding import manual_seed as manual_seed
+from .tensors.tensor import Tensor as Tensor
+
+__version__: str

@@ -1,0 +1,1 @@
+"""Collectives as data, and their verifier. Start with `schedule.py`, and then `reductions.py`."""

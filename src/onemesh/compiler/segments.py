@@ -1,0 +1,199 @@
+"""Cuts a graph into what the controller computes, what workers run as a whole, and what runs op by op."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from onemesh.compiler.lines import Env, Line, OneByOne, inputs_of, outputs_of
+from onemesh.compiler.recording import Case, record
+from onemesh.compiler.results import tensors_in
+from onemesh.compiler.runs import MOST_CASES, Compiled, for_any_floats
+from onemesh.compiler.stand_ins import Ours, Source, StandIns, ambient, givens_of
+from onemesh.compiler.tape import Tape, Uncapturable, apart
+from onemesh.nested import leaves
+from onemesh.runtime.controller.api import current_pool
+from onemesh.runtime.controller.pool import Pool
+from onemesh.runtime.controller.profiling import note_uncaptured
+from onemesh.tensors import writes
+from onemesh.tensors.tensor import Tensor
+from onemesh.tensors.values import remember
+from onemesh.torch_compat import internals
+
+Part = Callable[[Env], None]
+
+# Each cut records what comes before it again. Past this many in one graph, the rest runs op by op.
+_MOST_CUTS = 24
+
+
+class Segment:
+    """Runs lines, which read their inputs from `env` and leave their results there."""
+
+    def __init__(self, lines: Sequence[Line], cuts: int = 0) -> None:
+        self._lines, self._cuts, self._inputs = lines, cuts, inputs_of(lines)
+        self._parts: dict[tuple[bool, ...], list[Part]] = {}
+
+    def __call__(self, env: Env) -> None:
+        ours = tuple([type(env[node]) is Tensor for node in self._inputs])
+        if ours not in self._parts:
+            self._parts[ours] = self._plan([env[node] for node in self._inputs])
+        for part in self._parts[ours]:
+            part(env)
+
+    def _plan(self, args: list[Any]) -> list[Part]:
+        lines = self._lines
+        if opaque := [place for place, line in enumerate(lines) if line.opaque]:
+            return _around(lines, opaque[0], opaque[-1], "it changes torch's own state", self._cuts)
+        try:
+            on_mesh = _survey(lines, dict(zip(self._inputs, args)))
+        except Uncapturable as error:
+            return _cut(lines, error, self._cuts)
+        # Plain tensors come first: they may have changed, and the workers need them.
+        here = [line for line in lines if line not in on_mesh]
+        there = [line for line in lines if line in on_mesh]
+        return [OneByOne(here)] * bool(here) + [_Capture(there, self._cuts)] * bool(there)
+
+
+def _cut(lines: Sequence[Line], error: Uncapturable, cuts: int) -> list[Part]:
+    if error.line is None:
+        return [_Uncaptured(lines, str(error), whole=True)]
+    first = last = lines.index(error.line)
+    while first and lines[first].picks:
+        first -= 1
+    return _around(lines, first, last, str(error), cuts)
+
+
+def _around(lines: Sequence[Line], first: int, last: int, reason: str, cuts: int) -> list[Part]:
+    last = len(lines) - 1 if cuts >= _MOST_CUTS else last
+    while last + 1 < len(lines) and lines[last + 1].picks:
+        last += 1
+    before, after = ([Segment(part, cuts + 1)] if part else [] for part in (lines[:first], lines[last + 1 :]))
+    return [*before, _Uncaptured(lines[first : last + 1], reason), *after]
+
+
+class _Uncaptured:
+    def __init__(self, lines: Sequence[Line], reason: str, whole: bool = False) -> None:
+        self._run, self._inputs = OneByOne(lines), inputs_of(lines)
+        where = "{}:{}".format(*lines[0].site) if lines[0].site else "a library's line"
+        self._reason = f"{'a graph' if whole else lines[0].name} at {where}: {reason}"
+
+    def __call__(self, env: Env) -> None:
+        if tensors_in([env[node] for node in self._inputs]):
+            note_uncaptured(self._reason)
+        self._run(env)
+
+
+def _survey(lines: Sequence[Line], inputs: Env) -> set[Line]:
+    """The lines that use our tensors, from a dry run. It also shows whether the others can all come first."""
+    plain = [
+        node for node, arg in inputs.items() if isinstance(arg, torch.Tensor) and not isinstance(arg, Tensor)
+    ]
+    reached = {node for node, arg in inputs.items() if isinstance(arg, Tensor)}
+    for line in lines:
+        if not reached.isdisjoint(line.node.all_input_nodes):
+            reached.add(line.node)
+    if not plain and all(line.node in reached for line in lines):
+        return set(lines)
+    givens, now = givens_of(list(inputs.values())), ambient()
+    pool = next((given.spec.pool for given in givens if isinstance(given, Ours)), None)
+    if pool is None:
+        return set()
+
+    def job() -> set[Line]:
+        with Tape(pool) as tape, now.modes():
+            tensors = StandIns(tape, givens).tensors
+            env: Env = {
+                node: tensors.get(Source(place), arg) for place, (node, arg) in enumerate(inputs.items())
+            }
+            env.update({node: env[node].detach().clone() for node in plain})
+            return _dry_run(lines, env, [env[node] for node in plain], tape)
+
+    return apart(job)
+
+
+def _dry_run(lines: Sequence[Line], env: Env, given: list[torch.Tensor], tape: Tape) -> set[Line]:
+    on_mesh: set[Line] = set()
+    nodes: set[Any] = set()
+    # Plain tensors whose values workers get, and any that may share their memory.
+    watched: list[torch.Tensor] = []
+    drawn = False
+    for line in lines:
+        arguments = [env[node] for node in line.node.all_input_nodes]
+        with tape.line(line, bind=False):
+            state, versions = torch.get_rng_state(), list(map(internals.version, watched))
+            result = env[line.node] = line.run(env)
+            draws = not torch.equal(state, torch.get_rng_state())
+            if tensors_in(arguments) or not nodes.isdisjoint(line.node.all_input_nodes):
+                if _plain_in(result):
+                    raise Uncapturable("it gives a plain tensor")
+                on_mesh.add(line)
+                nodes.add(line.node)
+                drawn |= draws
+                if used := _plain_in(arguments):
+                    watched, given = watched + used + given, []
+            elif (draws and drawn) or versions != list(map(internals.version, watched)):
+                raise Uncapturable("it must come after what the workers do before it")
+    return on_mesh
+
+
+def _plain_in(thing: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(thing) if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Tensor)]
+
+
+class _Capture:
+    """Lines that all use our tensors. They are recorded once for each case that they meet."""
+
+    def __init__(self, lines: Sequence[Line], cuts: int) -> None:
+        self._lines, self._cuts = lines, cuts
+        self._inputs, self._outputs = inputs_of(lines), outputs_of(lines)
+
+    def __call__(self, env: Env) -> None:
+        args = [env[node] for node in self._inputs]
+        found = self._find(args, floats := [arg for arg in args if type(arg) is float])
+        if not isinstance(found, Compiled):
+            for part in found:
+                part(env)
+        elif found.forward.written and writes.prepare([args[place]._node for place in found.forward.written]):
+            self(env)  # A view has got another layout, so that a write can go back through it.
+        else:
+            found(env, args, floats)
+
+    def _find(self, args: list[Any], floats: list[float]) -> Compiled | list[Part]:
+        try:
+            if internals.transforms_active():
+                raise Uncapturable("it is inside a torch.func transform")
+            givens, now = givens_of(args), ambient()
+        except Uncapturable as error:
+            return _cut(self._lines, error, self._cuts)
+        pool: Pool = (
+            next((given.spec.pool for given in givens if isinstance(given, Ours)), None) or current_pool()
+        )
+        # Among the pool's plans, so that they are dropped with those when a worker is lost.
+        cases = pool.plans.get(self)
+        if cases is None:
+            pool.require_open()
+            cases = remember(pool, self, {})
+        found = cases.get((givens, now, None)) or cases.get(key := (givens, now, repr(floats)))
+        if found:
+            return found
+        if len(cases) >= MOST_CASES:
+            return _cut(
+                self._lines, Uncapturable("its layouts or numbers have changed too often"), self._cuts
+            )
+        case = Case(self._lines, self._inputs, self._outputs, givens, now, pool)
+        general = for_any_floats(lambda near: record(case, near, near)[0], floats) if floats else None
+        try:
+            found = Compiled(case, general or record(case, floats, ())[0], None if general else floats)
+            _require_backward(found, floats)
+        except Uncapturable as error:
+            found, general = _cut(self._lines, error, self._cuts), None
+        cases[(givens, now, None) if general or not floats else key] = found
+        return found
+
+
+def _require_backward(compiled: Compiled, floats: list[float]) -> None:
+    """A graph that writes to its inputs cannot be run again op by op, should its backward pass need that."""
+    forward = compiled.forward
+    if forward.written and any(forward.tracked):
+        tangents = [forward.specs[slot] for slot, tracked in zip(forward.made, forward.tracked) if tracked]
+        record(compiled.case, floats, (), tangents)

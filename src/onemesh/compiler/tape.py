@@ -1,0 +1,266 @@
+"""Stands in for the command stream while a graph is recorded, and keeps the commands instead of sending them."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from onemesh.compiler.lines import Line
+from onemesh.ops.creation import kernels
+from onemesh.runtime.controller import profiling
+from onemesh.runtime.controller.pool import Pool
+from onemesh.runtime.protocol.commands import (
+    Ask,
+    Command,
+    Define,
+    Fetch,
+    Free,
+    Input,
+    LocalDevice,
+    Move,
+    Piece,
+    Run,
+    RunSpmd,
+    Scalar,
+    Site,
+    Step,
+    Taint,
+    Upload,
+)
+from onemesh.runtime.protocol.packing import Packed, unpack
+from onemesh.tensors import fallback, sharded_parameters
+from onemesh.tensors.seeding import draw_key
+from onemesh.tensors.transfers import MovePlan
+from onemesh.tensors.values import Value
+
+T = TypeVar("T")
+
+_recording = threading.Lock()
+
+
+class Uncapturable(Exception):
+    """Why a line, or with none all of them, must run op by op."""
+
+    def __init__(self, reason: str, line: Line | None = None) -> None:
+        super().__init__(reason)
+        self.line = line
+
+
+@dataclass
+class Entry:
+    """A command, with slots for handles."""
+
+    kind: type[Run | Move | Taint]
+    parts: list[Mapping[int, Any]]  # by worker: a `Run`'s steps, or the routes of each tensor that moves
+    inputs: list[int]
+    outputs: list[int]
+    scalars: list[Any] = field(default_factory=list)
+    site: Site | None = None
+    share: bool = False
+    bundle: Hashable = None
+    kinds: tuple[str, ...] = ()  # of a move's stages that reach other workers
+
+    @property
+    def step(self) -> Step | None:
+        return next(iter(self.parts[0].values())) if self.kind is Run else None
+
+    @property
+    def is_view(self) -> bool:
+        return self.step is not None and self.step.is_view
+
+    @property
+    def writes(self) -> list[int]:
+        if self.kind is Taint:
+            return self.inputs[1:]
+        return [self.inputs[index] for index in self.step.writes] if self.step else []
+
+
+class Tape:
+    def __init__(self, pool: Pool, floats: Sequence[float] = ()) -> None:
+        """Commands that carry one of `floats`, or a Philox key, get a placeholder for it."""
+        self.entries: list[Entry] = []
+        self.masks: list[int] = []  # by slot
+        self.roots: list[int] = []  # by slot: the first slot of those that may share its memory
+        self.keys: dict[int, Scalar] = {}
+        self.fallbacks: list[tuple[fallback.Fallback, Site | None]] = []
+        self._pool, self._stream, self._thread = pool, pool.stream, threading.get_ident()
+        self._floats = {number: Scalar(place) for place, number in enumerate(floats)}
+        self._first_key = len(floats)
+        self._slots: dict[int, int] = {}  # by handle
+        self._dead: set[int] = set()
+        self._moves: dict[int, MovePlan] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def __enter__(self) -> "Tape":
+        self._pool.stream = self  # type: ignore[assignment]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._pool.stream = self._stream
+
+    def admit(self, value: Value) -> int:
+        """Make a value an input."""
+        return self._born(value.handle, value.mask)
+
+    def slot(self, value: Value) -> int:
+        return self._known([value.handle])[0]
+
+    def alive(self) -> set[int]:
+        """The slots whose values something still refers to."""
+        return {slot for handle, slot in self._slots.items() if handle not in self._dead}
+
+    def densified(self, value: Value) -> int:
+        """A view's pieces in the order in memory that a storage's have."""
+        spec, source = value.spec, self.slot(value)
+        mesh = spec.layout.mesh
+        steps = {
+            worker: Step(
+                "a result", "aten.alias.default", (Input(0),), {}, [spec.piece(shape)], (), mesh.device_type
+            )
+            for worker, shape in zip(mesh.workers, spec.layout.local_shapes)
+        }
+        self.entries.append(Entry(Run, [steps], [source], [self._born(None, value.mask, source)]))
+        return self.entries[-1].outputs[0]
+
+    @contextlib.contextmanager
+    def line(self, line: Line | None, bind: bool = True) -> Iterator[None]:
+        """Commands given inside belong to this line, and so does any error."""
+        start, state, site = len(self.entries), torch.get_rng_state(), line.site if line else None
+        reports = fallback.recorded.reports = []
+        try:
+            yield
+            if bind:
+                self._bind(self.entries[start:], state)
+        except Uncapturable as error:
+            raise Uncapturable(str(error), error.line or line) from None
+        except Exception as error:
+            raise Uncapturable(f"recording it raised {type(error).__name__}: {error}", line) from None
+        self.fallbacks += [(report, site) for report in reports]
+        for entry in self.entries[start:]:
+            entry.site = site
+
+    def _bind(self, entries: list[Entry], state: torch.Tensor) -> None:
+        """Find the keys by drawing them again: whatever else took random numbers shows as a key that none uses."""
+        now = torch.get_rng_state()
+        if not torch.equal(state, now):
+            used = {scalar for entry in entries for scalar in entry.scalars if type(scalar) is int}
+            generator = torch.Generator().set_state(state)
+            while not torch.equal(generator.get_state(), now):
+                if (key := draw_key(generator)) not in used:
+                    raise Uncapturable("it draws random numbers on the controller")
+                self.keys[key] = Scalar(self._first_key + len(self.keys))
+        tables: dict[type, Any] = {int: self.keys, float: self._floats}
+        for entry in entries:
+            entry.scalars = [tables[type(s)].get(s, s) if type(s) in tables else s for s in entry.scalars]
+
+    def append(self, command: Command) -> None:
+        if isinstance(command, Free):
+            self._dead.add(command.handle)
+        self._stream.append(command)
+
+    def extend(self, commands: Sequence[Command]) -> None:
+        if threading.get_ident() != self._thread or all(isinstance(command, Define) for command in commands):
+            self._stream.extend(commands)
+        else:
+            for command in commands:
+                self.emit(command)
+
+    def emit(self, command: Command) -> None:
+        if threading.get_ident() != self._thread:
+            self._stream.emit(command)
+        elif isinstance(command, Run):
+            self._run(command.mask, command.plan, command.inputs, command.outputs, command.scalars)
+        elif isinstance(command, Move):
+            self._move(command.plans, command.inputs, command.outputs, command.share)
+        elif isinstance(command, Upload):
+            self._upload(command.mask, command.handle, command.packed, command.piece, command.device_type)
+        elif isinstance(command, Taint):
+            workers = dict.fromkeys(_workers(command.mask))
+            self.entries.append(Entry(Taint, [workers], self._known([command.handle, command.sharer]), []))
+        elif isinstance(command, Fetch | RunSpmd | Ask):
+            self._pool.withdraw(command.request)
+            raise Uncapturable(
+                "it needs an answer from the workers" if command.request is not None else "it runs a task"
+            )
+        else:
+            self._stream.emit(command)
+
+    def _born(self, handle: int | None, mask: int, parent: int | None = None) -> int:
+        slot = len(self.masks)
+        self.masks.append(mask)
+        self.roots.append(slot if parent is None else self.roots[parent])
+        if handle is not None:
+            self._slots[handle] = slot
+        return slot
+
+    def _known(self, handles: Sequence[int]) -> list[int]:
+        if not all(handle in self._slots for handle in handles):
+            raise Uncapturable("it uses a tensor that is not among its arguments")
+        return [self._slots[handle] for handle in handles]
+
+    def _run(self, mask: int, plan: int, inputs: Any, outputs: Any, scalars: Any) -> None:
+        entry = Entry(Run, [self._pool.sent_plans[plan].parts], self._known(inputs), [], list(scalars))
+        parent = entry.inputs[0] if entry.is_view else None
+        entry.outputs = [self._born(handle, mask, parent) for handle in outputs]
+        self.entries.append(entry)
+
+    def _move(self, plans: Sequence[int], inputs: Any, outputs: Any, share: bool) -> None:
+        if plans[0] not in self._moves:
+            self._moves = {p.sent.handle: p for p in list(self._pool.plans.values()) if type(p) is MovePlan}
+        move = self._moves[plans[0]]
+        entry = Entry(Move, [self._pool.sent_plans[plan].parts for plan in plans], self._known(inputs), [])
+        entry.share, entry.bundle, entry.kinds = share, move.bundle, move.kinds
+        entry.outputs = [
+            self._born(h, move.mask, slot if share else None) for h, slot in zip(outputs, entry.inputs)
+        ]
+        self.entries.append(entry)
+
+    def _upload(self, mask: int, handle: int, packed: Packed, piece: Piece, device_type: str) -> None:
+        """Plain arguments have been made ours before, so this is a constant that the op made for itself."""
+        if handle not in self._slots:
+            self.entries.append(Entry(Run, [{}], [], [self._born(handle, 0)]))
+        tensor = unpack(packed)
+        function: Any = kernels.constant
+        args: Any = (packed.data.tobytes(), piece.shape, piece.dtype, LocalDevice())
+        if tensor.numel() <= 1:
+            fill = tensor.item() if tensor.numel() else None
+            function, args = kernels.filled, (*piece, LocalDevice(), fill)
+        step = Step("a constant", function, args, {}, [piece], (), device_type)
+        self.entries[-1].parts[0].update(dict.fromkeys(_workers(mask), step))  # type: ignore[attr-defined]
+        self.masks[-1] |= mask
+
+
+def _workers(mask: int) -> list[int]:
+    return [worker for worker in range(mask.bit_length()) if mask >> worker & 1]
+
+
+def collectives_of(entries: Sequence[Entry]) -> Counter[str]:
+    return Counter(kind for entry in entries for _ in entry.outputs for kind in entry.kinds)
+
+
+def apart(job: Callable[[], T]) -> T:
+    """Run a recording in a thread of its own, which has none of the caller's modes, hooks or backward pass.
+
+    It leaves no trace in the random state or in an open profile.
+    """
+
+    def run() -> T:
+        with _recording:
+            state, profiles = torch.get_rng_state(), profiling.active[:]
+            profiling.active.clear()
+            sharded_parameters.forward.depth = 1
+            try:
+                return job()
+            finally:
+                torch.set_rng_state(state)
+                profiling.active.extend(profiles)
+
+    with ThreadPoolExecutor(1, "onemesh-recording") as thread:
+        return thread.submit(run).result()

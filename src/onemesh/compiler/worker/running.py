@@ -1,0 +1,201 @@
+"""Runs a graph on the worker's own values, so failures and moves in flight behave as they do op by op."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from onemesh import devices
+from onemesh.compiler.worker.fusion import Compiler, Fused
+from onemesh.compiler.worker.stretches import Stretch, fused
+from onemesh.runtime.protocol.commands import Graph, Instruction, Move, Run, Scalar, Site
+from onemesh.runtime.worker.loop import Worker
+from onemesh.runtime.worker.steps import Runner
+from onemesh.runtime.worker.values import Poisoned
+
+# A reduction holds on to its whole source until it has landed, so only a few large ones may be under way.
+_LARGE_BYTES, _MOST_REDUCTIONS = 1 << 20, 4
+
+
+@dataclass
+class _Run:
+    handles: list[int]  # by slot
+    numbers: Sequence[Any]
+    site: Site
+    reductions: deque[int] = field(default_factory=deque)
+
+
+@dataclass
+class _Action:
+    name: str
+    kind: str
+    act: Callable[[_Run], Any]  # it may return what it did, if that is not what `name` says
+    frees: list[int] = field(default_factory=list)
+    spends: list[int] = field(default_factory=list)
+
+
+class Interpreter:
+    def __init__(self, worker: Worker) -> None:
+        self._values, self._peers = worker.values, worker.peers
+        self._mover, self._recorder = worker.mover, worker.recorder
+        self._compiler = Compiler(worker.channel.send)
+        self._lowest = 0  # temporaries get negative handles, which the controller never gives out
+
+    def prepared(self, graph: Graph, given: int) -> Callable[..., None]:
+        """What runs a graph that has `given` inputs and outputs."""
+        steps = [instruction.parts[0] for instruction in graph.instructions if instruction.kind is Run]
+        kinds = {step.device_type for step in steps}
+        items: Sequence[Instruction | Stretch] = graph.instructions
+        if len(kinds) == 1:
+            items = fused(graph.instructions, set(range(given)), wide=devices.get(kinds.pop()).fuses_products)
+        runners: dict[int, Runner] = {}
+        actions = [self._action(item, runners) for item in items]
+        self._plan_frees(actions, items, range(given, given + graph.temporaries), set(graph.spent))
+
+        def run(inputs: Sequence[int], outputs: Sequence[int], numbers: Any, last: bool, site: Site) -> None:
+            self._lowest -= graph.temporaries
+            temporaries = range(self._lowest, self._lowest + graph.temporaries)
+            self._run(actions, _Run([*inputs, *outputs, *temporaries], numbers, site), last)
+
+        return run
+
+    def _run(self, actions: list[_Action], run: _Run, last: bool) -> None:
+        free, handles, recorder = self._values.free, run.handles, self._recorder
+        for action in actions:
+            if recorder.active:
+                start = time.time()
+                name = action.act(run) or action.name
+                if action.kind == "compute":
+                    self._peers.wait_for_device()
+                recorder.ran(name, action.kind, start)
+            else:
+                action.act(run)
+            for slot in action.frees:
+                free(handles[slot])
+            if last:
+                for slot in action.spends:
+                    free(handles[slot])
+
+    @staticmethod
+    def _plan_frees(
+        actions: list[_Action], items: Sequence[Any], temporaries: range, spent: set[int]
+    ) -> None:
+        last_use: dict[int, _Action] = {}
+        for action, item in zip(actions, items):
+            last_use.update(dict.fromkeys(item.inputs, action))
+            if isinstance(item, Stretch) or item.kind is not Move:
+                last_use.update(dict.fromkeys(item.outputs, action))
+            elif item.parts[0].target is not None:
+                # Freeing waits for a move. One that only sends leaves nothing to free.
+                last_use.update(dict.fromkeys(item.outputs, actions[-1]))
+        for slot, action in last_use.items():
+            if slot in temporaries:
+                action.frees.append(slot)
+            elif slot in spent:
+                action.spends.append(slot)
+
+    def _action(self, item: Instruction | Stretch, runners: dict[int, Runner]) -> _Action:
+        if isinstance(item, Stretch):
+            return _Action(f"{len(item.instructions)} fused ops", "compute", self._stretch(item, runners))
+        if item.kind is Run:
+            return _Action(item.parts[0].name, "compute", self._step(item, runners))
+        if item.kind is Move:
+            return _Action("move", "communication", self._move(item))
+        view, base = item.inputs
+        return _Action(
+            "a write through a view",
+            "compute",
+            lambda run: self._values.taint(run.handles[view], run.handles[base]),
+        )
+
+    def _step(self, instruction: Instruction, runners: dict[int, Runner]) -> Callable[[_Run], None]:
+        step, values, scalars = instruction.parts[0], self._values, instruction.scalars
+        runner = runners.get(id(step)) or runners.setdefault(id(step), Runner(step, self._peers.device))
+        varies = any(isinstance(scalar, Scalar) for scalar in scalars)
+
+        def act(run: _Run) -> None:
+            handles = run.handles
+            inputs = [handles[slot] for slot in instruction.inputs]
+            outputs = [handles[slot] for slot in instruction.outputs]
+            now = (
+                [run.numbers[s.index] if isinstance(s, Scalar) else s for s in scalars] if varies else scalars
+            )
+            runner(values, inputs, outputs, now, instruction.site or run.site)
+
+        return act
+
+    def _move(self, instruction: Instruction) -> Callable[[_Run], None]:
+        values, route = self._values, instruction.parts[0]
+        sent, received = route.sizes
+        reduces = route.target is not None and sent >= max(_LARGE_BYTES, received)
+
+        def act(run: _Run) -> None:
+            inputs = [run.handles[slot] for slot in instruction.inputs]
+            outputs = [run.handles[slot] for slot in instruction.outputs]
+            self._mover.start(
+                instruction.parts, inputs, outputs, instruction.share, instruction.site or run.site
+            )
+            if reduces:
+                run.reductions.append(outputs[0])
+                if len(run.reductions) > _MOST_REDUCTIONS and (
+                    flight := values.arriving.get(run.reductions.popleft())
+                ):
+                    values.land(flight)
+
+        return act
+
+    def _stretch(self, stretch: Stretch, runners: dict[int, Runner]) -> Callable[[_Run], Any]:
+        values, first = self._values, stretch.instructions[0]
+        kernels = Fused(stretch, self._compiler, self._peers.device(first.parts[0].device_type))
+        checks, dependants = values.checks, stretch.dependants()
+        steps = [self._action(instruction, runners) for instruction in stretch.instructions]
+        inner = {slot for instruction in stretch.instructions for slot in instruction.outputs}
+        last_use = {
+            slot: step for step, i in zip(steps, stretch.instructions) for slot in (*i.inputs, *i.outputs)
+        }
+        for slot in inner.difference(stretch.outputs):
+            last_use[slot].frees.append(slot)
+
+        def one_by_one(run: _Run) -> str:
+            for step in steps:
+                step.act(run)
+                for slot in step.frees:
+                    values.free(run.handles[slot])
+            return f"{len(steps)} ops, one by one"
+
+        def act(run: _Run) -> str | None:
+            handles = run.handles
+            try:
+                tensors: list[torch.Tensor] = [values[handles[slot]] for slot in stretch.inputs]
+            except Poisoned:
+                return one_by_one(run)  # Only what depends on the failure fails.
+            if (kernel := kernels.kernel(tensors)) is None:
+                return one_by_one(run)
+            written = [handles[slot] for slot in stretch.written]
+            if written and values.arriving:
+                values.before_write(written)
+            try:
+                results = kernel(*tensors)
+            except Exception as error:
+                kernels.abandon(error)
+                if not written:
+                    return one_by_one(run)
+                # Some of the writes may have been made, so the steps cannot be run again.
+                failure = values.failure(error, "a fused kernel", first.site or run.site)
+                values.fail([*written, *(handles[slot] for slot in stretch.outputs)], failure)
+                return None
+            for slot, result in zip(stretch.outputs, results):
+                values[handles[slot]] = result
+            if checks.masks:
+                reached: dict[int, set[int]] = {}
+                for slot in stretch.inputs:
+                    if mask := checks.masks.get(handles[slot]):
+                        reached.setdefault(mask, set()).update(dependants[slot])
+                for mask, slots in reached.items():
+                    checks.mark([handles[slot] for slot in slots], mask)
+            return None
+
+        return act

@@ -1,0 +1,166 @@
+"""Chooses the runs of steps that are handed to Inductor. Pure: nothing runs here."""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from onemesh.ops.creation import kernels
+from onemesh.ops.creation.random import drawn, local_dropout
+from onemesh.ops.nn.attention import attend, attend_backward, attend_saving
+from onemesh.runtime.protocol.commands import Input, Instruction, LocalDevice, Move, Piece, Run, Scalar, Step
+from onemesh.runtime.protocol.functions import resolve
+from onemesh.sharding import index_checks, wrappers
+
+# Beside pointwise ops and views. Nothing here can fail on its data, so a fused kernel hides no error.
+_LOOPS = frozenset(
+    """_to_copy copy_ fill_ zero_ masked_fill masked_fill_ cat sum mean amax amin native_dropout_backward _softmax
+    _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data native_layer_norm
+    native_layer_norm_backward gelu_backward""".split()  # noqa: SIM905
+)
+# These end a stretch, unless the device `fuses_products`.
+_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "linear", "nll_loss_backward"})
+_WRAPPERS = (wrappers.with_zeros, index_checks.guarded)
+_ATTENTION = (attend, attend_saving, attend_backward)
+
+# Compiling takes seconds, so it must save this many calls, or keep this much out of memory, in every run.
+_LEAST_STEPS, _LEAST_BYTES = 32, 4 << 20
+_MOST_STEPS = {False: 256, True: 4096}
+
+
+@dataclass
+class Stretch:
+    """Steps that one function computes. It gives no views: those that are needed later follow as steps."""
+
+    instructions: list[Instruction]
+    inputs: list[int]
+    outputs: list[int]
+    written: list[int]  # among the inputs
+
+    def dependants(self) -> dict[int, list[int]]:
+        """For each input, the outputs and written inputs that are computed from it."""
+        sources = {slot: 1 << place for place, slot in enumerate(self.inputs)}
+        for instruction in self.instructions:
+            mask = functools.reduce(operator.or_, (sources[slot] for slot in instruction.inputs), 0)
+            sources.update(dict.fromkeys([*instruction.outputs, *written_by(instruction)], mask))
+        results = [*self.outputs, *self.written]
+        return {
+            slot: [r for r in results if sources[r] >> place & 1] for place, slot in enumerate(self.inputs)
+        }
+
+
+def pieces_of(instruction: Instruction) -> list[Piece]:
+    return [piece for piece in instruction.parts[0].outputs if piece is not None]
+
+
+def written_by(instruction: Instruction) -> list[int]:
+    return [instruction.inputs[index] for index in instruction.parts[0].writes]
+
+
+def fused(instructions: Sequence[Instruction], kept: set[int], wide: bool) -> list[Instruction | Stretch]:
+    """The same work, with stretches where they pay. `kept` are the graph's outputs; `wide` takes in products."""
+    if wide:
+        instructions = [part for instruction in instructions for part in _mask_apart(instruction)]
+    runs = list(_runs(instructions, wide))
+    result: list[Instruction | Stretch] = []
+    later = set(kept)
+    for run, fusable in reversed(runs):
+        result += reversed(_stretch(run, later) if fusable else run)
+        later.update(slot for instruction in run for slot in instruction.inputs)
+    return result[::-1]
+
+
+def _mask_apart(instruction: Instruction) -> list[Instruction]:
+    """Dropout as a draw, which needs no tensor and so can come before its stretch, and a product."""
+    step = instruction.parts[0] if instruction.kind is Run else None
+    if step is None or step.function is not local_dropout or len(instruction.outputs) != 2:
+        return [instruction]
+    x, box, shape, p, key = step.args
+    if not isinstance(p, float) or p >= 1:
+        return [instruction]
+    result, mask = instruction.outputs
+    arguments = (box, torch.bool, LocalDevice(), "bernoulli", shape, 1 - p, 1, key)
+    draw = replace(step, function=drawn, args=arguments, outputs=step.outputs[1:])
+    product = replace(
+        step,
+        function="aten.native_dropout_backward.default",
+        args=(Input(0), Input(1), 1 / (1 - p)),
+        outputs=step.outputs[:1],
+    )
+    return [
+        replace(instruction, parts=[draw], inputs=[], outputs=[mask]),
+        replace(
+            instruction,
+            parts=[product],
+            inputs=[instruction.inputs[x.index], mask],
+            outputs=[result],
+            scalars=(),
+        ),
+    ]
+
+
+def _runs(instructions: Sequence[Instruction], wide: bool) -> Iterator[tuple[list[Instruction], bool]]:
+    run: list[Instruction] = []
+    views: set[int] = set()
+    arriving: set[int] = set()
+    for instruction in instructions:
+        fusable = _fusable(instruction, wide) and views.isdisjoint(written_by(instruction))
+        free = instruction.kind is Run and not instruction.inputs
+        # A stretch waits for all its inputs before it starts, so what can run meanwhile is kept apart.
+        waits = not arriving.isdisjoint(instruction.inputs)
+        if run and (waits or not (fusable or free) or len(run) >= _MOST_STEPS[wide]):
+            yield run, True
+            run = []
+        if fusable:
+            run.append(instruction)
+        else:
+            yield [instruction], False
+        arriving.difference_update(instruction.inputs)
+        if instruction.kind is Move:
+            arriving.update(instruction.outputs)
+        elif instruction.is_view:
+            views.update(instruction.outputs)
+    yield run, True
+
+
+def _fusable(instruction: Instruction, wide: bool) -> bool:
+    if instruction.kind is not Run or any(isinstance(scalar, Scalar) for scalar in instruction.scalars):
+        return False
+    step: Step = instruction.parts[0]
+    function = step.args[0] if step.function in _WRAPPERS else step.function
+    if instruction.is_view:
+        return function is torch.reshape or (isinstance(function, str) and "as_strided" not in function)
+    # Integer arithmetic stays out: compiled, a division by zero would end the worker.
+    if not all(
+        piece.dtype.is_floating_point or piece.dtype == torch.bool for piece in pieces_of(instruction)
+    ):
+        return False
+    if not isinstance(function, str):
+        return function is kernels.filled or (wide and function in _ATTENTION)
+    space, name, *_ = function.split(".")
+    tags: Any = getattr(resolve(function), "tags", ()) if space == "aten" else ()
+    loop = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    return space == "aten" and (loop or name in _LOOPS or (wide and name in _PRODUCTS))
+
+
+def _stretch(run: list[Instruction], later: set[int]) -> Sequence[Instruction | Stretch]:
+    needed, after = set(later), []
+    for instruction in reversed(run):
+        if instruction.is_view and instruction.outputs[0] in needed:
+            after.append(instruction)
+            needed.update(instruction.inputs)
+    steps = [instruction for instruction in run if not instruction.is_view]
+    made = {slot: piece for step in steps for slot, piece in zip(step.outputs, pieces_of(step))}
+    inner = sum(piece.nbytes for slot, piece in made.items() if slot not in needed)
+    if len(steps) < 2 or (len(steps) < _LEAST_STEPS and inner < _LEAST_BYTES):
+        return run
+    own = {slot for instruction in run for slot in instruction.outputs}
+    inputs = list(dict.fromkeys(slot for step in run for slot in step.inputs if slot not in own))
+    written = {slot for step in steps for slot in written_by(step)}
+    stretch = Stretch(
+        run, inputs, [slot for slot in made if slot in needed], [s for s in inputs if s in written]
+    )
+    return [stretch, *reversed(after)] if stretch.outputs or stretch.written else run

@@ -1,1 +1,0 @@
-"""Grids, sparse matrices, partitioners, particles and tasks: the user's side."""

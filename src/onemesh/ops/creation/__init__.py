@@ -1,0 +1,1 @@
+"""New tensors, of which each worker builds only its own piece. Start with `factories.py`."""

@@ -1,0 +1,51 @@
+"""Ops that treat each element alone."""
+
+from typing import Any
+
+import torch
+
+from onemesh.ops.registry import rule
+from onemesh.sharding.calls import Call, Composite, Operand
+from onemesh.sharding.factors import Factors, aligned
+from onemesh.sharding.op_table import aten, base_name
+from onemesh.torch_compat import internals
+
+# Pending sums pass through these, given as many tensors. Not through products: a sum that is used twice would
+# then be reduced twice, and pieces of opposite sign can overflow where their sum does not.
+_LINEAR = {"add": 2, "sub": 2, "copy": 2, "neg": 1, "clone": 1}
+
+
+def pointwise(call: Call, *args: Any, **kwargs: Any) -> Factors:
+    operands = call.operands
+    labels = range(max(x.ndim for x in operands))
+    one_dtype = len({x.dtype for x in operands}) == 1
+    linear = one_dtype and _LINEAR.get(base_name(call.op.func).removesuffix("_")) == len(operands)
+    results = max(1, len(internals.schema(call.op.func).returns))
+    return Factors(
+        {x: aligned(x.ndim, labels) for x in operands}, [labels] * results, linear=linear, probe=True
+    )
+
+
+# Those that torch does not tag as pointwise, or does only in its later versions.
+_UNTAGGED = """
+    _add_relu _dirichlet_grad _prelu_kernel _prelu_kernel_backward _standard_gamma_grad _to_copy complex
+    elu_backward fill fill_ floor_divide hardshrink_backward hardsigmoid_backward hardswish hardswish_backward
+    hardtanh_backward leaky_relu leaky_relu_backward masked_fill masked_fill_ polar rrelu_with_noise_backward
+    rsub softplus_backward softshrink_backward zero zero_
+"""
+rule(
+    [aten.copy_.default, aten.copy.default, *(getattr(aten, name) for name in _UNTAGGED.split())], free=True
+)(pointwise)
+
+
+@rule([aten.masked_fill.Tensor, aten.masked_fill_.Tensor])
+def _masked_fill(call: Call, x: Operand, mask: Operand, value: Operand) -> Factors | Composite:
+    """torch's kernel reads the value on the host."""
+    if call.device.is_host or value.ndim or mask.dtype != torch.bool or value.dtype.is_complex:
+        return pointwise(call)
+
+    def filled(x: torch.Tensor, mask: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        result = torch.where(mask, value.to(x.dtype), x)
+        return x.copy_(result) if call.written else result
+
+    return Composite(filled)

@@ -1,0 +1,73 @@
+"""`__torch_dispatch__`: sorts each op, once, into the kind of treatment that it gets."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from onemesh.ops import forms
+from onemesh.ops.elementwise.pointwise import pointwise
+from onemesh.sharding.op_table import RULES, Op, base_name, describe, sibling
+from onemesh.tensors.dispatch import run
+from onemesh.tensors.fallback import run_here
+from onemesh.tensors.tensor import Tensor
+from onemesh.tensors.viewing import run_view
+from onemesh.torch_compat import internals
+
+Treatment = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+# By the op's id: its own hash is written in Python.
+treatments: dict[int, Treatment] = {}
+
+
+def _has_rule(func: Any) -> bool:
+    return func is not None and (func in RULES or torch.Tag.pointwise in func.tags)
+
+
+def _treatment(op: Op) -> Treatment:
+    func, name = op.func, base_name(op.func)
+    handler = op.handler
+    if handler is None and op.rule is None:
+        functional = sibling(func, name.removesuffix("_"))
+        if torch.Tag.inplace_view in op.tags and functional is not None:
+            handler = partial(forms.in_place_view, functional)
+        elif op.outs and functional is not None:
+            handler = partial(forms.out_form, functional)
+        elif internals.is_composite(func):
+            # Such ops arrive whole under `inference_mode`, and from our own composites.
+            return lambda args, kwargs: internals.decompose(func, *args, **kwargs)
+        elif torch.Tag.pointwise in op.tags and not op.outs:
+            op.rule = pointwise
+        elif name.endswith("_") and _has_rule(functional) and not op.is_random:
+            if torch.Tag.pointwise in functional.tags or RULES.get(functional) is pointwise:
+                op.rule, op.scalars = pointwise, describe(functional).scalars
+            else:
+                handler = partial(forms.in_place_form, functional)
+        elif torch.Tag.view_copy in op.tags and (view := sibling(func, name.removesuffix("_copy"))):
+            handler = partial(forms.copy_form, view)
+    if handler is not None:
+        return lambda args, kwargs: handler(op, *args, **kwargs)
+    if op.function is None or (op.outs and op.rule is None):
+        return partial(run_here, op)
+    if op.is_view:
+        return lambda args, kwargs: run_view(op, *args, **kwargs)
+    return partial(run, op)
+
+
+def _dispatch(
+    cls: Any, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+) -> Any:
+    treatment = treatments.get(id(func))
+    if treatment is None:
+        treatment = treatments[id(func)] = _treatment(describe(func))
+    return treatment(args, kwargs or {})
+
+
+def _shares_type(usual: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
+    """`plain.data = ours` would leave a plain tensor with no memory, and crash at its next use."""
+    return isinstance(a, Tensor) and isinstance(b, Tensor)
+
+
+internals.catch_whole("_has_compatible_shallow_copy_type", _shares_type)
+Tensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment]

@@ -1,0 +1,152 @@
+"""Look-ups of a table's rows: `embedding`, `embedding_bag` and `one_hot`."""
+
+from typing import Any
+
+import torch
+
+from onemesh.ops.indexing import lookup
+from onemesh.ops.registry import composite, rule
+from onemesh.ops.results import widened
+from onemesh.ops.shares import beside, positions, replicated, required
+from onemesh.sharding.calls import Call, Composite, Kernel, Operand
+from onemesh.sharding.factors import Factors, Place
+from onemesh.sharding.op_table import UNTRUSTED_META, aten
+from onemesh.torch_compat import internals
+
+SUM, MEAN, MAX = range(3)
+
+
+@rule(aten.embedding.default)
+def _embedding(call: Call, weight: Operand, indices: Operand, *rest: Any) -> Factors:
+    rows, labels = weight.shape[0], range(indices.ndim)
+
+    def kernel(place: Place) -> Kernel:
+        whole = place.spans["v"] == ((0, rows),) or not rows
+        return call.kernel() if whole else Kernel(lookup.embedding, weight, indices, place.start("v"), rows)
+
+    return Factors({weight: "vd", indices: labels}, [[*labels, "d"]], ordered={"v"}, kernel=kernel)
+
+
+@rule(aten.embedding_dense_backward.default)
+def _embedding_backward(
+    call: Call, gradient: Operand, indices: Operand, rows: int, padding: int, scaled: bool
+) -> Factors | Composite:
+    def by_frequency(gradient: torch.Tensor, indices: torch.Tensor, *rest: Any) -> torch.Tensor:
+        counts = indices.flatten().bincount(minlength=rows).clamp(min=1)
+        return call.op.func(gradient, indices, rows, padding, False) / counts[:, None]
+
+    labels = range(indices.ndim)
+    if scaled and (indices.is_split() or gradient.is_split()):
+        return Composite(by_frequency)
+    return Factors({gradient: [*labels, "d"], indices: labels}, [[None, "d"]], labels if scaled else ())
+
+
+def _dense_gradient(usual: Any, *args: Any) -> torch.Tensor:
+    """Workers hold no sparse tensors, so `sparse=True` gives the same gradient, dense."""
+    return usual(*args[:-1], False)
+
+
+internals.catch_whole("embedding_backward", _dense_gradient)
+
+UNTRUSTED_META.add(aten.embedding_renorm_.default)
+
+
+@composite(aten.embedding_renorm_.default)
+def _renormalise(weight: torch.Tensor, indices: torch.Tensor, most: float, p: float) -> torch.Tensor:
+    norms = torch.linalg.vector_norm(beside(weight, indices), p, 1)
+    uses = torch.zeros_like(norms, dtype=torch.int64).index_put(
+        [indices], torch.ones_like(indices).long(), True
+    )
+    return weight.mul_(torch.where((uses > 0) & (norms > most), most / (norms + 1e-7), 1.0)[:, None])
+
+
+def _bags(indices: torch.Tensor, offsets: torch.Tensor, count: int) -> torch.Tensor:
+    """The bag that each index is in."""
+    return torch.searchsorted(replicated(offsets[:count]), positions(indices, 0), right=True) - 1
+
+
+# Which of their results are filled in depends on the path that the kernel takes.
+_BAGS = [aten._embedding_bag.default, aten._embedding_bag_forward_only.default]
+UNTRUSTED_META.update(_BAGS)
+
+
+@rule(_BAGS)
+def _embedding_bag(call: Call, weight: Operand, indices: Operand, *rest: Any) -> Composite | None:
+    call.result  # noqa: B018 - checks the arguments
+    regular = weight.ndim == 2 and indices.ndim == 1 and indices.numel() and call.outputs[0].numel()
+    return Composite(_bagged) if regular and any(x.is_split() for x in call.operands) else None
+
+
+def _bagged(
+    weight: torch.Tensor,
+    indices: torch.Tensor,
+    offsets: torch.Tensor,
+    scaled: bool,
+    mode: int,
+    sparse: bool,
+    factors: Any,
+    has_end: bool,
+    padding: int,
+) -> tuple[torch.Tensor, ...]:
+    count = len(offsets) - has_end
+    indices = beside(indices, weight, offsets, factors)
+    valid = (offsets[:1] == 0) & (offsets <= len(indices))
+    bags = required(
+        _bags(indices, offsets, count), valid, "offsets must start at 0 and stay within the input"
+    )
+    rows, used = widened(torch.embedding(weight, indices)), indices != padding
+    sizes = bags.new_zeros(count).index_add(0, bags, used.long())
+    result, winners = rows.new_zeros(count, rows.shape[1]), sizes
+    if mode == MAX:
+        slots = bags[:, None].expand_as(rows)
+        rows = rows.masked_fill(~used[:, None], -torch.inf)
+        result = result.scatter_reduce(0, slots, rows, "amax", include_self=False)
+        beaten = (rows < result[bags]) | ~used[:, None]
+        places = torch.where(beaten, len(indices) - 1, positions(indices, 0)[:, None])
+        first = places.new_zeros(result.shape).scatter_reduce(0, slots, places, "amin", include_self=False)
+        result, winners = result.masked_fill(sizes[:, None] == 0, 0), indices[first]
+    else:
+        rows = rows if factors is None else rows * factors[:, None]
+        result = result.index_add(0, bags, rows.masked_fill(~used[:, None], 0))
+        result = result / sizes.clamp(min=1)[:, None] if mode == MEAN else result
+    return result.to(weight.dtype), *(part.to(indices.dtype, copy=True) for part in (bags, sizes, winners))
+
+
+@rule(aten._embedding_bag_backward.default)
+def _embedding_bag_backward(call: Call, gradient: Operand, indices: Operand, *rest: Any) -> Composite | None:
+    special = call.argument("scale_grad_by_freq") or not gradient.numel()
+    return None if special or not indices.numel() else Composite(_spread)
+
+
+def _spread(
+    gradient: Any, indices: Any, offsets: Any, _: Any, sizes: Any, winners: Any, *options: Any
+) -> Any:
+    rows, _, mode, _, factors, padding = options
+    indices, sizes = beside(indices, gradient, offsets, sizes), sizes[: len(gradient), None]
+    if mode == MAX:
+        filled = gradient.masked_fill(sizes == 0, 0)
+        winners = winners[: len(gradient)].masked_fill(sizes == 0, 0).long()
+        return gradient.new_zeros(rows, gradient.shape[1]).scatter_add(0, winners, filled)
+    gradient = gradient / sizes.clamp(min=1) if mode == MEAN else gradient
+    each = torch.embedding(gradient, _bags(indices, offsets, len(gradient)))
+    each = each if factors is None else each * factors[:, None]
+    return aten.embedding_dense_backward(each, indices, rows, padding, False)
+
+
+@composite(aten._embedding_bag_per_sample_weights_backward.default)
+def _factors_backward(gradient: Any, weight: Any, indices: Any, offsets: Any, *options: Any) -> torch.Tensor:
+    bags = _bags(beside(indices, gradient, weight, offsets), offsets, len(gradient))
+    products = torch.embedding(gradient, bags) * torch.embedding(weight, indices)
+    return products.sum(1).masked_fill(indices == options[-1], 0)
+
+
+def _one_hot(usual: Any, x: torch.Tensor, classes: int = -1) -> torch.Tensor:
+    """For a tensor subclass, torch leaves out its check of the range."""
+    if x.dtype != torch.int64 or not x.numel():
+        return usual(x, classes)
+    classes = int(x.max()) + 1 if classes == -1 else classes
+    message = "Class values must be non-negative and smaller than num_classes."
+    return usual(required(x, (x >= 0) & (x < classes), message), classes)
+
+
+internals.catch_whole("one_hot", _one_hot)

@@ -1,0 +1,1 @@
+"""Products, factorisations and Fourier transforms. Start with `products.py`."""

@@ -1,0 +1,1 @@
+"""Layers and losses. `layers.py` has the simplest."""

@@ -1,0 +1,223 @@
+"""Softmax and normalisation layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onemesh.layout import spans
+from onemesh.ops.nn.batch_norm import _widened, statistics_dtype
+from onemesh.ops.registry import dims_of, rule
+from onemesh.ops.results import blank, image_format, widened
+from onemesh.runtime.protocol.functions import resolve
+from onemesh.sharding.calls import Call, Composite, Kernel, Operand
+from onemesh.sharding.factors import Factors
+from onemesh.sharding.op_table import aten
+
+
+def evened(function: Any, widen: bool, /, *args: Any) -> Any:
+    """For kernels that take only contiguous tensors, and no mix of dtypes."""
+    args = tuple(x.contiguous() if isinstance(x, torch.Tensor) else x for x in args)
+    return resolve(function)(*_widened(*args) if widen else args)
+
+
+def _shifted(x: torch.Tensor, dim: int) -> torch.Tensor:
+    x = widened(x)
+    return x - x.amax(dim, keepdim=True)
+
+
+def _softmax(x: torch.Tensor, dim: int, *args: Any) -> torch.Tensor:
+    powers = _shifted(x, dim).exp_()
+    return powers.div_(powers.sum(dim, keepdim=True))
+
+
+def _safe_softmax(x: torch.Tensor, dim: int, dtype: Any = None) -> torch.Tensor:
+    return _softmax(x.to(dtype or x.dtype), dim).masked_fill_(x.isneginf().all(dim, keepdim=True), 0)
+
+
+def _log_softmax(x: torch.Tensor, dim: int, *args: Any) -> torch.Tensor:
+    x = _shifted(x, dim)
+    return x.sub_(x.exp().sum(dim, keepdim=True).log())
+
+
+def _softmax_backward(gradient: torch.Tensor, y: torch.Tensor, dim: int, *args: Any) -> torch.Tensor:
+    product = widened(gradient) * y
+    return product - y * product.sum(dim, keepdim=True)
+
+
+def _log_softmax_backward(gradient: torch.Tensor, y: torch.Tensor, dim: int, *args: Any) -> torch.Tensor:
+    return gradient - widened(y).exp() * widened(gradient).sum(dim, keepdim=True)
+
+
+_ACROSS_WORKERS = {
+    aten._softmax.default: _softmax,
+    aten._safe_softmax.default: _safe_softmax,
+    aten._log_softmax.default: _log_softmax,
+    aten._softmax_backward_data.default: _softmax_backward,
+    aten._log_softmax_backward_data.default: _log_softmax_backward,
+}
+
+
+@rule(list(_ACROSS_WORKERS))
+def _softmax_rule(call: Call, *args: Any) -> Factors | Composite:
+    labels = range(call.operands[0].ndim)
+    dims = dims_of(len(labels), call.argument("dim"))
+    if any(x.is_split(*dims) and x.numel() for x in call.operands):
+        return Composite(_ACROSS_WORKERS[call.op.func])  # type: ignore[arg-type]
+    return Factors(dict.fromkeys(call.operands, labels), [labels], dims)
+
+
+def _standardized(x: torch.Tensor, dims: list[int], eps: float) -> tuple[torch.Tensor, ...]:
+    """`x` with mean 0 and variance 1, the mean and the inverse deviation. Two passes, so that nothing cancels."""
+    x = widened(x)
+    mean = x.mean(dims, keepdim=True)
+    centred = x - mean
+    inverse = (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
+    return centred.mul_(inverse), mean, inverse
+
+
+def _affine(x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+    x = x if weight is None else x.mul_(weight)
+    return x if bias is None else x.add_(bias)
+
+
+def _gradients(
+    gradient: torch.Tensor, unit: torch.Tensor, inverse: Any, weight: Any, dims: list[int], shared: Any
+) -> tuple[torch.Tensor, ...]:
+    """`unit` is the standardized input. The weight is the same along the `shared` dimensions."""
+    gradient = widened(gradient)
+    scaled = gradient if weight is None else gradient * weight
+    along = unit * (scaled * unit).mean(dims, keepdim=True)
+    sums = (terms.sum(shared) if shared else terms for terms in (gradient * unit, gradient))
+    return (scaled - scaled.mean(dims, keepdim=True) - along) * inverse, *sums
+
+
+def _kernel(call: Call, x: Operand, others: Sequence[Operand | None], **changes: Any) -> Kernel:
+    """Our tensors come as the CPU's kernels would take them: channels last, or half with float32 weights."""
+    kernel = call.kernel(**changes)
+    if call.device.flexible_norms:
+        return kernel
+    mixed = any(other is not None and other.dtype != x.dtype for other in others)
+    return Kernel(evened, kernel.function, mixed, *kernel.args)
+
+
+def _group_format(call: Call, x: Operand) -> torch.memory_format:
+    return image_format(x) if call.device.flexible_norms else torch.contiguous_format
+
+
+def _group_statistics(call: Call, x: Operand, weight: Operand | None, bias: Operand | None) -> torch.dtype:
+    """Unlike the other norms, it keeps them in the dtype of its weights on every device."""
+    statistics_dtype(call, x, (weight, bias))
+    return (weight or bias or x).dtype
+
+
+def _asked(
+    call: Call, x: Operand, weight: Operand | None, shape: Sequence[int], order: Any
+) -> tuple[Any, ...]:
+    """The gradients of input, weight and bias that a backward op is asked for."""
+    dtype = (weight or x).dtype
+    results = blank(x.shape, x.dtype, order), blank(shape, dtype), blank(shape, dtype)
+    return tuple(result if asked else None for result, asked in zip(results, call.argument("output_mask")))
+
+
+def _rows(x: Operand, shape: Sequence[int]) -> tuple[list[int | None], list[int]]:
+    """Labels of a layer norm's input, in which the normalised dimensions are whole; and those dimensions."""
+    outer = x.ndim - len(shape)
+    return [*range(outer), *[None] * len(shape)], [*range(outer, x.ndim)]
+
+
+@rule(aten.native_layer_norm.default)
+def _layer_norm(
+    call: Call, x: Operand, shape: Sequence[int], weight: Any, bias: Any, eps: float
+) -> Factors | Composite:
+    given = [x.shape[x.ndim - len(shape) :], *(p.shape for p in (weight, bias) if p is not None)]
+    if not shape or set(given) != {tuple(shape)}:
+        call.result  # noqa: B018 - torch's own error
+    rows, dims = _rows(x, shape)
+    statistic = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+    dtype = statistics_dtype(call, x, (weight, bias))
+    call.result = blank(x.shape, x.dtype), blank(statistic, dtype), blank(statistic, dtype)
+    if not (x.is_split(*dims) and x.numel()):
+        return Factors(
+            {x: rows}, [rows] * 3, small=True, kernel=lambda place: _kernel(call, x, (weight, bias))
+        )
+
+    def layer_norm(x: torch.Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+        unit, mean, inverse = _standardized(x, dims, eps)
+        return _affine(unit, weight, bias), mean, inverse
+
+    return Composite(layer_norm)
+
+
+@rule(aten.native_layer_norm_backward.default)
+def _layer_norm_backward(
+    call: Call, gradient: Operand, x: Operand, shape: Sequence[int], *args: Any
+) -> Factors | Composite:
+    mean, inverse, weight, bias, _ = args
+    rows, dims = _rows(x, shape)
+    call.result = _asked(call, x, weight or bias, shape, torch.contiguous_format)
+    if not (x.is_split(*dims) and x.numel()):
+        inputs, inner = dict.fromkeys((gradient, x, mean, inverse), rows), [None] * len(dims)
+        return Factors(
+            inputs, [rows, inner, inner], small=True, kernel=lambda place: _kernel(call, x, (weight, bias))
+        )
+
+    def backward(gradient: Any, x: Any, shape: Any, mean: Any, inverse: Any, weight: Any, *rest: Any) -> Any:
+        return _gradients(gradient, (widened(x) - mean) * inverse, inverse, weight, dims, [*range(dims[0])])
+
+    return Composite(backward)
+
+
+def _grouped(x: torch.Tensor, groups: int) -> torch.Tensor:
+    return x.unflatten(1, (groups, -1))
+
+
+def _per_channel(parameter: Any, groups: int, ndim: int) -> Any:
+    return None if parameter is None else parameter.view(groups, -1, *[1] * (ndim - 2))
+
+
+def _by_batch(call: Call, x: Operand, parameters: Sequence[Any], outputs: Sequence[Any]) -> Factors:
+    inputs = {o: ["n", *[None] * (o.ndim - 1)] for o in call.operands if o not in parameters}
+    return Factors(
+        inputs,
+        outputs,
+        small=True,
+        kernel=lambda place: _kernel(call, x, call.operands, N=spans.length(place.spans["n"])),
+    )
+
+
+@rule(aten.native_group_norm.default)
+def _group_norm(call: Call, x: Operand, weight: Any, bias: Any, *args: Any) -> Factors | Composite:
+    *_, groups, eps = args
+    dtype, statistic = _group_statistics(call, x, weight, bias), (x.shape[0], groups)
+    call.result = (
+        blank(x.shape, x.dtype, _group_format(call, x)),
+        blank(statistic, dtype),
+        blank(statistic, dtype),
+    )
+    if not (x.is_split(*range(1, x.ndim)) and x.numel()):
+        return _by_batch(call, x, (weight, bias), [["n", *[None] * (x.ndim - 1)], ["n", None], ["n", None]])
+
+    def group_norm(x: torch.Tensor, weight: Any, bias: Any, *args: Any) -> Any:
+        unit, mean, inverse = _standardized(_grouped(x, groups), [*range(2, x.ndim + 1)], eps)
+        result = _affine(unit, _per_channel(weight, groups, x.ndim), _per_channel(bias, groups, x.ndim))
+        return result.flatten(1, 2), mean.flatten(1), inverse.flatten(1)
+
+    return Composite(group_norm)
+
+
+@rule(aten.native_group_norm_backward.default)
+def _group_norm_backward(call: Call, gradient: Operand, x: Operand, *args: Any) -> Factors | Composite:
+    _, _, weight, *_, groups, _ = args
+    call.result = _asked(call, x, weight, x.shape[1:2], _group_format(call, x))
+    if not (x.is_split(*range(1, x.ndim)) and x.numel()):
+        return _by_batch(call, x, [weight], [["n", *[None] * (x.ndim - 1)], [None], [None]])
+
+    def backward(gradient: Any, x: Any, mean: Any, inverse: Any, weight: Any, *args: Any) -> Any:
+        mean, inverse = (values.view(*values.shape, *[1] * (x.ndim - 1)) for values in (mean, inverse))
+        unit, weight = (widened(_grouped(x, groups)) - mean) * inverse, _per_channel(weight, groups, x.ndim)
+        dims = [*range(2, x.ndim + 1)]
+        by_input, *sums = _gradients(_grouped(gradient, groups), unit, inverse, weight, dims, [0, *dims[1:]])
+        return by_input.flatten(1, 2), *(total.flatten() for total in sums)
+
+    return Composite(backward)

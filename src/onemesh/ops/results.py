@@ -1,0 +1,34 @@
+"""Meta tensors for `call.result`, where torch's own meta kernel is missing, slow or wrong."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onemesh.sharding.calls import Operand
+from onemesh.torch_compat import internals
+
+
+def blank(shape: Sequence[int], dtype: torch.dtype, order: Any = torch.contiguous_format) -> torch.Tensor:
+    return torch.empty(tuple(shape), dtype=dtype, device="meta", memory_format=order)
+
+
+def image_format(*images: Operand | torch.Tensor) -> torch.memory_format:
+    """The order in memory that torch gives a result: channels last, if one of these has them last."""
+    for image in images:
+        meta = image.meta() if isinstance(image, Operand) else image
+        if (found := internals.suggested_format(meta)) != torch.contiguous_format:
+            return found
+    return torch.contiguous_format
+
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def wide(dtype: torch.dtype, least: torch.dtype = torch.float32) -> torch.dtype:
+    return torch.promote_types(dtype, least) if dtype.is_floating_point or dtype.is_complex else dtype
+
+
+def widened(x: torch.Tensor) -> torch.Tensor:
+    """Half types are accumulated in float32, as torch's own kernels do."""
+    return x.float() if x.dtype in HALVES else x

@@ -1,0 +1,1 @@
+"""Ops that move elements without computing on them. Start with `views.py`."""

@@ -1,0 +1,1 @@
+"""Data parallelism: `inputs.py` splits the batch, and `gradients.py` reduces the gradients."""

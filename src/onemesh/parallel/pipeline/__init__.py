@@ -1,0 +1,1 @@
+"""Pipeline parallelism: `stages.py` deals out the layers, and `schedule.py` runs the micro-batches."""

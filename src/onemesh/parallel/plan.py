@@ -1,0 +1,152 @@
+"""Where each of a model's parameters goes. A plan is made from shapes alone, and starts no worker."""
+
+import fnmatch
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from onemesh.layout.layout import Layout, Split
+from onemesh.layout.mesh import DeviceMesh, count_along
+from onemesh.layout.placements import Partial, Placement, Replicate, Shard
+from onemesh.parallel.pipeline.stages import staged
+from onemesh.parallel.structure import parts_of
+from onemesh.parallel.tensor.plan import Cut, cuts_of
+
+KINDS = ("dp", "fsdp", "tp", "cp", "pp")
+Choices = Mapping[str, Sequence[Placement]]
+
+
+@dataclass(frozen=True)
+class Home:
+    """A parameter is stored in one layout, and computed with in another that is no more split."""
+
+    stage: int
+    stored: Layout
+    used: Layout
+    kept: bool  # whether it stays in `used` between updates
+
+
+@dataclass(frozen=True)
+class Plan:
+    mesh: DeviceMesh
+    stages: Sequence[DeviceMesh]
+    part_stages: Mapping[str, int]  # by the name of each part
+    homes: Mapping[str, Home]  # by every name of each parameter
+
+    def __str__(self) -> str:
+        rows = [["parameter", "shape", *["stage"] * (len(self.stages) > 1), "placements", "largest piece"]]
+        for name, home in self.homes.items():
+            layout = home.used if home.kept else home.stored
+            stage = [str(home.stage)] * (len(self.stages) > 1)
+            rows.append(
+                [
+                    name,
+                    str(layout.shape),
+                    *stage,
+                    ", ".join(map(str, layout.placements)),
+                    str(max(layout.local_shapes)),
+                ]
+            )
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows)
+        return "\n".join([f"plan for {self.mesh.label()}", *lines])
+
+    __repr__ = __str__
+
+
+def axes_named(mesh: DeviceMesh, *names: str) -> tuple[int, ...]:
+    """Those of more than one worker."""
+    return tuple(i for i, name in enumerate(mesh.mesh_dim_names or ()) if name in names and mesh.shape[i] > 1)
+
+
+def make_plan(model: nn.Module, mesh: DeviceMesh, placements: Choices | None) -> Plan:
+    names = mesh.mesh_dim_names or ()
+    if not placements and (not names or set(names) - set(KINDS)):
+        raise ValueError(
+            f"parallelize cannot tell what {mesh.label()} is for: name each dimension one of {', '.join(KINDS)}, "
+            "with mesh_dim_names."
+        )
+    stages = mesh.unbind("pp") if "pp" in names else [mesh]
+    parts = list(parts_of(model))
+    part_stages = staged(parts, len(stages))
+    chosen = _chosen(model, mesh, placements or {})
+    tp = axes_named(stages[0], "tp")
+    cuts = cuts_of(model, count_along(stages[0], tp)) if tp else {}
+    by_id: dict[int, Home] = {}
+    homes = {}
+    for part in parts:
+        for name, parameter in part.parameters():
+            if isinstance(parameter, nn.parameter.UninitializedParameter):
+                raise ValueError(f"{name} has no shape yet: run the model once before parallelize.")
+            if (key := id(parameter)) not in by_id:
+                stage = part_stages[part.name]
+                by_id[key] = _home(
+                    name, tuple(parameter.shape), stage, stages[stage], cuts.get(key), chosen.get(key)
+                )
+            homes[name] = by_id[key]
+    return Plan(mesh, stages, part_stages, homes)
+
+
+def _chosen(model: nn.Module, mesh: DeviceMesh, placements: Choices) -> dict[int, list[Placement]]:
+    """The user's placements by parameter `id`, without the entry for `pp`. A later pattern wins."""
+    if not isinstance(placements, Mapping):
+        raise TypeError(
+            f"placements must map patterns of parameter names to placements, not be {placements!r}."
+        )
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    chosen = {}
+    for pattern, choice in placements.items():
+        if not (matches := [name for name in parameters if fnmatch.fnmatchcase(name, pattern)]):
+            raise ValueError(f"{pattern!r} matches no parameter. The first names are {list(parameters)[:4]}.")
+        for name in matches:
+            try:
+                Layout.of(mesh, parameters[name].shape, choice)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"For {name}: {error}") from None
+            by_kind = list(zip(mesh.mesh_dim_names or [""] * mesh.ndim, choice))
+            if any(isinstance(p, Partial) or (kind == "pp" and p != Replicate()) for kind, p in by_kind):
+                raise ValueError(
+                    f"For {name}: a parameter cannot be Partial, and takes Replicate() along pp."
+                )
+            chosen[id(parameters[name])] = [p for kind, p in by_kind if kind != "pp"] or [Replicate()]
+    return chosen
+
+
+def _home(
+    name: str,
+    shape: tuple[int, ...],
+    stage: int,
+    mesh: DeviceMesh,
+    cut: Cut | None,
+    chosen: list[Placement] | None,
+) -> Home:
+    used = Layout.replicated(mesh, shape)
+    if cut is not None:
+        used = used.with_split(cut.dim, Split(axes_named(mesh, "tp"), cut.parts))
+    data, kept = axes_named(mesh, "dp", "fsdp", "cp"), not axes_named(mesh, "fsdp")
+    stored = None
+    if chosen is not None:
+        asked = Layout.of(mesh, shape, [Replicate() if axis in data else p for axis, p in enumerate(chosen)])
+        # The automatic split may be the same but for keeping fused projections' heads together.
+        used = (
+            used if (used.placements, used.local_shapes) == (asked.placements, asked.local_shapes) else asked
+        )
+        kept = not any(isinstance(chosen[axis], Shard) for axis in data)
+        if not kept:
+            wanted = Layout.of(mesh, shape, chosen).splits
+            stored = used.with_splits(
+                [split.over(mesh, other.axes) for split, other in zip(used.splits, wanted)]
+            )
+    if stored is None:
+        stored = used
+        if data and shape:
+            piece = max(used.local_shapes)
+            # The first dimension that gives each worker something: its pieces travel without being repacked.
+            dim = next(
+                (d for d, n in enumerate(piece) if n >= 4 * count_along(mesh, data)), piece.index(max(piece))
+            )
+            stored = used.with_split(
+                dim, used.splits[dim].over(mesh, tuple(sorted((*used.splits[dim].axes, *data))))
+            )
+    return Home(stage, stored, used, kept)

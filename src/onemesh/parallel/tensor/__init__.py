@@ -1,0 +1,1 @@
+"""Tensor parallelism, found from a model's structure. Start with `plan.py`."""

@@ -1,0 +1,113 @@
+"""Finds how a module cuts up a projection's output: into queries, keys and values, and those into heads.
+
+A copy of the module runs on the meta device, as far as it gets with a made-up input, and we watch the views.
+"""
+
+import contextlib
+import copy
+import inspect
+import itertools
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from onemesh.nested import leaves
+from onemesh.parallel.structure import Projection
+from onemesh.torch_compat import internals
+
+_TOKENS = 2
+
+
+class Section(NamedTuple):
+    """Output features that are used together. They may be split only between `heads`; 0 is for no heads."""
+
+    start: int
+    stop: int
+    heads: int
+
+
+def sections_of(projections: Sequence[Projection]) -> list[list[Section]]:
+    """For projections with one parent."""
+    first = projections[0]
+    if isinstance(first.module, nn.MultiheadAttention):
+        width = first.inputs
+        return [[Section(i * width, (i + 1) * width, first.module.num_heads) for i in range(3)]]
+    views = _views(first.parent, projections)
+    return [_sections(projection.outputs, seen) for projection, seen in zip(projections, views)]
+
+
+def _views(parent: nn.Module, projections: Sequence[Projection]) -> list[list[torch.Tensor]]:
+    views: list[list[torch.Tensor]] = [[] for _ in projections]
+    owners: dict[int, list[torch.Tensor]] = {}
+
+    def note(seen: list[torch.Tensor], tensor: torch.Tensor) -> None:
+        seen.append(tensor)
+        owners[id(tensor)] = seen
+
+    def watch(func: Any, args: Sequence[Any], result: Any) -> None:
+        if args and id(args[0]) in owners and func.is_view:
+            for tensor in leaves(result):
+                note(owners[id(args[0])], tensor)
+
+    # The made-up call may fail anywhere. What was seen until then is all that is needed.
+    with (
+        contextlib.suppress(Exception),
+        warnings.catch_warnings(),
+        torch.no_grad(),
+        torch.random.fork_rng([]),
+    ):
+        warnings.simplefilter("ignore")
+        memo: dict[int, Any] = {
+            id(t): _on_meta(t) for t in itertools.chain(parent.parameters(), parent.buffers())
+        }
+        twin = copy.deepcopy(parent, memo)
+        for module in twin.modules():
+            internals.drop_forward_hooks(module)
+        for projection, seen in zip(projections, views):
+            memo[id(projection.module)].register_forward_hook(lambda _, __, out, seen=seen: note(seen, out))
+        x = torch.empty(1, _TOKENS, projections[0].inputs, dtype=projections[0].weight.dtype, device="meta")
+        required = [
+            p
+            for p in inspect.signature(twin.forward).parameters.values()
+            if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
+        ]
+        with torch.device("meta"), internals.watching(watch):
+            twin.forward(*[x] * max(1, len(required)))
+    return views
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(meta, False) if isinstance(tensor, nn.Parameter) else meta
+
+
+def _sections(width: int, views: Sequence[torch.Tensor]) -> list[Section]:
+    runs: dict[tuple[int, int], int] = {(0, width): 0}
+    for view in views:
+        # The dimensions that run along features, outermost first.
+        dims = sorted(
+            ((step, n) for n, step in zip(view.shape, view.stride()) if n > 1 and 0 < step < width),
+            reverse=True,
+        )
+        start, size = int(view.storage_offset()) % width, 1
+        for step, n in reversed(dims):
+            size = size * n if step == size else 0
+        if dims and size and start + size <= width:
+            heads = dims[0][1] if len(dims) > 1 else 0
+            runs[start, start + size] = runs.get((start, start + size)) or heads
+    edges = sorted({edge for run in runs for edge in run})
+    pieces = list(itertools.pairwise(edges))
+    cut = (
+        len(pieces) > 1
+        and all(piece in runs for piece in pieces)
+        and _no_heads_across(runs, width, len(pieces))
+    )
+    return [Section(*piece, runs[piece]) for piece in (pieces if cut else [(0, width)])]
+
+
+def _no_heads_across(runs: dict[tuple[int, int], int], width: int, count: int) -> bool:
+    """`view(3, heads, size)` and then `unbind` makes sections. Picking out single heads does not."""
+    return not runs[0, width] or (runs[0, width] == count and all(runs.values()))

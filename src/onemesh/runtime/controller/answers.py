@@ -1,0 +1,91 @@
+"""The answers that workers owe for one request."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Generic, TypeVar
+
+from onemesh.errors import WorkerError
+from onemesh.runtime.protocol.commands import Failure
+
+T = TypeVar("T")
+
+
+class Future(concurrent.futures.Future[T]):
+    """A future that can also be awaited, and whose waiter may be interrupted.
+
+    Ctrl-C can leave a `Condition` locked, which would stop the thread that brings the answer for good. So
+    `result` and `done` keep away from the base class's.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._gate = threading.Lock()
+        self._gate.acquire()
+        self.add_done_callback(Future._open)  # type: ignore[arg-type]
+
+    def _open(self) -> None:
+        error = concurrent.futures.CancelledError() if self.cancelled() else self.exception()
+        self._outcome = (super().result() if error is None else None), error
+        self._gate.release()
+
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    def result(self, timeout: float | None = None) -> T:
+        if self._outcome is None and self._gate.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            self._gate.release()
+        if self._outcome is None:
+            raise TimeoutError
+        if self._outcome[1] is None:
+            return self._outcome[0]
+        try:
+            raise self._outcome[1]
+        finally:
+            del self  # The traceback holds this frame, and with it a cycle would keep the caller's tensors.
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return asyncio.wrap_future(self).__await__()
+
+
+class Answers(Generic[T]):
+    """Completes once every worker has answered: a healthy one may hold garbage that a failed one sent."""
+
+    def __init__(
+        self,
+        workers: Sequence[int],
+        combine: Callable[[list[Any]], T],
+        explain: Callable[[Failure], Exception],
+    ) -> None:
+        self.workers = workers
+        self.future: Future[T] = Future()
+        self._combine, self._explain = combine, explain
+        self._values: dict[int, Any] = {}
+
+    def add(self, worker: int, value: Any) -> bool:
+        """Note an answer, and say whether it was the last."""
+        self._values[worker] = value
+        return len(self._values) == len(self.workers)
+
+    def complete(self) -> None:
+        values = [self._values.pop(worker) for worker in self.workers]
+        try:
+            if failures := [value for value in values if isinstance(value, Failure)]:
+                raise self._explain(min(failures))
+            result = self._combine(values)
+        except Exception as error:
+            self.fail(error)
+        else:
+            with contextlib.suppress(concurrent.futures.InvalidStateError):
+                self.future.set_result(result)
+
+    def fail(self, error: Exception) -> None:
+        with contextlib.suppress(concurrent.futures.InvalidStateError):
+            self.future.set_exception(error)
+
+
+def worker_error(failure: Failure) -> WorkerError:
+    return WorkerError(f"{failure.headline} failed {failure.details}")

@@ -1,0 +1,169 @@
+"""The one pool of this process, and the functions that users call on it."""
+
+import atexit
+import contextlib
+import math
+import numbers
+import operator
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onemesh.comm.settings import complete
+from onemesh.errors import WorkerLost
+from onemesh.layout.mesh import DeviceMesh
+from onemesh.runtime.controller.pool import Pool
+from onemesh.runtime.launchers.launcher import Launcher
+from onemesh.runtime.launchers.local import LocalLauncher
+from onemesh.torch_compat import interrupts
+
+_File = str | os.PathLike[str]
+_DEFAULT_TIMEOUT = 30.0
+_LEAST_PATIENCE = 20.0
+_pool: Pool | None = None
+
+
+def current_pool() -> Pool:
+    global _pool
+    if _pool is None:
+        settings = complete()
+        _pool = Pool(LocalLauncher(), _DEFAULT_TIMEOUT, settings)
+    return _pool
+
+
+def init(
+    *,
+    ray: str | None = None,
+    listen: str | None = None,
+    num_workers: int | None = None,
+    topology: _File | Sequence[_File] | None = None,
+    timeout: float = _DEFAULT_TIMEOUT,
+    join_timeout: float | None = None,
+    cpus_per_worker: int | None = None,
+) -> None:
+    """Optional: say where the workers are to run. Without it they run on this host.
+
+    `ray` is a Ray cluster's address, or "auto"; each worker reserves `cpus_per_worker` there. `listen` is
+    the "host:port" at which `num_workers` join with `onemesh worker`. `topology` is a file, or a list of them.
+    `timeout` is the seconds without a heartbeat after which a worker counts as lost, and `join_timeout` the
+    seconds to wait for the next worker to join: by default twice `timeout`, and at least 20.
+    """
+    global _pool
+    if not isinstance(timeout, numbers.Real) or not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    patience = max(_LEAST_PATIENCE, 2 * timeout) if join_timeout is None else join_timeout
+    if not isinstance(patience, numbers.Real) or not patience > 0:
+        raise ValueError(f"join_timeout must be a positive number of seconds, not {join_timeout!r}.")
+    for name, count in (("num_workers", num_workers), ("cpus_per_worker", cpus_per_worker)):
+        if count is not None and not (isinstance(count, numbers.Integral) and count > 0):
+            raise ValueError(f"{name} must be an integer of at least 1, not {count!r}.")
+    if ray is not None and listen is not None:
+        raise ValueError("Give ray= or listen=, not both: workers are started either by Ray or by you.")
+    if ray is not None and not isinstance(ray, str):
+        raise ValueError(f'ray must be an address, such as "head:6379", or "auto", not {ray!r}.')
+    if listen is not None and num_workers is None:
+        raise ValueError("listen= needs num_workers=, the number of workers to wait for.")
+    if cpus_per_worker is not None and ray is None:
+        raise ValueError("cpus_per_worker is what Ray reserves, so it needs ray=.")
+    if _pool is not None and _pool.links:
+        raise RuntimeError("Workers are already running: call om.init first, or after om.shutdown().")
+    from onemesh.topology.readers import read_topology
+
+    settings = complete(None if topology is None else read_topology(topology))
+    shutdown()
+    _pool = Pool(_launcher(ray, listen, cpus_per_worker, timeout, patience), float(timeout), settings)
+    try:
+        _pool.grow(num_workers or 0)
+    except BaseException:
+        shutdown()
+        raise
+
+
+def _launcher(
+    ray: str | None, listen: str | None, cpus: int | None, timeout: float, patience: float
+) -> Launcher:
+    if ray is not None:
+        from onemesh.runtime.launchers.ray import RayLauncher
+
+        return RayLauncher(ray, cpus, float(timeout), patience)
+    if listen is not None:
+        from onemesh.runtime.launchers.control_port import Lobby
+        from onemesh.runtime.launchers.join import JoinLauncher
+        from onemesh.runtime.protocol.joining import parse_address, token
+
+        return JoinLauncher(Lobby(*parse_address(listen), token(), float(timeout)), patience)
+    return LocalLauncher()
+
+
+def init_device_mesh(
+    device_type: str, mesh_shape: Sequence[int], mesh_dim_names: Sequence[str] | None = None
+) -> DeviceMesh:
+    """A mesh of the first workers, which are started as needed. The last dimension gets the fastest links."""
+    try:
+        shape = tuple(map(operator.index, mesh_shape))
+    except TypeError:
+        raise TypeError(
+            f"mesh_shape must be a tuple of integers, such as (4,), not {mesh_shape!r}."
+        ) from None
+    if not shape or min(shape) < 1:
+        raise ValueError(f"mesh_shape must have one or more sizes of at least 1, not {shape}.")
+    count = math.prod(shape)
+    DeviceMesh(device_type, np.zeros([1] * len(shape), int), mesh_dim_names)  # Refuse before starting any.
+    mesh = DeviceMesh(device_type, np.reshape(current_pool().first(count), shape), mesh_dim_names)
+    current_pool().attach(mesh)
+    return mesh
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    id: int
+    host: str
+    pid: int
+    device: str
+    memory_bytes: int
+    rack: str | None = None
+
+
+def workers() -> list[WorkerInfo]:
+    """The live workers, by id. `memory_bytes` counts their tensors' storage once all work so far is done."""
+    while (pool := _pool) is not None:
+        with contextlib.suppress(WorkerLost):  # Then there is one fewer to ask.
+            alive = pool.alive
+            return [_describe(pool, *answer) for answer in zip(alive, pool.ask(alive, "memory").result())]
+    return []
+
+
+def _describe(pool: Pool, worker: int, memory: int) -> WorkerInfo:
+    link, (*switches, host) = pool.links[worker], pool.path(worker)
+    return WorkerInfo(
+        worker, host, link.hello.result().pid, link.device, memory, switches[-1] if switches else None
+    )
+
+
+def synchronize() -> None:
+    """Wait for all work. Raises `WorkerError` for a failed op that no read has reported yet."""
+    if _pool is not None:
+        _pool.synchronize()
+
+
+@atexit.register
+def shutdown() -> None:
+    """End the workers. Their tensors go with them; a new mesh can be made afterwards."""
+    global _pool
+    pool, _pool = _pool, None
+    if pool is not None:
+        pool.close()
+
+
+def _disown() -> None:
+    """A forked child, such as a data loader's, has none of the pool's threads and must not use its sockets."""
+    global _pool
+    pool, _pool = _pool, None
+    if pool is not None:
+        pool.disown()
+
+
+os.register_at_fork(after_in_child=_disown)
+interrupts.keep()

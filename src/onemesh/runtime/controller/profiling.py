@@ -1,0 +1,155 @@
+"""`profile`: what moved, what fell back, and where each worker's time went."""
+
+import contextlib
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from onemesh.runtime.controller.api import current_pool
+
+# The profiles that are open now.
+active: list["Profile"] = []
+
+# A worker counts as the straggler once it computes this much longer than the mean of the others.
+_STRAGGLER_RATIO = 1.2
+
+
+@dataclass(frozen=True)
+class WorkerTimes:
+    """Seconds, but for `peak_memory_bytes`. `communication` is the exposed part, in which nothing was computed."""
+
+    id: int
+    compute: float
+    communication: float
+    hidden_communication: float
+    waiting: float
+    peak_memory_bytes: int
+
+    @property
+    def efficiency(self) -> float:
+        busy = self.compute + self.communication
+        return self.compute / busy if busy else 1.0
+
+
+class Profile:
+    """Filled in when its `with` block ends."""
+
+    def __init__(self) -> None:
+        self.bytes_moved = 0
+        self.fallbacks: list[str] = []
+        self.collectives: Counter[str] = Counter()  # tensors moved, by the kind of move
+        self.graphs: Counter[str] = Counter()  # runs of compiled graphs, forward and backward
+        self.not_captured: list[str] = []
+        self._events: dict[int, list[Any]] = defaultdict(list)
+        self._peaks: dict[int, int] = defaultdict(int)
+        self._sent: dict[int, int] = {}
+
+    def _add(self, worker: int, sent: int, record: Any) -> None:
+        self.bytes_moved += sent - self._sent.get(worker, 0)
+        self._sent[worker] = sent
+        self._events[worker] += record.events
+        self._peaks[worker] = max(self._peaks[worker], record.peak_bytes)
+
+    @property
+    def workers(self) -> list[WorkerTimes]:
+        rows = []
+        for worker, events in sorted(self._events.items()):
+            seconds: dict[str, float] = defaultdict(float)
+            for event in events:
+                seconds[event.kind] += event.stop - event.start
+            kinds = ("compute", "communication", "hidden", "wait")
+            compute, exposed, hidden, waiting = (seconds[kind] for kind in kinds)
+            rows.append(WorkerTimes(worker, compute, exposed, hidden, waiting, self._peaks[worker]))
+        return rows
+
+    @property
+    def straggler(self) -> tuple[int, float] | None:
+        """The worker that computed markedly longest, and the mean seconds by which it kept the others idle."""
+        rows = sorted((row for row in self.workers if row.compute), key=lambda row: row.compute)
+        if len(rows) < 2:
+            return None
+        usual = sum(row.compute for row in rows[:-1]) / (len(rows) - 1)
+        return (
+            (rows[-1].id, rows[-1].compute - usual) if rows[-1].compute > _STRAGGLER_RATIO * usual else None
+        )
+
+    def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a trace that Perfetto and `chrome://tracing` open, with one process for each worker."""
+        origin = min((event.start for events in self._events.values() for event in events), default=0.0)
+        trace: list[dict[str, Any]] = []
+        for worker, events in sorted(self._events.items()):
+            trace.append(
+                {"name": "process_name", "ph": "M", "pid": worker, "args": {"name": f"worker {worker}"}}
+            )
+            for event in events:
+                hidden = event.kind == "hidden"
+                trace.append(
+                    {
+                        "name": event.name,
+                        "cat": "communication" if hidden else event.kind,
+                        "ph": "X",
+                        "pid": worker,
+                        "tid": int(hidden),
+                        "ts": (event.start - origin) * 1e6,
+                        "dur": (event.stop - event.start) * 1e6,
+                    }
+                )
+        with open(path, "w") as file:
+            json.dump({"traceEvents": trace}, file)
+
+    def __str__(self) -> str:
+        lines = ["worker  compute ms  exposed ms  hidden ms  waiting ms  peak MiB  efficiency"]
+        for row in self.workers:
+            lines.append(
+                f"{row.id:6}  {row.compute * 1e3:10.1f}  {row.communication * 1e3:10.1f}  "
+                f"{row.hidden_communication * 1e3:9.1f}  {row.waiting * 1e3:10.1f}  "
+                f"{row.peak_memory_bytes / 2**20:8.1f}  {row.efficiency:10.0%}"
+            )
+        kinds = ", ".join(f"{count} {kind}" for kind, count in self.collectives.most_common())
+        lines.append(f"moved: {self.bytes_moved:,} bytes" + (f" ({kinds})" if kinds else ""))
+        lines.append(f"fallbacks: {', '.join(self.fallbacks) or 'none'}")
+        if self.graphs or self.not_captured:
+            lines.append(f"graphs: {self.graphs['forward']} forward, {self.graphs['backward']} backward")
+            lines += [f"not captured: {reason}" for reason in self.not_captured]
+        if straggler := self.straggler:
+            lines.append(
+                f"straggler: worker {straggler[0]}, which costs each other worker {straggler[1] * 1e3:.1f} ms"
+            )
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _collect(recording: bool) -> dict[int, int]:
+    """Hand what workers have recorded to the open profiles, and give each worker's bytes sent so far."""
+    pool = current_pool()
+    workers = pool.alive
+    answers = dict(zip(workers, pool.ask(workers, "profile", recording).result()))
+    for open_profile in active:
+        for worker, (sent, record) in answers.items():
+            open_profile._add(worker, sent, record)
+    return {worker: sent for worker, (sent, _) in answers.items()}
+
+
+@contextlib.contextmanager
+def profile() -> Iterator[Profile]:
+    """Measure the work asked for inside the block. Entering and leaving both wait for the workers."""
+    result = Profile()
+    result._sent = _collect(recording=True)
+    active.append(result)
+    try:
+        yield result
+    finally:
+        try:
+            _collect(recording=len(active) > 1)
+        finally:
+            active.remove(result)
+
+
+def note_uncaptured(reason: str) -> None:
+    for open_profile in active:
+        if reason not in open_profile.not_captured:
+            open_profile.not_captured.append(reason)

@@ -1,0 +1,122 @@
+"""The bounded queue of commands, and the thread that sends them in batches.
+
+But for a lone fetch, the user's thread only appends to a deque, so neither Ctrl-C nor a finaliser can cut a
+message in half.
+"""
+
+import contextlib
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+
+from onemesh.runtime.protocol.channel import Channel, encode
+from onemesh.runtime.protocol.commands import Command, Fetch, to_batch
+
+_MOST_COMMANDS = 4096
+_MOST_BYTES = 32 << 20
+# The first batch after a pause leaves early, since workers are idle; later ones gather for longer.
+_FIRST_LINGER, _LINGER = 2e-4, 2e-3
+
+
+class Stream:
+    def __init__(self, channels: Mapping[int, Channel]) -> None:
+        self._channels = channels
+        self._commands: deque[Command] = deque()
+        self._bell: queue.SimpleQueue[Callable[[], None] | bool] = queue.SimpleQueue()
+        self._asleep, self._sending = True, False
+        self._bytes = 0
+        self._closed = False
+        # Never blocks and never wakes the sender, so it is safe in a finaliser.
+        self.append: Callable[[Command], None] = self._commands.append
+        threading.Thread(target=self._serve, name="onemesh-stream", daemon=True).start()
+
+    def emit(self, command: Command) -> None:
+        self._commands.append(command)
+        if self._asleep or len(self._commands) > _MOST_COMMANDS:
+            self._queued()
+
+    def _queued(self) -> None:
+        if self._asleep:
+            self._bell.put(False)
+        elif len(self._commands) > _MOST_COMMANDS:
+            self.drain()
+
+    def extend(self, commands: Sequence[Command]) -> None:
+        """Queue commands that must not be parted, as when each worker gets its own share of one task."""
+        if not (len(commands) == 1 and type(commands[0]) is Fetch and self._sent_at_once(commands[0])):
+            self._commands.extend(commands)
+            self._queued()
+
+    def _sent_at_once(self, fetch: Command) -> bool:
+        """With nothing ahead of it, a fetch need not wake the sender. Half sent, it would change nothing."""
+        if self._commands or self._sending:
+            return False
+        channels = [channel for worker, channel in list(self._channels.items()) if fetch.mask >> worker & 1]
+        if not all(channel.is_local for channel in channels):
+            return False
+        frames = encode(to_batch([fetch]))
+        for channel in channels:
+            with contextlib.suppress(ConnectionError):
+                channel.send_encoded(frames)
+        return True
+
+    def carried(self, size: int) -> None:
+        """Count tensor bytes that have just been queued, and wait if there are many."""
+        self._bytes += size
+        if self._bytes > _MOST_BYTES:
+            self.drain()
+
+    def flush(self) -> None:
+        if self._commands:
+            self._bell.put(True)
+
+    def drain(self) -> None:
+        """Wait until all that is queued has been sent."""
+        sent = threading.Lock()  # Ctrl-C could leave an Event locked, and the sender stuck in `set`.
+        sent.acquire()
+        self._bell.put(sent.release)
+        while not sent.acquire(timeout=0.5) and not self._closed:
+            pass
+        self._bytes = 0
+
+    def close(self) -> None:
+        self._closed = True
+        self.append = lambda command: None
+        self._bell.put(True)
+
+    def _serve(self) -> None:
+        linger: float | None = None
+        while not self._closed:
+            try:
+                ring = self._bell.get(timeout=linger)
+            except queue.Empty:
+                ring = True
+            if ring is False:
+                self._asleep, linger = False, _FIRST_LINGER
+                continue
+            self._sending = True
+            linger = _LINGER if self._send() else None
+            self._sending = False
+            if callable(ring):
+                ring()
+            self._asleep = linger is None
+            if self._asleep and self._commands:
+                linger = _FIRST_LINGER
+        self._commands.clear()
+
+    def _send(self) -> bool:
+        batch = [self._commands.popleft() for _ in range(len(self._commands))]
+        masks = {command.mask for command in batch}
+        encoded = {}
+        for worker, channel in list(self._channels.items()):
+            mine = frozenset(mask for mask in masks if mask >> worker & 1)
+            if mine and mine not in encoded:
+                encoded[mine] = encode(
+                    to_batch(batch if mine == masks else [c for c in batch if c.mask in mine])
+                )
+            if mine:
+                # The worker's own reader notices and reports a closed channel.
+                with contextlib.suppress(ConnectionError):
+                    channel.send_encoded(encoded[mine])
+        return bool(batch)

@@ -1,0 +1,36 @@
+"""What the pool needs of whatever starts its workers."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+from onemesh.runtime.protocol.channel import Channel
+
+
+@dataclass(eq=False)
+class Arrival:
+    """A worker that has no id yet."""
+
+    channel: Channel
+    health: Channel
+    host: str
+    rack: str | None = None
+    # An address that the worker's peers are reached through the same interface as. None: it opens no port.
+    towards: str | None = None
+    ip: str | None = None
+    quota: float = math.inf  # the cores that all workers of its host may use
+
+    def disown(self) -> None:
+        self.channel.disown()
+        self.health.disown()
+
+
+class Launcher(Protocol):
+    def start(self, count: int, running: int) -> list[Arrival]:
+        """`count` workers more, beside `running` live ones. Raises ValueError if there cannot be so many."""
+
+    def stop(self) -> None:
+        """End every worker that was started, and give back what was reserved."""
+
+    def disown(self) -> None:
+        """In a forked copy of the controller: let go of the workers without ending them."""

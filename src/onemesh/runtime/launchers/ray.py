@@ -1,0 +1,164 @@
+"""The launcher for Ray. It reserves room, and runs `onemesh worker` there; Ray carries nothing after that."""
+
+import contextlib
+import logging
+import math
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from typing import Any, NamedTuple
+
+from onemesh.errors import require
+from onemesh.runtime.launchers.control_port import Lobby
+from onemesh.runtime.launchers.launcher import Arrival
+from onemesh.runtime.protocol import joining
+
+_REPORT_SECONDS = 3.0  # Ray's totals lag behind what has just been given back
+
+
+class _Bundle(NamedTuple):
+    """The room for one worker."""
+
+    group: int
+    place: int
+    gpus: int
+
+
+class RayLauncher:
+    def __init__(self, address: str, cpus: int | None, timeout: float, patience: float) -> None:
+        self._ray: Any = require("ray", "ray")
+        self._cpus, self._patience = cpus, patience
+        self._groups: list[Any] = []
+        self._tasks: dict[_Bundle, Any] = {}
+        self._connected = not self._ray.is_initialized()
+        if self._connected:
+            _probe(address)
+            self._ray.init(address, logging_level=logging.WARNING)
+        try:
+            # It travels through Ray, so it is this job's own and never the user's ONEMESH_TOKEN.
+            self._token = secrets.token_hex(32)
+            self._lobby = Lobby(self._ray.util.get_node_ip_address(), 0, self._token, timeout)
+        except BaseException:
+            self._disconnect()
+            raise
+        self.disown = self._lobby.disown
+
+    def start(self, count: int, running: int) -> list[Arrival]:
+        bundles, groups = self._vacated(len(self._tasks) - running)[:count], len(self._groups)
+        tasks: list[Any] = []
+        try:
+            bundles += self._reserve(count - len(bundles))
+            tasks += map(self._run_in, bundles)
+            arrivals = self._lobby.admit(count, self._patience, lambda: self._require_running(tasks))
+        except BaseException:
+            for task in tasks:
+                self._ray.cancel(task, force=True)
+            self._lobby.dismiss_waiting()
+            while len(self._groups) > groups:
+                self._ray.util.remove_placement_group(self._groups.pop())
+            raise
+        self._tasks |= zip(bundles, tasks)
+        quotas = {node["NodeManagerAddress"]: node["Resources"].get("CPU") for node in self._ray.nodes()}
+        for arrival in arrivals:
+            arrival.quota = quotas.get(arrival.ip) or math.inf
+        return arrivals
+
+    def _vacated(self, lost: int) -> list[_Bundle]:
+        """The room of lost workers, where their hosts live on."""
+        bundles = []
+        if lost > 0:
+            ended = self._ray.wait([*self._tasks.values()], num_returns=lost, timeout=_REPORT_SECONDS)[0]
+            for bundle, task in self._tasks.items():
+                with contextlib.suppress(self._ray.exceptions.RayError):
+                    if task in ended and self._ray.get(task):
+                        bundles.append(bundle)
+        return bundles
+
+    def _reserve(self, count: int) -> list[_Bundle]:
+        if not count:
+            return []
+        gpus = int(self._are_free("GPU", count))
+        needs = {"CPU": self._cpus or 1, **({"GPU": 1} if gpus else {})}
+        # GPUs talk fastest within a host; CPU workers gain from having a host's cores and memory alone.
+        self._groups.append(self._ray.util.placement_group([needs] * count, "PACK" if gpus else "SPREAD"))
+        if not self._groups[-1].wait(min(self._patience, 1e6)):
+            free = self._ray.available_resources()
+            each = " and ".join(f"{number} {kind}" for kind, number in needs.items())
+            raise ValueError(
+                f"Ray found no room within {self._patience:g} s for {count} workers with {each} each. Its "
+                f"cluster has {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs free."
+            )
+        return [_Bundle(len(self._groups) - 1, index, gpus) for index in range(count)]
+
+    def _run_in(self, bundle: _Bundle) -> Any:
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        there = PlacementGroupSchedulingStrategy(self._groups[bundle.group], bundle.place)
+        task = self._ray.remote(
+            num_cpus=self._cpus or 1,
+            num_gpus=bundle.gpus,
+            max_retries=0,
+            max_calls=1,
+            scheduling_strategy=there,
+        )(_run_worker)
+        return task.remote(self._lobby.address, self._token, self._cpus, bool(bundle.gpus))
+
+    def stop(self) -> None:
+        self._lobby.close()
+        # At exit Ray may have gone first, and its reservations with it. Any call would start a new Ray.
+        if self._ray.is_initialized():
+            with contextlib.suppress(self._ray.exceptions.RayError):
+                if self._tasks:
+                    self._ray.wait([*self._tasks.values()], num_returns=len(self._tasks), timeout=1)
+                for group in self._groups:
+                    self._ray.util.remove_placement_group(group)
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        if self._connected:
+            self._ray.shutdown()
+
+    def _are_free(self, resource: str, count: int) -> bool:
+        deadline = time.monotonic() + _REPORT_SECONDS
+        while self._ray.available_resources().get(resource, 0) < count:
+            if self._ray.cluster_resources().get(resource, 0) < count or time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+        return True
+
+    def _require_running(self, tasks: list[Any]) -> None:
+        for ended in self._ray.wait(tasks, timeout=0)[0]:
+            try:
+                cause = self._ray.get(ended)
+            except self._ray.exceptions.RayError as error:
+                cause = str(error)
+            raise RuntimeError(f"A worker that Ray started ended before it had joined: {cause}")
+
+
+def _probe(address: str) -> None:
+    """Ray itself keeps trying for many minutes."""
+    if address not in ("auto", "local") and "://" not in address:
+        try:
+            socket.create_connection(joining.parse_address(address), 10).close()
+        except OSError as error:
+            raise ConnectionError(
+                f"No Ray cluster answers at {address} ({error.strerror or error}): run `ray start --head` there."
+            ) from None
+
+
+def _run_worker(address: str, token: str, threads: int | None, has_gpu: bool) -> str:
+    """The Ray task. The worker is a process of its own, free of Ray's threads. Returns how it ended."""
+    environment = {**os.environ, "ONEMESH_TOKEN": token, "OMP_NUM_THREADS": str(threads)}
+    if not threads:
+        del environment["OMP_NUM_THREADS"]
+    if not has_gpu:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    command = [sys.executable, "-m", "onemesh", "worker", address, "--wait", "10"]
+    last = ""
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, errors="replace") as worker:
+        for last in worker.stderr or ():
+            print(last, end="", file=sys.stderr)
+    return f"on {socket.gethostname()}, with status {worker.returncode}. {last.strip()}"

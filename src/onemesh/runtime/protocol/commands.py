@@ -1,0 +1,334 @@
+"""What the controller tells workers, and what they answer.
+
+The controller queues commands, and sends them in batches. Handles name values and plans on the workers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from onemesh.layout.moves import Stage
+
+if TYPE_CHECKING:
+    import torch
+
+    from onemesh.comm.address import Address
+    from onemesh.runtime.protocol.packing import Packed
+    from onemesh.torch_compat.settings import Settings
+
+EVERY_WORKER = -1  # as a mask
+
+Site = tuple[str, int]  # the user's file and line
+
+
+class Command(Struct, gc=False):
+    """A `Struct` is made nearly as quickly as a tuple, and a `NamedTuple` takes several times as long."""
+
+    mask: int  # a bit for each worker that gets it
+
+
+class Define(Command):
+    """Keep this worker's part of a plan, for the commands that run it."""
+
+    plan: int
+    part: Step | Route | Graph
+
+
+class Forget(Command):
+    plan: int
+
+
+class Run(Command):
+    """Run a plan's `Step`."""
+
+    plan: int
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    scalars: Sequence[object]
+    site: Site
+
+
+class Move(Command):
+    """Start the `Route`s of several plans, which travel together."""
+
+    plans: Sequence[int]
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    share: bool  # whether a result may share its input's memory
+    site: Site
+
+
+class RunGraph(Command):
+    plan: int
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    numbers: Sequence[object]
+    last: bool  # whether it may free what was saved for it
+    site: Site
+
+
+class RunSpmd(Command):
+    request: int | None  # None if no reply is wanted
+    call: SpmdCall
+
+
+class Upload(Command):
+    handle: int
+    packed: Packed
+    piece: Piece
+    device_type: str
+
+
+class Fetch(Command):
+    """All workers reply, so that none's failure is missed, but only `senders` with their piece."""
+
+    request: int
+    handle: int
+    senders: int  # a mask
+    as_number: bool
+
+
+class Free(Command):
+    handle: int
+
+
+class Taint(Command):
+    """`sharer` has the memory of `handle`, and must fail if that has."""
+
+    handle: int
+    sharer: int
+
+
+class Ask(Command):
+    request: int
+    question: str  # one of `worker.loop.QUESTIONS`
+    args: Sequence[object]
+
+
+class Meet(Command):
+    """Where the other workers are, and how many threads this one may use beside them."""
+
+    addresses: Mapping[int, Address]
+    threads: int
+
+
+class Bind(Command):
+    device_type: str
+    gpu: int
+    shared: bool  # whether other workers use it too
+
+
+class ApplySettings(Command):
+    settings: Settings
+    attention_backends: tuple[int, ...]
+
+
+Batch = tuple[list[type[Command]], list[tuple[object, ...]]]
+
+
+def to_batch(commands: Sequence[Command]) -> Batch:
+    """Classes and tuples, which pickle in half the time that the commands themselves would."""
+    return list(map(type, commands)), list(map(astuple, commands))
+
+
+@dataclass(frozen=True)
+class Input:
+    """Stands for a command's tensor in a step's arguments."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """Stands for a number that may change from one run of a plan to the next."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class LocalDevice:
+    """Stands for the worker's device."""
+
+
+@dataclass(frozen=True)
+class PerRank:
+    """An argument of a task with one entry for each rank."""
+
+    values: Sequence[Any]
+
+
+class Piece(NamedTuple):
+    """One worker's part of a tensor. Views have no strides of their own."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass
+class Step:
+    """One worker's part of a plan: a local call."""
+
+    name: str
+    function: str | Callable[..., Any] | bytes  # an aten op's name, a function, or a cloudpickled one
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    outputs: Sequence[Piece | None]  # for each result, flattened; None for those that get no handle
+    writes: Sequence[int]
+    device_type: str
+
+    @property
+    def is_view(self) -> bool:
+        return len(self.outputs) == 1 and self.outputs[0] is not None and self.outputs[0].strides is None
+
+
+@dataclass
+class Route:
+    """One worker's part of a move."""
+
+    stages: Sequence[Stage]
+    source: Piece | None
+    target: Piece | None
+    device_types: tuple[str, str]
+    # Workers that hold the source but not the target tell one that does if their piece has failed.
+    leaving: tuple[int, ...] = ()
+    informed: int = -1
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The bytes of this worker's piece before the move, and after it."""
+        return self.source.nbytes if self.source else 0, self.target.nbytes if self.target else 0
+
+
+@dataclass
+class SpmdCall:
+    """A function that all workers of a mesh run together, with a communicator."""
+
+    name: str
+    pickled: bytes  # the function and its arguments
+    workers: tuple[int, ...]
+    device_type: str
+    inputs: Sequence[int]
+    site: Site
+    # The function returns: its pieces; an object to keep; a reply; or a pair of the last two.
+    returns: Literal["pieces", "kept", "reply", "both"]
+    outputs: Sequence[int] = ()
+    pieces: Sequence[Piece] = ()
+    writes: Sequence[int] = ()
+    checked: bool = False
+    path: Sequence[str] = field(default_factory=list)
+
+
+@dataclass
+class Instruction:
+    kind: type[Run | Move | Taint]
+    parts: Sequence[Any]  # a `Run`'s one Step, or the Routes that travel together
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    scalars: Sequence[Any] = ()  # a `Scalar` among them stands for one of the run's numbers
+    site: Site | None = None  # None for the line that runs the graph
+    share: bool = False
+
+    @property
+    def is_view(self) -> bool:
+        return self.kind is Run and self.parts[0].is_view
+
+
+@dataclass
+class Graph:
+    """One worker's part of a compiled function: a straight-line list of steps and moves.
+
+    Values are named by slot. Slots number the inputs, then the outputs, and then the values that last for one run.
+    """
+
+    interpreter: Callable[[Any], Any]  # made once for each worker; see `compiler/worker/running.py`
+    instructions: Sequence[Instruction]
+    temporaries: int
+    spent: Sequence[int] = ()  # inputs that a last run frees as it goes
+
+
+class Failure(NamedTuple):
+    """Why a value could not be computed. The least failure is the cause of the others."""
+
+    follows: bool  # whether it was only a wait for another worker that failed
+    time: float
+    headline: str
+    details: str
+    lost: int = -1  # the worker that had ended, or could not be reached
+
+
+class Start(NamedTuple):
+    """The first message to a worker."""
+
+    worker: int
+    towards: str | None  # see `controller.launcher.Arrival`
+    topology: Any
+    calibration: Any
+    algorithm: str | None
+
+
+class Cores(NamedTuple):
+    kernel: str  # the same for workers whose CPU numbers mean the same cores
+    cpus: frozenset[int]
+    quota: float  # the cores' worth of time that its container has
+    most_threads: float
+
+
+class Hello(NamedTuple):
+    pid: int
+    host: str
+    address: Any
+    cores: Cores
+
+
+class Reply(NamedTuple):
+    request: int
+    value: Any
+
+
+class Printed(NamedTuple):
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+class LastWords(NamedTuple):
+    """Why the worker is about to end."""
+
+    text: str
+
+
+class Lost(NamedTuple):
+    """On the health channel: stop waiting for this worker."""
+
+    worker: int
+
+
+class Pace(NamedTuple):
+    """On the health channel: beat this often."""
+
+    seconds: float
+
+
+class Goodbye(NamedTuple):
+    """On the health channel: the job is over."""
+
+
+def mask_of(workers: Sequence[int]) -> int:
+    return sum(1 << worker for worker in set(workers))
+
+
+class Notice(NamedTuple):
+    """From a worker: something that the user should be told once, whichever workers say it."""
+
+    topic: str
+    text: str

@@ -1,0 +1,33 @@
+"""Finds the line of the user's program that asked for an op."""
+
+import os
+import site
+import sysconfig
+from importlib.util import find_spec
+
+from onemesh.native._lib import innermost_line
+from onemesh.runtime.protocol.commands import Site
+
+
+def _folder(package: str) -> str:
+    spec = find_spec(package)
+    assert spec and spec.origin
+    return os.path.dirname(spec.origin) + os.sep
+
+
+_RUNTIME = (_folder("onemesh"), _folder("torch"))
+LIBRARIES = (
+    *_RUNTIME,
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    "<frozen",
+)
+_is_library: dict[str, bool] = {}
+_is_runtime: dict[str, bool] = {}
+
+
+def user_site() -> Site:
+    """The innermost line outside installed libraries; failing that, outside torch and onemesh."""
+    line = innermost_line(LIBRARIES, _is_library) or innermost_line(_RUNTIME, _is_runtime)
+    return line or ("<unknown>", 0)

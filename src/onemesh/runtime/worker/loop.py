@@ -1,0 +1,186 @@
+"""The loop that runs the controller's commands, in order."""
+
+import functools
+import gc
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from onemesh import devices
+from onemesh.comm.endpoint import Endpoint
+from onemesh.devices import inventory
+from onemesh.runtime.protocol import commands
+from onemesh.runtime.protocol.channel import Channel
+from onemesh.runtime.protocol.commands import (
+    Command,
+    Failure,
+    Graph,
+    Reply,
+    Step,
+)
+from onemesh.runtime.protocol.packing import pack, unpack
+from onemesh.runtime.worker import hardware, heap
+from onemesh.runtime.worker.peers import Peers
+from onemesh.runtime.worker.recorder import Recorder
+from onemesh.runtime.worker.routes import Mover
+from onemesh.runtime.worker.settings import settings
+from onemesh.runtime.worker.spmd import Collaboration
+from onemesh.runtime.worker.steps import Runner
+from onemesh.runtime.worker.values import Values, allocate, conformed
+
+# Longer than a pause for data or for a checkpoint: faulting the heap back in can take as long as a step.
+_IDLE_SECONDS = 20.0
+_UPKEEP_SECONDS = 0.02
+# A batch is thousands of objects, none in a cycle: by default each would set off several collections.
+_YOUNG_OBJECTS = 20_000
+
+
+class Worker:
+    def __init__(self, worker_id: int, channel: Channel, endpoint: Endpoint) -> None:
+        self.id = worker_id
+        self.channel = channel
+        self.values = Values(worker_id)
+        self.peers = Peers(worker_id, endpoint)
+        self.recorder = Recorder(self.values)
+        self.mover = Mover(self.values, self.peers, self.recorder)
+        self._collaboration = Collaboration(self.values, self.peers, self.recorder)
+        # A plan is a `Runner`, a `Route`, or a `Graph`, which becomes a function at its first run.
+        self.plans: dict[int, Any] = {}
+        self._interpreter = functools.cache(lambda kind: kind(self))
+        self.handlers: dict[type[Command], Callable[[Any], object]] = {
+            commands.Define: self._define,
+            commands.Forget: self._forget,
+            commands.Run: self._run,
+            commands.Move: self._move,
+            commands.RunGraph: self._run_graph,
+            commands.RunSpmd: self._run_spmd,
+            commands.Upload: self._upload,
+            commands.Fetch: self._fetch,
+            commands.Free: self._free,
+            commands.Taint: self._taint,
+            commands.Ask: self._ask,
+            commands.Meet: self._meet,
+            commands.Bind: self._bind,
+            commands.ApplySettings: self._apply_settings,
+        }
+
+    def serve(self) -> None:
+        """Run until the controller's end of the channel closes, which raises ConnectionError."""
+        handlers, recorder = self.handlers, self.recorder
+        gc.set_threshold(_YOUNG_OBJECTS)
+        memory, clock, due = heap.Heap(), time.monotonic, 0.0
+        while True:
+            start = time.time()
+            if not self.channel.ready(_IDLE_SECONDS):
+                heap.give_back()
+            batch = self.channel.receive()
+            if recorder.active:
+                recorder.ran("wait for commands", "wait", start)
+            for kind, fields in zip(*batch):
+                if recorder.active:
+                    self._run_recorded(kind(*fields))
+                else:
+                    handlers[kind](kind(*fields))
+                if clock() > due:
+                    memory.bound()
+                    self.values.resolve(wait=False)
+                    due = clock() + _UPKEEP_SECONDS
+            batch = fields = None
+
+    def _run_recorded(self, command: Command) -> None:
+        start = time.time()
+        self.handlers[type(command)](command)
+        if isinstance(command, commands.Run | commands.RunSpmd):
+            self.peers.wait_for_device()
+            work = self.plans[command.plan].step if isinstance(command, commands.Run) else command.call
+            self.recorder.ran(work.name, "compute", start)
+        elif isinstance(command, commands.Move):
+            self.recorder.ran("move", "communication", start)
+        elif not isinstance(command, commands.Free | commands.RunGraph) and self.recorder.active:
+            self.recorder.ran("controller", "wait", start)
+
+    def _define(self, define: commands.Define) -> None:
+        part = define.part
+        self.plans[define.plan] = Runner(part, self.peers.device) if isinstance(part, Step) else part
+
+    def _forget(self, forget: commands.Forget) -> None:
+        self.plans.pop(forget.plan, None)
+
+    def _run(self, run: commands.Run) -> None:
+        self.plans[run.plan](self.values, run.inputs, run.outputs, run.scalars, run.site)
+
+    def _move(self, move: commands.Move) -> None:
+        routes = [self.plans[plan] for plan in move.plans]
+        self.mover.start(routes, move.inputs, move.outputs, move.share, move.site)
+
+    def _run_graph(self, run: commands.RunGraph) -> None:
+        if isinstance(graph := self.plans[run.plan], Graph):
+            given = len(run.inputs) + len(run.outputs)
+            self.plans[run.plan] = self._interpreter(graph.interpreter).prepared(graph, given)
+        self.plans[run.plan](run.inputs, run.outputs, run.numbers, run.last, run.site)
+
+    def _run_spmd(self, run: commands.RunSpmd) -> None:
+        reply = self._collaboration.run(run.call)
+        if run.request is not None:
+            self.channel.send(Reply(run.request, reply))
+
+    def _upload(self, upload: commands.Upload) -> None:
+        device = devices.get(self.peers.device(upload.device_type))
+        tensor, piece = device.upload(unpack(upload.packed)), upload.piece
+        # On the host that is still the message's memory, which is not aligned as kernels would like.
+        self.values[upload.handle] = (
+            allocate(piece, device.where).copy_(tensor) if device.is_host else conformed(tensor, piece)
+        )
+
+    def _fetch(self, fetch: commands.Fetch) -> None:
+        answer: object = None
+        try:
+            piece = self.values.checked(fetch.handle)
+            if fetch.senders >> self.id & 1:
+                answer = piece.item() if fetch.as_number else pack(piece)
+        except Exception as error:
+            answer = self.values.failure(error, "a fetch", ("<worker>", self.id))
+        self.channel.send(Reply(fetch.request, answer))
+
+    def _free(self, free: commands.Free) -> None:
+        self.values.free(free.handle)
+
+    def _taint(self, taint: commands.Taint) -> None:
+        self.values.taint(taint.handle, taint.sharer)
+
+    def _ask(self, ask: commands.Ask) -> None:
+        self.channel.send(Reply(ask.request, QUESTIONS[ask.question](self, *ask.args)))
+
+    def _meet(self, meet: commands.Meet) -> None:
+        self.peers.endpoint.add_peers(meet.addresses)
+        torch.set_num_threads(meet.threads)
+
+    def _bind(self, bind: commands.Bind) -> None:
+        self.peers.bind(bind.device_type, bind.gpu, bind.shared)
+
+    def _apply_settings(self, command: commands.ApplySettings) -> None:
+        settings.follow(command.settings, command.attention_backends)
+
+    def finish(self) -> list[Failure]:
+        """Wait for all work, and give the failures since the last call."""
+        self.values.land_all()
+        self.values.resolve(wait=True)
+        self.peers.wait_for_device()
+        news, self.values.news = self.values.news, {}
+        return list(news.values())
+
+    def profile(self, recording: bool) -> tuple[int, Any]:
+        """The bytes sent so far, and the record since the last call."""
+        self.values.land_all()
+        return self.peers.bytes_sent, self.recorder.collect(stop=not recording)
+
+
+QUESTIONS: dict[str, Callable[..., Any]] = {
+    "finish": Worker.finish,
+    "profile": Worker.profile,
+    "memory": lambda worker: worker.values.memory_bytes(),
+    "gpus": lambda worker, device_type: inventory.gpus(device_type),
+    "pin": lambda worker, cpus: hardware.pin(cpus[worker.id]),
+}

@@ -1,0 +1,119 @@
+"""A worker's device and its groups, and how workers tell each other of a failure."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from onemesh import devices
+from onemesh.comm.communicator import Communicator
+from onemesh.comm.endpoint import Endpoint
+from onemesh.comm.failure import CommError
+from onemesh.comm.transports.cpu import CPU
+from onemesh.comm.transports.nccl import share_card
+from onemesh.devices.device import Check
+from onemesh.runtime.protocol.commands import Failure, Route
+from onemesh.runtime.worker.checks import PendingCheck, first_failure
+from onemesh.runtime.worker.values import Poisoned
+
+_NOTICE_BYTES = 4096
+# The tags of groups that carry no tensors, only word of failures. Different threads use them.
+AGREEMENTS, HAND_OVERS = "agreements", "hand-overs"
+
+
+class Peers:
+    def __init__(self, worker_id: int, endpoint: Endpoint) -> None:
+        self.worker_id = worker_id
+        self.endpoint = endpoint
+        self._devices = {"cpu": CPU}
+        # A notice may have to wait for checks, and the worker must not.
+        self._messenger = ThreadPoolExecutor(1, "onemesh-notices")
+
+    @property
+    def bytes_sent(self) -> int:
+        """Tensor bytes alone."""
+        return self.endpoint.bytes_sent_without((AGREEMENTS, HAND_OVERS))
+
+    def bind(self, device_type: str, index: int, shared: bool) -> None:
+        if shared:
+            share_card(self.worker_id)
+        self._devices[device_type] = devices.get(torch.device(device_type, index)).select()
+
+    def device(self, device_type: str) -> torch.device:
+        return self._devices[device_type]
+
+    def wait_for_device(self) -> None:
+        for device in self._devices.values():
+            devices.get(device).synchronize()
+
+    def group(self, workers: tuple[int, ...], device: torch.device) -> Communicator:
+        """For moves, which all members make."""
+        comm = self.endpoint.group(workers, device)
+        comm.connect()
+        return comm
+
+    def agree(self, workers: tuple[int, ...], failure: Failure | None) -> Failure | None:
+        """Every worker learns of one failure among them all, a cause rather than a consequence."""
+        if len(workers) == 1:
+            return failure
+        comm = self.endpoint.group(workers, CPU, AGREEMENTS)
+        claim = torch.tensor([(comm.rank + comm.size * failure.follows) if failure else 2 * comm.size])
+        comm.all_reduce(claim, "min")
+        if (winner := int(claim)) == 2 * comm.size:
+            return None
+        notice = _notice(failure)
+        comm.broadcast(notice, winner % comm.size)
+        return failure if winner % comm.size == comm.rank else _failure(notice)
+
+    def hand_over(
+        self, route: Route, failure: Failure | None, checks: Sequence[PendingCheck]
+    ) -> Check | None:
+        """Workers that a tensor leaves tell its heir whether it has failed, once its `checks` are done.
+
+        The heir gets a check that raises if it has.
+        """
+        group = (route.informed, *route.leaving)
+        if self.worker_id not in group or not route.leaving:
+            return None
+        comm = self.endpoint.group(group, CPU, HAND_OVERS)
+        if self.worker_id != route.informed:
+            self._send_notice(comm, failure, checks)
+            return None
+        receives = [(rank, _notice(None)) for rank in range(1, len(group))]
+        work = comm.exchange([], receives, async_op=True)
+
+        def verify() -> None:
+            work.wait()
+            if failures := [failure for _, notice in receives if (failure := _failure(notice))]:
+                raise Poisoned(min(failures))
+
+        return Check(work.done, verify)
+
+    def _send_notice(
+        self, comm: Communicator, failure: Failure | None, checks: Sequence[PendingCheck]
+    ) -> None:
+        def send() -> None:
+            for device in list(self._devices.values()):
+                devices.get(device).select()
+            with contextlib.suppress(CommError):  # The heir hears of that from the group itself.
+                comm.send(_notice(failure or first_failure(checks)), 0)
+
+        self._messenger.submit(send)
+
+
+def _notice(failure: Failure | None) -> torch.Tensor:
+    """A failure as text of a fixed size. No pickle: traffic between workers is not authenticated."""
+    text = b""
+    if failure is not None:
+        keep = _NOTICE_BYTES
+        while len(text := json.dumps(failure).encode()) > _NOTICE_BYTES:
+            keep = keep * 3 // 4
+            failure = failure._replace(headline=failure.headline[:keep], details=failure.details[:keep])
+    return torch.frombuffer(bytearray(text.ljust(_NOTICE_BYTES)), dtype=torch.uint8)
+
+
+def _failure(notice: torch.Tensor) -> Failure | None:
+    text = notice.numpy().tobytes().strip()
+    return Failure(*json.loads(text)) if text else None

@@ -1,0 +1,139 @@
+"""Starts a move, stage by stage. The last stage stays in flight until its result is first used."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from onemesh import devices
+from onemesh.comm.failure import CommError
+from onemesh.comm.transports.cpu import CPU
+from onemesh.comm.work import Work
+from onemesh.layout.moves import Exchange, Neutral, Stage
+from onemesh.runtime.protocol.commands import Failure, Route, Site
+from onemesh.runtime.worker import moves
+from onemesh.runtime.worker.peers import Peers
+from onemesh.runtime.worker.recorder import Recorder
+from onemesh.runtime.worker.values import Flight, Poisoned, Values, allocate, conformed, memory_of
+
+# Sends whose results are on other workers only. Past this many, the oldest is waited for.
+_MOST_DEPARTURES = 64
+
+
+class Mover:
+    def __init__(self, values: Values, peers: Peers, recorder: Recorder) -> None:
+        self._values, self._peers, self._recorder = values, peers, recorder
+        self._departures: deque[tuple[Work, Flight]] = deque()
+
+    def start(
+        self, routes: Sequence[Route], inputs: Sequence[int], outputs: Sequence[int], share: bool, site: Site
+    ) -> None:
+        """Routes that come together have the same kinds of stages. With `share`, a result may be its input."""
+        values = self._values
+        self._clear_departures()
+        pieces, failures = zip(*map(self._source, routes, inputs))
+        sources = [memory_of(piece) for piece in pieces]
+        try:
+            behind = values.checks.behind(inputs[0]) if routes[0].leaving else ()
+            checks = [self._peers.hand_over(routes[0], failures[0], behind)]
+            works, arrive = self._stages(routes, pieces)
+        except CommError as error:
+            if routes[0].target is not None:
+                values.fail(outputs, values.failure(error, "a move", site))
+            return
+
+        work = works[-1] if works else None
+        checks += [work.check for work in works]
+        if values.checks.masks and routes[0].target is not None:
+            for source, result in zip(inputs, outputs):
+                values.checks.mark([result], values.checks.mask_of([source]))
+
+        def finish() -> list[torch.Tensor | Failure | None]:
+            try:
+                results = arrive()
+            except CommError:
+                if routes[0].target is not None:
+                    raise
+                return [None] * len(routes)
+            if routes[0].target is not None:
+                values.depend(outputs, filter(None, checks), "a move", site)
+            return [
+                route.target and (failure or self._target(route, result, None if share else source))
+                for route, result, failure, source in zip(routes, results, failures, sources)
+            ]
+
+        flight = Flight(outputs, finish, set(sources), site)
+        values.expect(flight)
+        if work is None:
+            values.land(flight)
+        elif routes[0].target is None:
+            self._departures.append((work, flight))
+
+    def _source(self, route: Route, handle: int) -> tuple[torch.Tensor, Failure | None]:
+        """The piece to move. A failed one still takes part, as zeros, so that no other worker is left waiting."""
+        if route.source is None:
+            assert route.target is not None
+            return torch.empty(0, dtype=route.target.dtype, device=self._wire(route)), None
+        try:
+            return self._values[handle], None
+        except Poisoned as poisoned:
+            return allocate(route.source, self._peers.device(route.device_types[0])).zero_(), poisoned.failure
+
+    def _wire(self, route: Route) -> torch.device:
+        here, there = route.device_types
+        return self._peers.device(here) if here == there else CPU
+
+    def _target(self, route: Route, result: torch.Tensor, source: int | None) -> torch.Tensor:
+        assert route.target is not None
+        device = self._peers.device(route.device_types[1])
+        if result.device != device and result.is_cpu:
+            return conformed(devices.get(device).upload(result), route.target)
+        if result.device != device or memory_of(result) == source:
+            return allocate(route.target, device).copy_(result)
+        return conformed(result, route.target)
+
+    def _stages(
+        self, routes: Sequence[Route], pieces: Sequence[torch.Tensor]
+    ) -> tuple[list[Work], Callable[[], Sequence[Any]]]:
+        """The communication of all stages, and what waits for the last and gives the results."""
+        works, mine = [], False
+        arrive: Callable[[], Sequence[Any]] = lambda: pieces  # noqa: E731
+        for stages in zip(*(route.stages for route in routes)):
+            if isinstance(stages[0], Exchange | Neutral) or len(stages[0].group) > 1:
+                work, results = self._stage(routes[0], stages, arrive(), mine)
+                arrive, mine = _after(self._recorder.started(work), results), True
+                works += [work] if work else []
+        return works, arrive
+
+    def _stage(
+        self, route: Route, stages: Sequence[Stage], pieces: Sequence[torch.Tensor], mine: bool
+    ) -> moves.Started:
+        stage = stages[0]
+        if isinstance(stage, Neutral):
+            results = [moves.neutral(stage, pieces[0])]
+            return None, lambda: results
+        if isinstance(stage, Exchange):
+            wire = self._wire(route)
+            comm = self._peers.group(stage.group, wire) if stage.group else None
+            return moves.exchange(comm, stage, pieces[0].to(wire), route.target and route.target.strides)
+        comm = self._peers.group(stage.group, pieces[0].device)
+        return moves.COLLECTIVES[type(stage)](comm, stages, pieces, mine)
+
+    def _clear_departures(self) -> None:
+        departures = self._departures
+        while departures:
+            work, flight = departures[0]
+            if flight.handles[0] in self._values.arriving:
+                if len(departures) < _MOST_DEPARTURES and not work.done():
+                    return
+                self._values.land(flight)
+            departures.popleft()
+
+
+def _after(wait: Callable[[], None], results: Callable[[], Sequence[Any]]) -> Callable[[], Sequence[Any]]:
+    def arrive() -> Sequence[Any]:
+        wait()
+        return results()
+
+    return arrive

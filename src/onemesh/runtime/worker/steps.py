@@ -1,0 +1,103 @@
+"""Turns a step into a function that runs it with little overhead."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from onemesh.devices.device import begun_checks
+from onemesh.layout.strides import dense_strides
+from onemesh.nested import leaves
+from onemesh.runtime.protocol.commands import Input, LocalDevice, Scalar, Site, Step
+from onemesh.runtime.protocol.functions import resolve
+from onemesh.runtime.worker.values import Values, conformed
+from onemesh.torch_compat.internals import unwrapped
+
+# Common ops whose Python bindings take the schema's arguments. On small tensors they save a third of a call.
+_BINDINGS = {
+    **{f"aten.{name}.Tensor": getattr(torch, name) for name in ("add", "sub", "mul", "div")},
+    **{
+        f"aten.{name}.default": getattr(torch, name)
+        for name in ("neg", "rsqrt", "t", "mm", "addmm", "unsqueeze")
+    },
+    "aten.add_.Tensor": torch.Tensor.add_,
+    "aten.mul_.Tensor": torch.Tensor.mul_,
+    "aten.cat.default": torch.cat,
+    "aten.linear.default": torch.nn.functional.linear,
+    "aten.transpose.int": torch.transpose,
+}
+
+
+def _quickest(step: Step) -> Callable[..., Any]:
+    regular = isinstance(step.function, str) and step.args and not isinstance(step.args[0], Scalar)
+    return (regular and _BINDINGS.get(step.function)) or unwrapped(resolve(step.function))  # type: ignore[arg-type]
+
+
+def caller(step: Step, device: torch.device) -> Callable[[Any, Sequence[int], Sequence[Any]], Any]:
+    """`lambda values, handles, scalars: function(...)`, generated, so that no run walks the arguments."""
+    names: dict[str, Any] = {"function": _quickest(step)}
+
+    def source(argument: Any) -> str:
+        if isinstance(argument, Input):
+            return f"values[handles[{argument.index}]]"
+        if isinstance(argument, Scalar):
+            return f"scalars[{argument.index}]"
+        if type(argument) in (list, tuple) and any(
+            isinstance(item, Input | Scalar | LocalDevice) for item in leaves(argument)
+        ):
+            return f"[{', '.join(map(source, argument))}]"
+        name = f"constant{len(names)}"
+        names[name] = device if isinstance(argument, LocalDevice) else argument
+        return name
+
+    arguments = [*map(source, step.args), *(f"**{{{k!r}: {source(v)}}}" for k, v in step.kwargs.items())]
+    return eval(f"lambda values, handles, scalars: function({', '.join(arguments)})", names)
+
+
+class Runner:
+    """Runs one step, and stores its results or its failure."""
+
+    def __init__(self, step: Step, device: Callable[[str], torch.device]) -> None:
+        self.step = step
+        self._device = device
+        self._call: Callable[..., Any] | None = None
+        self._proven = False
+        only = step.outputs[0] if len(step.outputs) == 1 else None
+        self._view = step.is_view
+        self._contiguous = only is not None and only.strides == dense_strides(only.shape)
+
+    def __call__(
+        self,
+        values: Values,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        scalars: Sequence[Any],
+        site: Site,
+    ) -> None:
+        step = self.step
+        try:
+            if self._call is None:
+                # Built here, so that a function that cannot be loaded fails like any op.
+                self._call = caller(step, self._device(step.device_type))
+            if values.failed:
+                for handle in inputs:
+                    values[handle]  # A step may ignore an input, but must not hide its failure.
+            if values.arriving and step.writes:
+                values.before_write(inputs[index] for index in step.writes)
+            result = self._call(values, inputs, scalars)
+            if self._proven and (self._view or (self._contiguous and result.is_contiguous())):
+                values[outputs[0]] = result
+            elif outputs:
+                pairs = [pair for pair in zip(leaves(result), step.outputs) if pair[1] is not None]
+                for handle, (tensor, piece) in zip(outputs, pairs, strict=True):
+                    values[handle] = conformed(tensor, piece)  # type: ignore[arg-type]
+                self._proven = values[outputs[0]] is result
+        except Exception as error:
+            begun_checks.clear()
+            values.fail(self._results(inputs, outputs), values.failure(error, step.name, site))
+        else:
+            if values.checks.masks or begun_checks:
+                values.inherit(inputs, self._results(inputs, outputs), step.name, site)
+
+    def _results(self, inputs: Sequence[int], outputs: Sequence[int]) -> Sequence[int]:
+        return [*outputs, *(inputs[index] for index in self.step.writes)] if self.step.writes else outputs

@@ -1,0 +1,101 @@
+"""Sends workers' heartbeats from outside their processes, and ends workers that have lost the controller.
+
+A thread of the worker's own could do neither while an op holds the GIL, nor end a worker that is frozen.
+"""
+
+import contextlib
+import ctypes
+import math
+import os
+import select
+import signal
+import socket
+import time
+from typing import Any
+
+from onemesh.runtime.protocol.channel import Channel
+from onemesh.runtime.protocol.commands import Goodbye, Pace
+
+_PR_SET_PDEATHSIG = 1
+_GRACE_SECONDS = 3.0  # for a worker to end by itself
+
+
+def channel_pair() -> tuple[Channel, Channel]:
+    one, other = socket.socketpair()
+    return Channel(one), Channel(other)
+
+
+def fork_dependant() -> int:
+    """`os.fork`, for a child that the kernel kills when this thread ends."""
+    parent = os.getpid()
+    if not (pid := os.fork()):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+    return pid
+
+
+class Ward:
+    """One worker, as its guard sees it. What the controller says on `health` is passed on to `notices`."""
+
+    def __init__(self, pid: int, health: Channel, notices: Channel) -> None:
+        self.pid, self.health, self.notices = pid, health, notices
+        self.dismissed = False
+        self.due = math.inf  # the next beat or, once dismissed, the end of its grace
+        self._interval = math.inf
+
+    def tend(self) -> bool:
+        """Do what is due, and say whether the worker still lives."""
+        state = _state(self.pid)
+        if state in "ZX":
+            return False
+        if not self.dismissed and self.notices.ready(0):  # Its end has closed, so it is on its way out.
+            self._dismiss()
+        if not self.dismissed:
+            try:
+                self._listen()
+                if not self.dismissed and time.monotonic() >= self.due:
+                    # On the clock's own grid, so that a guard wakes once for all of its wards.
+                    self.due = (time.monotonic() // self._interval + 1) * self._interval
+                    if state not in "Tt":
+                        self.health.send(None)
+            except ConnectionError:
+                self._dismiss()
+        if self.dismissed and (state in "Tt" or time.monotonic() >= self.due):
+            os.kill(self.pid, signal.SIGKILL)  # No waiting for it: one that is stuck in a driver never goes.
+        return True
+
+    def _listen(self) -> None:
+        while not self.dismissed and self.health.ready(0):
+            message = self.health.receive()
+            if isinstance(message, Pace):
+                self._interval, self.due = message.seconds, 0.0
+            else:
+                with contextlib.suppress(ConnectionError):
+                    self.notices.send(message)
+            if isinstance(message, Goodbye):
+                self._dismiss()
+
+    def _dismiss(self) -> None:
+        self.notices.close()
+        self.dismissed, self.due = True, time.monotonic() + _GRACE_SECONDS
+
+
+def rest(wards: list[Ward], *others: Any) -> bool:
+    """Sleep until a ward needs tending. Says whether one of the sockets `others` can be read."""
+    poller = select.poll()
+    listened = [channel for ward in wards if not ward.dismissed for channel in (ward.health, ward.notices)]
+    for source in (*listened, *others):
+        poller.register(source, select.POLLIN)
+    seconds = min((0.02 if ward.dismissed else ward.due - time.monotonic() for ward in wards), default=60)
+    ready = dict(poller.poll(1000 * min(max(seconds, 0), 60)))
+    return any(other.fileno() in ready for other in others)
+
+
+def _state(pid: int) -> str:
+    """The kernel's letter: T or t if stopped, Z or X if dead."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()[0].decode()
+    except (FileNotFoundError, ProcessLookupError):
+        return "X"

@@ -1,0 +1,165 @@
+"""What a worker remembers of a set of particles: who owns which place, and its ghosts and neighbour lists."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from onemesh.comm.communicator import Communicator
+from onemesh.science.expressions.program import Program
+from onemesh.science.irregular.shuffles import Shuffle, start_transfer, transfer
+from onemesh.science.particles.owners import Planes, Stretches
+from onemesh.science.particles.pairs import Neighbours, cell_numbers, find_neighbours, sum_forces
+
+
+class Space(NamedTuple):
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    periodic: tuple[bool, ...]
+    cutoff: float
+    skin: float  # lists reach this much further, so that they last until a particle has moved half of it
+
+    @property
+    def reach(self) -> float:
+        return self.cutoff + self.skin
+
+
+class Survey(NamedTuple):
+    drifted: bool
+    stray: tuple[int, list[float]] | None  # a particle that is not finite, or outside a closed box
+
+
+class Halo(NamedTuple):
+    shuffle: Shuffle
+    shifts: Tensor  # added to the positions that are sent, to make them periodic images
+    neighbours: Neighbours
+
+
+class Cloud:
+    def __init__(self, comm: Communicator, space: Space) -> None:
+        self.space = space
+        self.owners: Planes | Stretches | None = None
+        self.anchors: Tensor | None = None  # the positions at the last migration
+        self.halo: Halo | None = None
+        self.planned: tuple[Shuffle, Tensor] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """What `workers` counts as memory."""
+        lists = (*self.halo.neighbours, self.halo.shifts, self.halo.shuffle.rows) if self.halo else ()
+        return sum(tensor.nbytes for tensor in (self.anchors, *lists) if tensor is not None)
+
+
+def survey(comm: Communicator, cloud: Cloud, positions: Tensor, ids: Tensor) -> Survey:
+    space = cloud.space
+    if not len(positions):
+        return Survey(cloud.anchors is None, None)
+    drift = math.inf
+    if cloud.anchors is not None:
+        drift = (positions - cloud.anchors).square_().sum(1).max().item()
+    if not math.isfinite(drift) or not all(space.periodic):
+        low, high, periodic = (
+            torch.tensor(x, device=positions.device, dtype=positions.dtype) for x in space[:3]
+        )
+        sound = (positions.isfinite() & (periodic.bool() | ((positions >= low) & (positions <= high)))).all(1)
+        for row in (~sound).nonzero()[:1, 0]:
+            return Survey(True, (int(ids[row]), positions[row].tolist()))
+    return Survey(not drift <= (space.skin / 2) ** 2, None)
+
+
+def plan_migration(
+    comm: Communicator, cloud: Cloud, positions: Tensor, rebalance: bool | Tensor | Stretches
+) -> int:
+    """The number of particles that this worker will own. `rebalance` may be weights, or the new owners."""
+    positions = wrapped(positions, cloud.space)
+    if isinstance(rebalance, Stretches):
+        cloud.owners = rebalance
+    elif rebalance is not False or cloud.owners is None:
+        weights = rebalance if isinstance(rebalance, Tensor) else positions.new_ones(len(positions))
+        old = cloud.owners if isinstance(cloud.owners, Planes) else None
+        cloud.owners = Planes.balancing(comm, positions, weights.double(), old)
+    shuffle = Shuffle(comm, cloud.owners(positions))
+    cloud.planned = shuffle, positions
+    return sum(shuffle.received)
+
+
+def migrate(comm: Communicator, cloud: Cloud, *fields: Tensor) -> list[Tensor]:
+    """The positions, then `fields`, at their new owners. Particles that are close in space end close in memory."""
+    assert cloud.planned is not None
+    (shuffle, positions), cloud.planned, cloud.halo = cloud.planned, None, None
+    positions = shuffle.send(comm, positions)
+    order = cell_numbers(positions, cloud.space.reach)[0].argsort(stable=True)
+    cloud.anchors = positions.index_select(0, order)
+    return [cloud.anchors.clone(), *(shuffle.send(comm, field).index_select(0, order) for field in fields)]
+
+
+def pair_forces(
+    comm: Communicator,
+    cloud: Cloud,
+    program: Program,
+    scalars: Sequence[float],
+    positions: Tensor,
+    *fields: Tensor,
+) -> list[Tensor]:
+    if cloud.halo is None:
+        assert cloud.anchors is not None
+        cloud.halo = _halo(comm, cloud.anchors, cloud.space)
+    shuffle, shifts, neighbours = cloud.halo
+    owned, dimensions = positions.shape
+    columns = [positions, *(field[:, None] if field.ndim == 1 else field for field in fields)]
+    table = positions.new_empty((owned + sum(shuffle.received), sum(column.shape[1] for column in columns)))
+    torch.cat([column.to(table.dtype) for column in columns], 1, out=table[:owned])
+    outgoing = table.index_select(0, shuffle.rows)
+    outgoing[:, :dimensions] += shifts
+    arrival = start_transfer(comm, outgoing, shuffle.sent, table[owned:], shuffle.received)
+    return sum_forces(neighbours, table, dimensions, cloud.space.cutoff, program, scalars, arrival.wait)
+
+
+def wrapped(positions: Tensor, space: Space) -> Tensor:
+    low, high, periodic = (positions.new_tensor(x) for x in space[:3])
+    outside = periodic.bool() & ((positions < low) | (positions >= high))
+    rows = outside.any(1).nonzero()[:, 0]
+    images = low + (positions[rows] - low).remainder(high - low)
+    # A hair below `low` rounds up to `high`, which is outside.
+    images = torch.where(images < high, images, low)
+    return positions.index_copy(0, rows, torch.where(outside[rows], images, positions[rows]))
+
+
+def _halo(comm: Communicator, positions: Tensor, space: Space) -> Halo:
+    """A worker gets every particle, and every image, within reach of the box round its own particles."""
+    dimensions = positions.shape[1]
+    # Rounding must not lose a pair at the very edge of the reach.
+    reach = space.reach + 8 * torch.finfo(positions.dtype).eps * max(map(abs, space.low + space.high))
+    bounds = positions.new_full((comm.size, 2, dimensions), math.nan)
+    comm.all_gather(bounds, torch.stack(positions.aminmax(dim=0)) if len(positions) else bounds[0].clone())
+    boxes = bounds.tolist()
+    everyone = torch.arange(len(positions), device=positions.device)
+    found = [(everyone[:0], everyone[:0], positions[:0])]
+    for rank, (lows, highs) in enumerate(boxes):
+        # For each axis, the images of this worker's box that come near that worker's.
+        images = []
+        for axis, (first, last) in enumerate(zip(*boxes[comm.rank])):
+            length = space.high[axis] - space.low[axis]
+            turns = math.ceil(reach / length) if space.periodic[axis] else 0
+            low, high = lows[axis] - reach, highs[axis] + reach
+            offsets = (turn * length for turn in range(-turns, turns + 1))
+            images.append([(s, low - s, high - s) for s in offsets if first + s <= high and last + s >= low])
+        if not all(images):
+            continue
+        rows, shifts = everyone, torch.zeros_like(positions)
+        for axis, choices in enumerate(images):
+            along = positions[:, axis][rows]
+            offset, lower, upper = positions.new_tensor(choices).T[:, :, None]
+            image, kept = ((along >= lower) & (along <= upper)).nonzero().unbind(1)
+            rows, shifts = rows[kept], shifts.index_select(0, kept)
+            shifts[:, axis] = offset[image, 0]
+        if rank == comm.rank:
+            kept = shifts.any(1).nonzero()[:, 0]
+            rows, shifts = rows[kept], shifts[kept]
+        found.append((torch.full_like(rows, rank), rows, shifts))
+    ranks, rows, shifts = map(torch.cat, zip(*found))
+    shuffle = Shuffle(comm, ranks, rows)
+    ghosts = transfer(comm, positions[shuffle.rows] + shifts, shuffle.sent, shuffle.received)
+    return Halo(shuffle, shifts, find_neighbours(torch.cat([positions, ghosts]), len(positions), reach))

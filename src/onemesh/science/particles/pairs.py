@@ -1,0 +1,137 @@
+"""Finds the pairs of particles that are close, by cell lists, and sums a user's force over them."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from onemesh.science.expressions import for_each
+from onemesh.science.expressions.printer import Printer, scalar_prelude
+from onemesh.science.expressions.program import Program
+
+_MOST_CELLS = 2**20  # along an axis, so that a cell's number fits in 63 bits
+
+
+class Neighbours(NamedTuple):
+    """Particle i's neighbours are `others[starts[i]:starts[i + 1]]`. Each pair is listed from both ends."""
+
+    starts: Tensor
+    others: Tensor
+    inner: Tensor  # the particles that have no ghost for a neighbour
+    border: Tensor
+
+
+def cell_numbers(positions: Tensor, reach: float) -> tuple[Tensor, list[int]]:
+    """Each particle's cell, and the steps in that number along the axes. Empty cells take no memory."""
+    if not len(positions):
+        return positions.new_zeros(0, dtype=torch.int64), [1] * positions.shape[1]
+    offsets = positions.double() - positions.amin(0)
+    cells = (offsets / (offsets.amax(0) / _MOST_CELLS).clamp(min=reach * (1 + 1e-9))).long() + 1
+    steps = [1]
+    for size in reversed((cells.amax(0)[1:] + 2).tolist()):
+        steps.insert(0, steps[0] * size)
+    return (cells * cells.new_tensor(steps)).sum(1), steps
+
+
+def find_neighbours(positions: Tensor, owned: int, reach: float) -> Neighbours:
+    """For each of the first `owned` particles, the others within `reach`."""
+    numbers, steps = cell_numbers(positions, reach)
+    in_order, order = numbers.sort()
+    occupied, cell = numbers[:owned].unique(return_inverse=True)
+    # Three cells in a row along the last axis are one span of the sorted particles.
+    around = itertools.product(*([-step, 0, step] for step in steps[:-1]))
+    middles = occupied[:, None] + occupied.new_tensor([sum(offsets) for offsets in around])
+    spans = torch.searchsorted(in_order, torch.stack([middles - 1, middles + 2], 2), out_int32=True)
+    arrays = {"own": positions, "cell": cell, "spans": spans, "limit": positions.new_tensor([reach**2])}
+    arrays |= {f"x{axis}": column[order] for axis, column in enumerate(positions.unbind(1))}
+    dimensions, rows = range(len(steps)), middles.shape[1]
+    squared = " + ".join(f"(x{a}[j] - p{a}) * (x{a}[j] - p{a})" for a in dimensions)
+    start = "".join(f"const real p{a} = own[{len(steps)} * i + {a}];" for a in dimensions)
+    start += f"const real within = limit[0]; const int *span = spans + {2 * rows} * cell[i];"
+    each_span = f"for (int row = 0; row < {rows}; row++, span += 2)"
+    prelude = scalar_prelude(positions.dtype)
+
+    starts = cell.new_zeros(owned + 1)
+    count = f"""{start} int found = -1;  /* it finds itself */
+        {each_span} {{
+            const int first = span[0], stop = span[1];
+            SIMD("omp simd reduction(+: found)")
+            for (int j = first; j < stop; j++) found += {squared} <= within;
+        }}
+        starts[i + 1] = found;"""
+    for_each.bind(count, owned, arrays | {"starts": starts}, None, prelude)()
+    starts = starts.cumsum(0)
+    others = spans.new_empty(int(starts[-1]))
+    # Every candidate is written, and only hits are kept: a branch would be mispredicted too often.
+    fill = f"""{start} long long at = starts[i]; const long long end = starts[i + 1];
+        {each_span}
+            for (int j = span[0], stop = span[1]; j < stop && at < end; j++) {{
+                const int other = order[j];
+                others[at] = other;
+                at += ({squared} <= within) & (other != i);
+            }}
+        int most = 0;
+        SIMD("omp simd reduction(max: most)")
+        for (long long k = starts[i]; k < end; k++) most = others[k] > most ? others[k] : most;
+        last[i] = most;"""
+    last = others.new_empty(owned)
+    arrays |= {"starts": starts, "order": order.int(), "others": others, "last": last}
+    for_each.bind(fill, owned, arrays, None, prelude)()
+    return Neighbours(starts, others, (last < owned).nonzero()[:, 0], (last >= owned).nonzero()[:, 0])
+
+
+def sum_forces(
+    neighbours: Neighbours,
+    table: Tensor,
+    dimensions: int,
+    cutoff: float,
+    program: Program,
+    scalars: Sequence[float],
+    wait_for_ghosts: Callable[[], None] = lambda: None,
+) -> list[Tensor]:
+    """The force on each owned particle and, if `program` has a second output, its half of its pairs' energy.
+
+    A row of `table` has a particle's position, then its other values. Field 0 of the program is the distance;
+    field 1 or 2 at offset (c,) is column c of the particle or of its neighbour.
+    """
+    owned, width, axes = len(neighbours.starts) - 1, table.shape[1], range(dimensions)
+    printer = Printer()
+    names = printer.emit(
+        program,
+        lambda field, at: f"table[{width} * {('own', 'j')[field - 1]} + {at[0]}]" if field else "r",
+        lambda index: f"s{index + 1}",
+    )
+    results = [table.new_empty((owned, dimensions)), table.new_empty(owned)][: len(names)]
+    arrays = {"table": table, "starts": neighbours.starts, "others": neighbours.others}
+    arrays |= {
+        "scalars": table.new_tensor([cutoff**2, *scalars]),
+        **dict(zip(("forces", "energies"), results)),
+    }
+    totals = [f"f{a}" for a in axes] + ["energy"]
+    body = f"""const long long own = rows[i];
+        {"".join(f"const real s{k} = scalars[{k}];" for k in range(len(scalars) + 1))}
+        {"".join(f"const real p{a} = table[{width} * own + {a}];" for a in axes)}
+        real {", ".join(f"{total} = 0" for total in totals)};
+        const long long first = starts[own], stop = starts[own + 1];
+        SIMD("omp simd reduction(+: {", ".join(totals)})")
+        for (long long k = first; k < stop; k++) {{
+            const {"int" if table.numel() < 2**31 else "long long"} j = others[k];
+            {"".join(f"const real d{a} = p{a} - table[{width} * j + {a}];" for a in axes)}
+            const real squared = {" + ".join(f"d{a} * d{a}" for a in axes)}, r = MATH1(sqrt, squared);
+            {" ".join(printer.lines)}
+            const real ratio = {names[0]} / r, push = SELECT((squared < s0) & (squared > 0), ratio, 0);
+            {"".join(f"f{a} += push * d{a};" for a in axes)}
+            {f"energy += SELECT(squared < s0, {names[1]}, 0);" if names[1:] else ""}
+        }}
+        {"".join(f"forces[{dimensions} * own + {a}] = f{a};" for a in axes)}
+        {"energies[own] = energy / 2;" if names[1:] else ""}"""
+    inner, border = (
+        for_each.bind(body, len(rows), arrays | {"rows": rows}, None, scalar_prelude(table.dtype))
+        for rows in (neighbours.inner, neighbours.border)
+    )
+    inner()
+    wait_for_ghosts()
+    border()
+    return results

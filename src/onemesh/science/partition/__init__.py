@@ -1,0 +1,8 @@
+"""Splits graphs, meshes and points into balanced parts. Needs neither workers nor torch."""
+
+from onemesh.science.partition.geometric import hilbert, rcb
+from onemesh.science.partition.metis import graph
+from onemesh.science.partition.rebalancing import rebalance
+from onemesh.science.partition.result import Partition
+
+__all__ = ["Partition", "graph", "hilbert", "rcb", "rebalance"]

@@ -1,0 +1,231 @@
+"""Plans passes for the generated C: tiles, threads, rings, and what must be saved to work in place."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from onemesh.layout import blocks
+from onemesh.layout.blocks import Block
+from onemesh.science.stencil.scheme import Scheme
+from onemesh.science.stencil.worker import c_source
+from onemesh.science.stencil.worker.patches import Patch, Sources, Task, as_zyx, copier, within
+from onemesh.science.stencil.worker.pipeline import Pipeline, Version
+from onemesh.science.stencil.worker.workspace import Workspace
+
+_LINE_BYTES = 64
+# The least and the most that a tile's row may take, by the number of dimensions. Memory is slow to start a row.
+_ROW_BYTES = {1: (8192, 8192), 2: (4096, 32768), 3: (4096, 4096)}
+# What the rings of a tile may take. 3-D tiles small enough for L2 computed too much twice.
+_RING_BYTES = {1: 0, 2: 512 << 10, 3: 1536 << 10}
+# A thread is worth waking for about this many cell updates.
+_THREAD_WORK = 1 << 16
+
+# A tensor stands for its address.
+Word = int | torch.Tensor
+
+
+class CpuEngine:
+    """Runs pipelines on parts of a piece that is `width` cells wide."""
+
+    works_in_place = True
+
+    def __init__(self, scheme: Scheme, scalars: torch.Tensor, space: Workspace, width: int) -> None:
+        self._scheme, self._scalars, self._space = scheme, scalars, space
+        self._scratches: dict[int, Patch] = {}
+        self._line = _LINE_BYTES // scheme.dtype.itemsize
+        self._width = self._tile_width(width, _ROW_BYTES[scheme.ndim][0])
+        self._tiled = 1 if scheme.ndim == 3 else scheme.ndim - 1
+        # A long expression has enough to do between its loads, and no registers to spare.
+        size = len(scheme.program.nodes)
+        self._planes = 1 if scheme.ndim == 1 or size > 120 else 4 if scheme.ndim == 2 and size < 40 else 2
+
+    def prepare(self, pipeline: Pipeline, sources: Sources, targets: Sequence[Patch], block: Block) -> Task:
+        scheme, line, words = self._scheme, self._line, _Words()
+        rings, num_planes = self._rings(pipeline, words)
+        # What a plane may take: those of constants are seldom touched.
+        room = _RING_BYTES[scheme.ndim] // max(num_planes - 2 * len(rings), 1)
+        tile, prefetches = self._width, max(1, min(len(scheme.reaches), 3))
+        if scheme.ndim < 3:
+            tile = self._tile_width(blocks.shape_of(block)[-1], int(np.clip(room, *_ROW_BYTES[scheme.ndim])))
+            prefetches = self._planes if len(pipeline.stages) < self._planes else 1
+        left, right = (_round_up(max(margin, 1), line) for margin in pipeline.halo[-1])
+        # An odd number of cache lines spreads rows, and planes, over the cache's sets.
+        plane = row = (left + tile + right) | line
+        sweep = _sweep(scheme, c_source.Shape(self._planes, row * (scheme.ndim == 3), prefetches))
+
+        parts, threads = self._share_out(pipeline, block)
+        if scheme.ndim == 3:
+            around, height = sum(pipeline.halo[1]), blocks.shape_of(parts[0])[1]
+            fitting = room // (row * scheme.dtype.itemsize) - around
+            tile = _ceil(height, _ceil(height, max(fitting, 3 * around, 8)))
+            plane = row * (tile + around) | line
+        # Reads for the lanes that are thrown away run a little past both ends.
+        scratches = self._scratch(threads, left + num_planes * plane + right)
+
+        saves: list[tuple[torch.Tensor, torch.Tensor]] = []
+        jobs = [self._job(pipeline, sources, targets, part, tile, saves, words) for part in parts]
+        number = {version: index for index, version in enumerate(rings)}
+        fields, unused = range(len(scheme.boundaries)), [-1] * len(scheme.aliases)
+        stages = [
+            [number[stage.reads[field]] if field in stage.reads else -1 for field in fields]
+            + [number[version] for version in stage.writes]
+            + unused
+            for stage in pipeline.stages
+        ]
+        description = [
+            *words.pairs(blocks.whole(scheme.shape), (0, 1))[1::2],
+            *words.pairs(pipeline.halo, (0, 0)),
+            *(
+                len(pipeline.halos),
+                len(rings),
+                len(stages),
+                words.array(list(rings.values())),
+                words.array(stages),
+            ),
+            words.array([number[version] for version in pipeline.results]),
+            words.array([words.patch(target) for target in targets]),
+            *(self._scalars, row, plane, left),
+        ]
+        spaces = words.array([scratch.view(((left, left + 1),)) for scratch in scratches])
+        arguments = (words.array(description), words.array(jobs), len(jobs), spaces, threads)
+        save = copier(saves)
+
+        def run() -> None:
+            save()
+            words.locate()
+            sweep(*arguments)
+
+        return run
+
+    def _tile_width(self, width: int, most_bytes: int) -> int:
+        parts = _ceil(width * self._scheme.dtype.itemsize, most_bytes)
+        return _round_up(_ceil(width, parts), 2 * self._line if parts == 1 else self._line)
+
+    def _job(
+        self,
+        pipeline: Pipeline,
+        sources: Sources,
+        targets: Sequence[Patch],
+        part: Block,
+        tile: int,
+        saves: list[tuple[torch.Tensor, torch.Tensor]],
+        words: "_Words",
+    ) -> list[Word]:
+        """A `Job`. What it reads and another job overwrites is added to `saves`, to be copied first."""
+        overwritten = {target.data.untyped_storage().data_ptr() for target in targets}
+        patches: list[list[Patch]] = [[] for _ in self._scheme.boundaries]
+        delays = [0] * len(targets)
+        carries: list[Word] = [0] * len(targets)
+        for field, margins in pipeline.halos.items():
+            needed = self._scheme.around(field, part, margins)
+            for patch in within(sources[field], needed):
+                if patch.data.untyped_storage().data_ptr() not in overwritten:
+                    patches[field].append(patch)
+                    continue
+                patches[field] += within([patch], part)
+                for other in blocks.shell(patch.block, part):
+                    patches[field].append(saved := self._space.blank(other))
+                    saves.append((saved.data, patch.view(other)))
+                if not delays[field] and blocks.shape_of(part)[self._tiled] > tile:
+                    delays[field] = margins[self._tiled][0]
+                    strip = blocks.with_range(part, self._tiled, 0, delays[field])
+                    carries[field] = self._space.blank(strip).data
+            patches[field].sort(key=lambda patch: -patch.data.numel())
+        tables = [words.array([words.patch(patch) for patch in of_field]) for of_field in patches]
+        return [*words.pairs(part, (0, 1)), tile, *map(len, patches), *tables, *delays, *carries]
+
+    def _share_out(self, pipeline: Pipeline, block: Block) -> tuple[list[Block], int]:
+        """The threads' blocks, cut so that the least is computed twice."""
+        sizes = blocks.shape_of(block)
+        threads = max(1, min(torch.get_num_threads(), math.prod(sizes) * pipeline.steps // _THREAD_WORK))
+        extra = [sum(margins) for margins in pipeline.halo]
+        extra[-1] += 2 * self._line  # the cost of starting a row
+
+        def work(counts: tuple[int, ...]) -> int:
+            return math.prod(n * (_ceil(size, n) + more) for size, n, more in zip(sizes, counts, extra))
+
+        choices = list(blocks.factorings(threads, len(sizes)))
+        if len(sizes) == 3:
+            choices = [(z, y, _round_up(_ceil(sizes[2], self._width), x)) for z, y, x in choices]
+        parts = [part for part in blocks.cut(block, min(choices, key=work)) if blocks.volume(part)]
+        return parts, min(threads, len(parts))
+
+    def _rings(self, pipeline: Pipeline, words: "_Words") -> tuple[dict[Version, list[int]], int]:
+        """A `Ring` for each version, inputs first, and how many planes they take."""
+        scheme, rings, first = self._scheme, {}, 0
+        ghosts = dict.fromkeys(pipeline.margins, ((0, 0),) * scheme.ndim)
+        for stage in pipeline.stages:
+            for field, version in stage.reads.items():
+                ghosts[version] = blocks.widest(ghosts[version], scheme.reaches[field])
+        for version in sorted(pipeline.margins, key=lambda version: version[::-1]):
+            sides = words.pairs(scheme.sides[version.field], (0.0, 0.0))
+            depth = pipeline.window(version) + self._planes - 1 if scheme.ndim > 1 else 1
+            rings[version] = [
+                *words.pairs(pipeline.margins[version], (0, 0)),
+                *({"periodic": 0, "replicate": 2, "reflect": 3}.get(side, 1) for side in sides),
+                *np.array([0.0 if isinstance(side, str) else side for side in sides]).view(np.int64).tolist(),
+                -1 if version.step else version.field,
+                not (version.step or version in pipeline.results or any(map(any, ghosts[version]))),
+                *words.pairs(ghosts[version], (0, 0)),
+                *(first, depth),
+            ]
+            first += depth + 2
+        return rings, first
+
+    def _scratch(self, threads: int, cells: int) -> list[Patch]:
+        """Room for each thread's rings. Tasks run in turn, so they share it."""
+        for thread in range(threads):
+            if thread not in self._scratches or self._scratches[thread].data.numel() < cells:
+                # Zeros, because the lanes that are thrown away would be slow on denormal numbers.
+                self._scratches[thread] = self._space.blank(((0, cells),), zeroed=True)
+        return [self._scratches[thread] for thread in range(threads)]
+
+
+class _Words:
+    """Builds the structures of sweep.c, all of whose members take 8 bytes, and holds what they point to."""
+
+    def __init__(self) -> None:
+        self._arrays: list[np.ndarray] = []
+        self._pointers: list[tuple[np.ndarray, int, torch.Tensor]] = []
+
+    def array(self, entries: Sequence[Word | Sequence[Word]]) -> int:
+        words = [word for entry in entries for word in (entry if isinstance(entry, Sequence) else [entry])]
+        array = np.array([0 if isinstance(word, torch.Tensor) else word for word in words], dtype=np.int64)
+        self._arrays.append(array)
+        self._pointers += [
+            (array, at, word) for at, word in enumerate(words) if isinstance(word, torch.Tensor)
+        ]
+        return array.ctypes.data
+
+    def locate(self) -> None:
+        """Fill in where the tensors are now."""
+        for array, at, tensor in self._pointers:
+            array[at] = tensor.data_ptr()
+
+    def pairs(self, pairs: Sequence[tuple[Any, Any]], missing: tuple[Any, Any]) -> list[Any]:
+        return [entry for pair in as_zyx(pairs, missing) for entry in pair]
+
+    def patch(self, patch: Patch) -> list[Word]:
+        strides = as_zyx(patch.data.stride(), 0)
+        return [patch.data, *self.pairs(patch.block, (0, 1)), *strides[:2]]
+
+
+@functools.lru_cache(maxsize=256)
+def _sweep(scheme: Scheme, shape: c_source.Shape) -> Any:
+    sweep = c_source.load_sweep(scheme, shape).sweep
+    sweep.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64]
+    sweep.restype = None
+    return sweep
+
+
+def _ceil(value: int, unit: int) -> int:
+    return -(-value // unit)
+
+
+def _round_up(value: int, unit: int) -> int:
+    return _ceil(value, unit) * unit

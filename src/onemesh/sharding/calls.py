@@ -1,0 +1,167 @@
+"""A call as a rule sees it, and the answers that a rule can give."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from onemesh import devices
+from onemesh.devices.device import Device
+from onemesh.layout.layout import Layout, Region
+from onemesh.layout.mesh import DeviceMesh
+from onemesh.nested import leaves, mapped
+from onemesh.runtime.protocol.commands import Input, LocalDevice, Scalar
+from onemesh.runtime.protocol.functions import wire_form
+from onemesh.sharding import index_checks
+from onemesh.sharding.op_table import Op
+from onemesh.torch_compat import internals
+
+
+@dataclass(eq=False)
+class Operand:
+    """A tensor argument. One that is plain, or on another mesh, has the layout that it would come in."""
+
+    index: int
+    layout: Layout
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    is_plain: bool = False
+    bits: int = 0  # lazy conjugation and negation
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def is_split(self, *dims: int) -> bool:
+        """Whether any of `dims`, or of all dimensions, is dealt out to several workers."""
+        splits = self.layout.splits
+        return any(len(splits[dim].parts) > 1 for dim in (dims if dims and splits else range(self.ndim)))
+
+    def meta(self) -> torch.Tensor:
+        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+        if self.bits:
+            internals.set_lazy_bits(tensor, self.bits)
+        return tensor
+
+
+class Kernel:
+    """What one worker runs: an aten op or a function that it can import, with a call's own placeholders."""
+
+    def __init__(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
+        self.function = wire_form(function)
+        self.args, self.kwargs = args, kwargs
+
+    def wire_arguments(self) -> tuple[Any, Any]:
+        def convert(leaf: Any) -> Any:
+            return Input(leaf.index) if isinstance(leaf, Operand) else wire_form(leaf)
+
+        return mapped((self.args, self.kwargs), convert)
+
+
+@dataclass
+class Call:
+    """An op and its arguments. Tensors are `Operand`s; numbers that may change between calls are `Scalar`s."""
+
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    operands: list[Operand]
+    scalars: list[Any]
+    mesh: DeviceMesh
+
+    @property
+    def key(self) -> Scalar:
+        """A random op's Philox key."""
+        return Scalar(len(self.scalars) - 1)
+
+    @property
+    def device(self) -> Device:
+        return devices.get(self.mesh.device_type)
+
+    def argument(self, name: str) -> Any:
+        place = self.op.names.index(name)
+        return (
+            self.args[place] if place < len(self.args) else self.kwargs.get(name, self.op.defaults.get(name))
+        )
+
+    def all_positional(self) -> list[Any]:
+        """The arguments before the schema's `*`, with defaults filled in."""
+        return [self.argument(name) for name in self.op.names[: self.op.positional]] or list(self.args)
+
+    @cached_property
+    def written(self) -> list[Operand]:
+        return [leaf for leaf in leaves(*map(self.argument, self.op.writes)) if isinstance(leaf, Operand)]
+
+    def kernel(self, **changes: Any) -> Kernel:
+        """This call as a worker makes it, with some arguments changed by name."""
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for name, value in changes.items():
+            if (place := self.op.names.index(name)) < len(args):
+                args[place] = value
+            else:
+                kwargs[name] = value
+        if not self.device.is_host and index_checks.guard_of(self.op.function):
+            return Kernel(index_checks.guarded, self.op.function, *args, **kwargs)
+        return Kernel(self.op.function, *args, **kwargs)
+
+    def run_on(self, tensors: Sequence[torch.Tensor], device: str) -> Any:
+        """Run the op here, on stand-ins for its operands."""
+
+        def convert(leaf: Any) -> Any:
+            if isinstance(leaf, Operand):
+                return tensors[leaf.index]
+            if isinstance(leaf, Scalar):
+                return self.scalars[leaf.index]
+            return torch.device(device) if isinstance(leaf, LocalDevice) else leaf
+
+        args, kwargs = mapped((self.args, self.kwargs), convert)
+        result = self.op.func(*args, **kwargs)
+        written = {id(tensors[operand.index]): operand for operand in self.written}
+        # `mapped` would take a named tuple for a leaf.
+        result = tuple(result) if isinstance(result, tuple) else result
+        return mapped(result, lambda leaf: written.get(id(leaf), leaf))
+
+    @cached_property
+    def result(self) -> Any:
+        """The op's result on meta tensors; a written operand stands for itself. Bad arguments raise here."""
+        return self.run_on([operand.meta() for operand in self.operands], "meta")
+
+    @property
+    def outputs(self) -> list[Any]:
+        """`result`, flattened."""
+        return list(leaves(self.result))
+
+
+@dataclass
+class Local:
+    """A rule's most general answer: the boxes that each operand must come in, and what each worker runs.
+
+    `inputs` has an entry for each operand; None leaves one as it is, for ops that read only its dtype.
+    `outputs` has an entry for each of `call.outputs`. `kernel(rank)` defaults to the call itself.
+    """
+
+    inputs: Sequence[Layout | Region | None]
+    outputs: Sequence[Layout | None]
+    kernel: Callable[[int], Kernel] | None = None
+    may_copy: bool = False  # for a view: see `View`
+    small: bool = False  # the operands are summaries, so to gather them is no fallback
+
+
+@dataclass
+class Composite:
+    """Run `function(*args, **kwargs)`, written in other ops, on the real tensors, with defaults filled in.
+
+    Results are cast and laid out as the op's own would be, unless the op has no meta kernel.
+    """
+
+    function: Callable[..., Any]

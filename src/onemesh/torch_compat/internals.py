@@ -1,0 +1,347 @@
+"""The private side of torch's tensors, ops, autograd and modules."""
+
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+no_torch_function = torch._C._disabled_torch_function_impl
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+
+# Our tensors carry a dispatch key that lies above autograd and autocast and has no kernels in torch. It lets
+# us catch a few ops whole, without the cost that `__torch_function__` adds to every op and attribute.
+_CATCHING = "DeferredInit"
+_catching_key = torch._C._dispatch_key_parse(_CATCHING)
+CATCHING_KEYS = torch._C.DispatchKeySet(_catching_key)
+_libraries: list[torch.library.Library] = []
+
+
+# Ops
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def op_names() -> list[str]:
+    """The name of every aten op, without overloads."""
+    names = torch._C._dispatch_get_all_op_names()
+    return sorted({name[6:].partition(".")[0] for name in names if name.startswith("aten::")})
+
+
+def op_named(name: str) -> Any:
+    """An aten op, from "name" or "name.overload"."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def only_on_cpu(key: str) -> frozenset[str]:
+    """The aten ops, as "aten.name.overload", that have a kernel for the CPU and none for this dispatch key."""
+    having = torch._C._dispatch_get_registrations_for_dispatch_key
+    # Not by the kernel that dispatch would find: a structured op has one for every device, which only calls on.
+    names = set(having("CPU")).difference(
+        *map(having, (key, "CompositeExplicitAutograd", "CompositeImplicitAutograd"))
+    )
+    return frozenset(
+        f"aten.{name[6:]}{'.default' * ('.' not in name)}" for name in names if name[:6] == "aten::"
+    )
+
+
+def in_place_ops_with_operands() -> list[str]:
+    """The differentiable aten ops that write to their first tensor from others, as "name.overload"."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("Autograd")
+    found = []
+    for name in (name[6:] for name in names if re.fullmatch(r"aten::[a-z]\w*_(\.\w+)?", name)):
+        op = op_named(name)
+        kinds = [str(argument.type) for argument in schema(op).arguments]
+        if kinds[0] == "Tensor" and "Tensor" in kinds[1:] and torch.Tag.inplace_view not in op.tags:
+            found.append(name)
+    return found
+
+
+def is_dispatched(op: Any) -> bool:
+    """False for the overloads that only TorchScript has."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
+def is_composite(op: Any) -> bool:
+    """Whether torch defines the op only in terms of others."""
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return is_dispatched(op) and has(op.name(), "CompositeImplicitAutograd")
+
+
+def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a composite op's own definition, not the Python one that tracing may have put in its place."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    """The op in terms of others: the definition that torch itself runs, or else the one for compilers."""
+    from torch._decomp import decomposition_table
+
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeExplicitAutograd"):
+        return functools.partial(op._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
+    return decomposition_table.get(op)
+
+
+def unwrapped(function: Any) -> Any:
+    """An op without its Python wrapper; any other function as it is."""
+    return function._op if isinstance(function, OpOverload) else function
+
+
+def custom_op_function(op: Any) -> Callable[..., Any] | None:
+    """The Python function behind an op made by `torch.library.custom_op`."""
+    definition = torch._library.custom_ops._maybe_get_opdef(op)
+    return definition and definition._init_fn
+
+
+def custom_op_overload(op: Any) -> Any:
+    return getattr(op, "_opoverload", op)
+
+
+def python_kernel(op: Any) -> Callable[..., Any] | None:
+    """What calls an op's own kernel, past all other dispatch, if Python registered that kernel."""
+    table = torch._C._dispatch_dump(op.name())
+    for key in ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CUDA"):
+        if line := re.search(rf"^{key}(\[alias\])?: .*", table, re.MULTILINE):
+            compiled = re.search(r"\.(cpp|cc|cu|h):\d", line[0])
+            return None if compiled else functools.partial(op._op_dk, torch._C._dispatch_key_parse(key))
+    return None
+
+
+# Dispatch
+
+
+def catch_whole(name: str, kernel: Callable[..., Any]) -> None:
+    """Run `kernel(usual, *args)` for an aten op on our tensors. `usual(*args)` is torch's own way on."""
+    if not _libraries:
+        _libraries.extend(torch.library.Library(space, "IMPL") for space in ("_", "aten"))
+        _libraries[0].fallback(torch.library.fallthrough_kernel, _CATCHING)
+    op = op_named(name)
+
+    def caught(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        below = keys.remove(_catching_key)
+        return kernel(lambda *a, **k: op.redispatch(below, *a, **k), *args, **kwargs)
+
+    _libraries[1].impl(name, caught, _CATCHING, with_keyset=True)
+
+
+def catching() -> contextlib.AbstractContextManager[Any]:
+    """Inside `__torch_dispatch__`, catch ops whole again."""
+    return torch._C._SetExcludeDispatchKeyGuard(_catching_key, False)
+
+
+@contextlib.contextmanager
+def usual_dispatch() -> Iterator[None]:
+    """Inside `__torch_dispatch__`, let plain tensors have their lazy conjugation and negation again."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.Conjugate, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.Negative, False),
+    ):
+        yield
+
+
+def below_autograd(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Hand a composite op to `__torch_dispatch__` whole. For calls that need no gradient."""
+    with torch._C._AutoDispatchBelowAutograd(), torch._C._SetExcludeDispatchKeyGuard(_catching_key, True):
+        return op(*args, **kwargs)
+
+
+def watching(watch: Callable[[Any, Sequence[Any], Any], None]) -> contextlib.AbstractContextManager[Any]:
+    """Inside the block, call `watch(op, args, result)` after each op."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            watch(func, args, result)
+            return result
+
+    return Watching()
+
+
+@contextlib.contextmanager
+def without_onednn() -> Iterator[None]:
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
+
+
+# Tensors
+
+
+# Native code that asks such a tensor for its memory gets an error, rather than a null pointer.
+forbid_memory_access: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
+
+
+def lazy_bits(tensor: torch.Tensor) -> int:
+    """1 for a pending conjugation, plus 2 for a pending negation."""
+    return tensor.is_conj() + 2 * tensor.is_neg()
+
+
+def set_lazy_bits(tensor: torch.Tensor, bits: int) -> None:
+    torch._C._set_conj(tensor, bool(bits & 1))
+    torch._C._set_neg(tensor, bool(bits & 2))
+
+
+def with_lazy_bits(tensor: torch.Tensor, bits: int) -> torch.Tensor:
+    """A view with a pending conjugation (1), negation (2), or both."""
+    tensor = torch.ops.aten._conj(tensor) if bits & 1 else tensor
+    return torch.ops.aten._neg_view(tensor) if bits & 2 else tensor
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_fake(tensor: object) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def holders(tensor: torch.Tensor) -> int:
+    """How many native objects refer to a tensor: its views, nodes of autograd, a parameter whose gradient it is."""
+    return tensor._use_count() - 1  # type: ignore[attr-defined]
+
+
+def swap(a: torch.Tensor, b: torch.Tensor) -> None:
+    """As `torch.utils.swap_tensors`, but also while an old autograd graph still refers to `a`."""
+    swap_natives(a, b)
+    a.__class__, b.__class__ = b.__class__, a.__class__
+    a.__dict__, b.__dict__ = b.__dict__, a.__dict__
+
+
+def swap_natives(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Python's references to `a` and `b` change places. Native ones do not."""
+    torch._C._swap_tensor_impl(a, b)
+
+
+def suggested_format(tensor: torch.Tensor) -> torch.memory_format:
+    """The order in memory that torch's kernels read off a tensor's strides."""
+    return torch._prims_common.suggest_memory_format(tensor)
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """What the arguments of `Tensor.to` say: device, dtype, `non_blocking` and memory format."""
+    return torch._C._nn._parse_to(*args, **kwargs)
+
+
+def print_options() -> Any:
+    return torch._tensor_str.PRINT_OPTS
+
+
+def summarised() -> contextlib.AbstractContextManager[Any]:
+    """Print every tensor as torch prints a large one."""
+    return torch._tensor_str.printoptions(threshold=0)
+
+
+# Autograd and transforms
+
+
+def gradient_hooks(tensor: torch.Tensor) -> Sequence[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def convert_given_gradients(convert: Callable[[object, torch.Tensor], torch.Tensor]) -> None:
+    """From now on, `backward` and `grad` use `convert(output, gradient)`. No hook runs early enough for that."""
+    usual = torch.autograd._make_grads
+
+    @functools.wraps(usual)
+    def make_grads(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> tuple[torch.Tensor | None, ...]:
+        pairs = zip(outputs, usual(outputs, *args, **kwargs))
+        return tuple(None if gradient is None else convert(output, gradient) for output, gradient in pairs)
+
+    torch.autograd._make_grads = make_grads
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: run `callback` when it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_id() -> int:
+    """The running backward pass, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def keeps_graph() -> bool:
+    """Inside a backward pass: whether it was given `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def saved_tensors_are_hooked() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def forward_ad_active() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def transforms_active() -> bool:
+    """Whether a `torch.func` transform or forward-mode autograd is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad_active()
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether this is the wrapper that vmap, or another function transform, puts round a tensor."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def untransformed(tensor: object) -> object:
+    """The tensor inside the wrappers of function transforms."""
+    while isinstance(tensor, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def tracing() -> bool:
+    """Whether torch.compile is looking at tensors, for their metadata alone."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+# Modules
+
+
+OVERRIDABLE_MODULE_METHODS = (
+    "train",
+    "to",
+    "_apply",
+    "state_dict",
+    "load_state_dict",
+    "_load_from_state_dict",
+)
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dictionaries of a module's own parameters and buffers. Entries may be None."""
+    return module._parameters, module._buffers
+
+
+def defaults_to_foreach(module: object) -> bool:
+    """Whether this is the Python module of an optimizer of torch's that uses `_foreach` ops on a GPU unasked."""
+    return hasattr(module, "_default_to_fused_or_foreach") and module is not sys.modules[Optimizer.__module__]
+
+
+def drop_forward_hooks(module: torch.nn.Module) -> None:
+    module._forward_hooks.clear()
+    module._forward_pre_hooks.clear()

@@ -1,1 +1,0 @@
-"""The local halves of ops that are more than the op itself."""

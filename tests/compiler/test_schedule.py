@@ -1,0 +1,69 @@
+"""Where moves start. Commands are written as "name: inputs > outputs"; slots are letters."""
+
+import torch
+
+from onemesh.compiler import schedule
+from onemesh.compiler.tape import Entry
+from onemesh.runtime.protocol.commands import Move, Piece, Route, Run, Step
+
+SMALL, LARGE = Piece((4,), (1,), torch.float32), Piece((1 << 20,), (1,), torch.float32)
+ROUTES = {
+    "sum": {0: Route([], SMALL, SMALL, ("cpu", "cpu"))},
+    "send": {0: Route([], SMALL, SMALL, ("cpu", "cpu"))},
+    "gather": {0: Route([], SMALL, LARGE, ("cpu", "cpu"))},
+}
+
+
+def entry(text):
+    name, _, slots = text.partition(": ")
+    inputs, outputs = (list(side.strip()) for side in slots.split(">"))
+    if name in ROUTES:
+        return Entry(Move, [ROUTES[name]], inputs, outputs, bundle=name == "sum" or None, kinds=(name,))
+    pieces = {"view": [SMALL._replace(strides=None)], "write": [None]}.get(name, [SMALL])
+    return Entry(
+        Run, [{0: Step(name, name, (), {}, pieces, [0] * (name == "write"), "cpu")}], inputs, outputs
+    )
+
+
+def after(change, *texts, **options):
+    entries = change([entry(text) for text in texts], **options)
+    names = [e.kinds[0] if e.kinds else e.step.name for e in entries]
+    return [f"{name}: {''.join(e.inputs)} > {''.join(e.outputs)}".strip() for name, e in zip(names, entries)]
+
+
+def test_a_move_starts_as_soon_as_its_source_exists():
+    found = after(schedule.hoisted, "op: x > a", "op: x > b", "send: a > c", "send: c > d", "op: bd > e")
+    assert found == ["op: x > a", "send: a > c", "op: x > b", "send: c > d", "op: bd > e"]
+
+
+def test_a_move_passes_no_write_to_its_source():
+    found = after(schedule.hoisted, "view: x > v", "write: v >", "op: y > a", "send: x > b")
+    assert found == ["view: x > v", "write: v >", "send: x > b", "op: y > a"]
+
+
+def test_small_reductions_travel_together_if_none_is_needed_sooner():
+    commands = ["op: x > a", "op: x > b", "op: x > c", "sum: a > d", "op: d > e", "sum: b > f", "sum: e > g"]
+    assert after(schedule.hoisted, *commands) == [
+        *("op: x > a", "op: x > b", "sum: ab > df", "op: x > c", "op: d > e", "sum: e > g")
+    ]
+    commands = ["sum: x > a", "write: x >", "op: y > b", "sum: b > c"]
+    assert after(schedule.hoisted, *commands) == commands
+
+
+def test_parameters_are_not_all_gathered_at_the_start():
+    commands = ["op: x > a", "send: w > b"]
+    assert after(schedule.hoisted, *commands, pinned="w") == commands
+    assert 0 < after(schedule.hoisted, *["op: x > a"] * 100, "gather: w > b").index("gather: w > b") < 100
+
+
+def test_a_repeated_move_is_made_once_unless_a_side_changes():
+    commands = ["send: x > a", "op: a > b", "send: x > c", "op: c > d"]
+    assert after(schedule.merged, *commands, outputs="d") == ["send: x > a", "op: a > b", "op: a > d"]
+    for write in ("write: x >", "write: a >"):
+        changed = [*commands[:2], write, *commands[2:]]
+        assert after(schedule.merged, *changed, outputs="d") == changed
+
+
+def test_unused_views_and_moves_are_dropped():
+    commands = ["view: x > a", "send: a > b", "op: x > c", "view: x > d"]
+    assert after(schedule.pruned, *commands, outputs="d") == commands[2:]

@@ -11,9 +11,10 @@ HAS_GPU := $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'
 CAN_EMULATE := $(BIN)/python -c 'from tests.emulated_gpu.build import is_possible; exit(not is_possible())'
 EMULATED := $(BIN)/python -m tests.emulated_gpu
 # The `gpu` tests that `make test` runs on emulated cards: what is particular to a GPU, and a little of each subject.
-GPU_CORE := tests/one_gpu tests/devices tests/emulated_gpu tests/parallel/test_host_waits.py tests/comm/transports/test_nccl.py \
-  tests/runtime/worker/test_checks.py tests/science/stencil/worker/test_cuda_engine.py::test_the_kernels_give_torchs_bits \
+GPU_CORE := tests/one_gpu tests/devices tests/emulated_gpu tests/parallel/test_host_waits.py \
+  tests/comm/transports/test_nccl.py tests/runtime/worker/test_checks.py \
   tests/tensors/test_settings.py tests/tensors/test_pitfalls.py tests/cli/test_demo.py \
+  tests/science/stencil/worker/test_cuda_engine.py::test_the_kernels_give_torchs_bits \
   tests/science/irregular/test_irregular_examples.py::test_poissons_equation_has_the_exact_solution
 
 test: lint chromium

@@ -1,28 +1,31 @@
-"""`__torch_dispatch__`: sorts each op, once, into the kind of treatment that it gets."""
+"""`__torch_dispatch__`: where torch hands over each op on our tensors.
+
+Each op is sorted once into the treatment that it gets. For most, that is `run` in `tensors/dispatch.py`.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
 from onemesh.ops import forms
 from onemesh.ops.elementwise.pointwise import pointwise
-from onemesh.sharding.op_table import RULES, Op, base_name, describe, sibling
+from onemesh.sharding.op_table import RULES, Args, Kwargs, Op, base_name, describe, sibling
 from onemesh.tensors.dispatch import run
 from onemesh.tensors.fallback import run_here
 from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.viewing import run_view
 from onemesh.torch_compat import internals
+from onemesh.torch_compat.internals import OpOverload
 
-Treatment = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Treatment = Callable[[Args, Kwargs], object]
 
 # By the op's id: its own hash is written in Python.
 treatments: dict[int, Treatment] = {}
 
 
-def _has_rule(func: Any) -> bool:
-    return func is not None and (func in RULES or torch.Tag.pointwise in func.tags)
+def _has_rule(func: OpOverload) -> bool:
+    return func in RULES or torch.Tag.pointwise in func.tags
 
 
 def _treatment(op: Op) -> Treatment:
@@ -39,7 +42,7 @@ def _treatment(op: Op) -> Treatment:
             return lambda args, kwargs: internals.decompose(func, *args, **kwargs)
         elif torch.Tag.pointwise in op.tags and not op.outs:
             op.rule = pointwise
-        elif name.endswith("_") and _has_rule(functional) and not op.is_random:
+        elif name.endswith("_") and functional is not None and _has_rule(functional) and not op.is_random:
             if torch.Tag.pointwise in functional.tags or RULES.get(functional) is pointwise:
                 op.rule, op.scalars = pointwise, describe(functional).scalars
             else:
@@ -56,15 +59,15 @@ def _treatment(op: Op) -> Treatment:
 
 
 def _dispatch(
-    cls: Any, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-) -> Any:
+    cls: type, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+) -> object:
     treatment = treatments.get(id(func))
     if treatment is None:
         treatment = treatments[id(func)] = _treatment(describe(func))
     return treatment(args, kwargs or {})
 
 
-def _shares_type(usual: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
+def _shares_type(usual: object, a: torch.Tensor, b: torch.Tensor) -> bool:
     """`plain.data = ours` would leave a plain tensor with no memory, and crash at its next use."""
     return isinstance(a, Tensor) and isinstance(b, Tensor)
 

@@ -6,19 +6,19 @@ from typing import Any
 
 from onemesh.sharding.calls import Call, Composite
 from onemesh.sharding.factors import Factors
-from onemesh.sharding.op_table import FREE_SCALARS, RULES, Op, overloads
+from onemesh.sharding.op_table import FREE_SCALARS, RULES, F, Op, overloads
 from onemesh.tensors.dispatch import run
 from onemesh.tensors.viewing import run_view
 
 
-def rule(ops: Any, equation: str | None = None, *, free: bool = False, **options: Any) -> Any:
+def rule(ops: object, equation: str | None = None, *, free: bool = False, **options: Any) -> Any:
     """`rule(aten.mm, "ik,kj->ij")`, or a decorator for `function(call, *args, **kwargs)`.
 
     The function answers with `Factors`, `Local`, `Composite`, or None to gather. It is asked once for each set
     of layouts. With `free`, the op's numbers change no plan, and the function sees placeholders for them.
     """
 
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+    def register(function: F) -> F:
         for op in overloads(ops):
             RULES[op] = function
             if free:
@@ -28,10 +28,10 @@ def rule(ops: Any, equation: str | None = None, *, free: bool = False, **options
     return register if equation is None else register(einsum_rule(equation, **options))
 
 
-def composite(*ops: Any) -> Callable[[Any], Any]:
+def composite(*ops: object) -> Callable[[F], F]:
     """A decorator for a function that computes ops from other ops, whatever the layouts."""
 
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+    def register(function: F) -> F:
         rule(list(ops), free=True)(lambda call, *args, **kwargs: Composite(function))
         return function
 
@@ -51,7 +51,7 @@ def einsum_rule(equation: str, whole: str = "", **options: Any) -> Callable[...,
     if repeated := [term for term in (*terms, *results) if len(set(_letters(term))) < len(_letters(term))]:
         raise ValueError(f"{equation!r} is no rule: {repeated[0]!r} names one factor twice.")
 
-    def factors(call: Call, *args: Any, **kwargs: Any) -> Factors:
+    def factors(call: Call, *args: object, **kwargs: object) -> Factors:
         if len(terms) != len(call.operands):
             raise ValueError(
                 f"The rule {equation!r} does not fit {call.op.name}, with {len(call.operands)} tensors."
@@ -84,9 +84,9 @@ def dims_of(ndim: int, dims: int | Sequence[int] | None) -> list[int]:
 
 
 def define(
-    function: Callable[..., Any],
-    rule: Callable[..., Any],
-    meta: Callable[..., Any] | None = None,
+    function: Callable[..., object],
+    rule: Callable[..., object],
+    meta: Callable[..., object] | None = None,
     scalars: Sequence[int] = (),
     **traits: Any,
 ) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from onemesh.nested import leaves, mapped
 from onemesh.runtime.protocol.commands import Input, LocalDevice, Scalar
 from onemesh.runtime.protocol.functions import wire_form
 from onemesh.sharding import index_checks
-from onemesh.sharding.op_table import Op
+from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.torch_compat import internals
 
 
@@ -57,12 +57,12 @@ class Operand:
 class Kernel:
     """What one worker runs: an aten op or a function that it can import, with a call's own placeholders."""
 
-    def __init__(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, function: object, /, *args: object, **kwargs: object) -> None:
         self.function = wire_form(function)
         self.args, self.kwargs = args, kwargs
 
-    def wire_arguments(self) -> tuple[Any, Any]:
-        def convert(leaf: Any) -> Any:
+    def wire_arguments(self) -> tuple[Args, Kwargs]:
+        def convert(leaf: object) -> object:
             return Input(leaf.index) if isinstance(leaf, Operand) else wire_form(leaf)
 
         return mapped((self.args, self.kwargs), convert)
@@ -73,10 +73,10 @@ class Call:
     """An op and its arguments. Tensors are `Operand`s; numbers that may change between calls are `Scalar`s."""
 
     op: Op
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
     operands: list[Operand]
-    scalars: list[Any]
+    scalars: list[object]
     mesh: DeviceMesh
 
     @property
@@ -102,7 +102,7 @@ class Call:
     def written(self) -> list[Operand]:
         return [leaf for leaf in leaves(*map(self.argument, self.op.writes)) if isinstance(leaf, Operand)]
 
-    def kernel(self, **changes: Any) -> Kernel:
+    def kernel(self, **changes: object) -> Kernel:
         """This call as a worker makes it, with some arguments changed by name."""
         args, kwargs = list(self.args), dict(self.kwargs)
         for name, value in changes.items():
@@ -117,7 +117,7 @@ class Call:
     def run_on(self, tensors: Sequence[torch.Tensor], device: str) -> Any:
         """Run the op here, on stand-ins for its operands."""
 
-        def convert(leaf: Any) -> Any:
+        def convert(leaf: object) -> object:
             if isinstance(leaf, Operand):
                 return tensors[leaf.index]
             if isinstance(leaf, Scalar):

@@ -3,9 +3,8 @@
 import contextlib
 import gc
 import sys
-from collections.abc import Callable
-from types import FrameType, FunctionType
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import CodeType, FrameType, FunctionType
 
 import torch
 
@@ -19,21 +18,23 @@ class _Reached(Exception):
     pass
 
 
-def function_of(op: Any) -> Callable[..., Any] | None:
+def function_of(op: internals.OpOverload) -> Callable[..., object] | None:
     """None if the kernel is not a Python function, as that of a C++ extension is not."""
     if function := internals.custom_op_function(op):
         return function
     kernel = internals.python_kernel(op)
-    return kernel and _called_by(kernel, internals.schema(op).arguments)
+    return _called_by(kernel, internals.schema(op).arguments) if kernel else None
 
 
-def _called_by(kernel: Callable[..., Any], arguments: Any) -> Callable[..., Any] | None:
+def _called_by(
+    kernel: Callable[..., object], arguments: Sequence[torch.Argument]
+) -> Callable[..., object] | None:
     """`torch.library.impl` keeps its function where Python cannot read it. So start a call, and stop it at once."""
     samples = {argument.name: _sample(str(argument.type)) for argument in arguments}
     tensor = next((value for value in samples.values() if isinstance(value, torch.Tensor)), None)
-    entered: list[tuple[Any, dict[str, Any]]] = []
+    entered: list[tuple[CodeType, dict[str, object]]] = []
 
-    def stop(frame: FrameType, event: str, _: Any) -> None:
+    def stop(frame: FrameType, event: str, _: object) -> None:
         # Finalizers may run at any time.
         if event == "call" and (tensor is None or any(x is tensor for x in leaves(dict(frame.f_locals)))):
             entered.append((frame.f_code, dict(frame.f_locals)))
@@ -69,7 +70,7 @@ def _called_by(kernel: Callable[..., Any], arguments: Any) -> Callable[..., Any]
     return found[0] if len(found) == 1 else None
 
 
-def _sample(kind: str) -> Any:
+def _sample(kind: str) -> object:
     if kind == "Tensor":
         return torch.empty(0, device="cpu")
     return [] if kind.startswith("List[") else _SAMPLES.get(kind)

@@ -50,7 +50,7 @@ class Factors:
     whole: Collection[Hashable] = ()
     ordered: Collection[Hashable] = ()  # each worker must hold one range of these, in rank order
     reduce: str = "sum"
-    addends: Collection[Any] = ()  # operands that are added after the reduction, so by one worker only
+    addends: Collection[object] = ()  # operands that are added after the reduction, so by one worker only
     small: bool = False  # the operands are summaries, which cost little to gather
     linear: bool = False  # pending sums pass through, where every operand has them
     kernel: Callable[[Place], Kernel] | None = None
@@ -110,7 +110,7 @@ def _probed(call: Call, factors: Factors, labels: list[list[Hashable]]) -> Any:
         tensors.append(tensor.fill_(1).expand(shape))
     outputs = iter(factors.outputs)
 
-    def enlarged(leaf: Any) -> Any:
+    def enlarged(leaf: object) -> object:
         own = next(outputs, ())
         if not isinstance(leaf, torch.Tensor):
             return leaf
@@ -186,7 +186,7 @@ def _layout(
 
 
 def _cheapest(call: Call, factors: Factors, labels: list[list[Hashable]], free: list[int]) -> Assignment:
-    best: tuple[Any, Assignment] | None = None
+    best: tuple[tuple[float, ...], Assignment] | None = None
     for assignment in _assignments(call, factors, labels, free):
         moved = 0
         for operand, own in zip(call.operands, labels):

@@ -13,7 +13,7 @@ from torch import Tensor
 from onemesh import devices
 from onemesh.runtime.protocol.functions import resolve
 
-Arguments = list[Any]
+Arguments = list[object]
 
 
 def within(values: Tensor, low: float, high: float, error: Callable[[Any], Exception]) -> Tensor:
@@ -63,7 +63,7 @@ def _along(wraps: bool) -> Callable[..., Arguments]:
     return lambda x, dim, index, *rest: [x, dim, index_within(index, dim, _size(x, dim), wraps), *rest]
 
 
-def _listed(x: Tensor, indices: Sequence[Tensor | None], *rest: Any) -> Arguments:
+def _listed(x: Tensor, indices: Sequence[Tensor | None], *rest: object) -> Arguments:
     safe, dim = [], 0
     for index in indices:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
@@ -72,20 +72,20 @@ def _listed(x: Tensor, indices: Sequence[Tensor | None], *rest: Any) -> Argument
     return [x, safe, *rest]
 
 
-def _flat(x: Tensor, index: Tensor, *rest: Any) -> Arguments:
+def _flat(x: Tensor, index: Tensor, *rest: object) -> Arguments:
     return [x, index_within(index, 0, x.numel(), True), *rest]
 
 
-def _embedding(weight: Tensor, indices: Tensor, *rest: Any) -> Arguments:
+def _embedding(weight: Tensor, indices: Tensor, *rest: object) -> Arguments:
     return [weight, rows_within(indices, len(weight)), *rest]
 
 
-def _bags(weight: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Arguments:
+def _bags(weight: Tensor, indices: Tensor, offsets: Tensor, *rest: object) -> Arguments:
     offsets = within(offsets, 0, len(indices), lambda bad: IndexError(f"offset {bad} is outside the input"))
     return _embedding(weight, indices, offsets, *rest)
 
 
-def _likelihood(scores: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> Arguments:
+def _likelihood(scores: Tensor, target: Tensor, weight: object, reduction: int, ignored: int) -> Arguments:
     return [scores, targets_within(target, _classes(scores), ignored), weight, reduction, ignored]
 
 
@@ -97,7 +97,7 @@ def _margin(least: int) -> Callable[..., Arguments]:
     ]
 
 
-def _probabilities(x: Tensor, target: Tensor, *rest: Any) -> Arguments:
+def _probabilities(x: Tensor, target: Tensor, *rest: object) -> Arguments:
     def safe(values: Tensor, name: str) -> Tensor:
         error = RuntimeError(f"all elements of {name} should be between 0 and 1")
         return within(values, 0, 1, lambda _: error).nan_to_num()
@@ -105,18 +105,18 @@ def _probabilities(x: Tensor, target: Tensor, *rest: Any) -> Arguments:
     return [safe(x, "input"), safe(target, "target"), *rest]
 
 
-def _unpooled(x: Tensor, indices: Tensor, size: Sequence[int], *rest: Any) -> Arguments:
+def _unpooled(x: Tensor, indices: Tensor, size: Sequence[int], *rest: object) -> Arguments:
     return [x, index_within(indices, 0, math.prod(size)), size, *rest]
 
 
 # These follow an op that has checked the same indices, and whose failure they inherit. So they can be fused.
 
 
-def _embedding_backward(gradient: Tensor, indices: Tensor, rows: int, *rest: Any) -> Arguments:
+def _embedding_backward(gradient: Tensor, indices: Tensor, rows: int, *rest: object) -> Arguments:
     return [gradient, indices.clamp(0, rows - 1), rows, *rest]
 
 
-def _likelihood_backward(gradient: Tensor, scores: Tensor, target: Tensor, *rest: Any) -> Arguments:
+def _likelihood_backward(gradient: Tensor, scores: Tensor, target: Tensor, *rest: int) -> Arguments:
     ignored = rest[2]
     return [
         gradient,
@@ -151,7 +151,7 @@ def guard_of(function: object) -> Callable[..., Arguments] | None:
     return _GUARDS.get(str(function).split(".")[1].removesuffix("_")) if is_aten else None
 
 
-def guarded(function: str, /, *args: Any, **kwargs: Any) -> Any:
+def guarded(function: str, /, *args: object, **kwargs: object) -> Any:
     guard = guard_of(function)
     assert guard is not None
     return resolve(function)(*guard(*args), **kwargs)

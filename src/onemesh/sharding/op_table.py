@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from onemesh.runtime.protocol.functions import shipped
 from onemesh.sharding.custom_ops import function_of
 from onemesh.torch_compat import internals
+from onemesh.torch_compat.internals import OpOverload
 
 
 class _Absent:
@@ -34,13 +35,18 @@ class _Aten:
 
 aten = _Aten()
 
+# An op's arguments, which may be anything.
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+F = TypeVar("F", bound=Callable[..., object])
+
 # By op. A rule is asked once for each new set of layouts; a handler takes over every call.
-RULES: dict[Any, Callable[..., Any]] = {}
-HANDLERS: dict[Any, Callable[..., Any]] = {}
+RULES: dict[OpOverload, Callable[..., object]] = {}
+HANDLERS: dict[OpOverload, Callable[..., object]] = {}
 # Ops, beside the pointwise ones, whose numbers change no shape and no plan.
-FREE_SCALARS: set[Any] = set()
+FREE_SCALARS: set[OpOverload] = set()
 # Ops whose meta kernel gives other shapes or dtypes than the real one: workers report them instead.
-UNTRUSTED_META: set[Any] = set()
+UNTRUSTED_META: set[OpOverload] = set()
 
 # Schemas that do not mark these writes.
 _UNDECLARED_WRITES = {"aten::native_batch_norm": ("running_mean", "running_var")}
@@ -53,28 +59,28 @@ _SCALAR_TYPES = {"number", "Tensor", "float", "complex"}
 class Op:
     name: str
     func: Any  # runs on plain tensors, and on meta ones
-    function: Any  # what workers run: see `Step`. None if only this process has the op
+    function: (
+        str | bytes | Callable[..., object] | None
+    )  # what workers run: see `Step`. None if only this process has the op
     rule: Callable[..., Any] | None = None
-    handler: Callable[..., Any] | None = None
+    handler: Callable[..., object] | None = None
     names: tuple[str, ...] = ()
     positional: int = 0
-    defaults: dict[str, Any] = field(default_factory=dict)
+    defaults: Kwargs = field(default_factory=dict)
     # Arguments, by place and by name, whose numbers are not in the key.
     scalars: frozenset[int | str] = frozenset()
     writes: tuple[str, ...] = ()
     outs: tuple[str, ...] = ()
-    tags: tuple[Any, ...] = ()
+    tags: tuple[torch.Tag, ...] = ()
     is_view: bool = False
     is_random: bool = False
-    reads_settings: bool = (
-        True  # whether torch's settings, beside the default dtype, may change what it computes
-    )
-    needs: str | None = (
-        None  # for an op of our own: the aten op whose kernel it runs, if a device may lack that
-    )
+    # Whether torch's settings, beside the default dtype, may change what it computes.
+    reads_settings: bool = True
+    # For an op of our own: the aten op whose kernel it runs, if a device may lack that.
+    needs: str | None = None
 
 
-def overloads(ops: Any) -> Iterator[Any]:
+def overloads(ops: object) -> Iterator[OpOverload]:
     """Each overload named by an op, a packet or a list of them. A packet leaves out its `out=` forms."""
     for op in ops if isinstance(ops, list | tuple) else [ops]:
         if isinstance(op, internals.OpOverloadPacket):
@@ -84,31 +90,30 @@ def overloads(ops: Any) -> Iterator[Any]:
             yield internals.custom_op_overload(op)
 
 
-def handler(*ops: Any) -> Callable[[Any], Any]:
+def handler(*ops: object) -> Callable[[F], F]:
     """Register `function(op, *args, **kwargs)` to take over ops. It sees real tensors, at every call."""
 
-    def register(function: Any) -> Any:
+    def register(function: F) -> F:
         HANDLERS.update(dict.fromkeys(overloads(ops), function))
         return function
 
     return register
 
 
-def _takes_number(argument: Any) -> bool:
+def _takes_number(argument: torch.Argument) -> bool:
     kind = str(argument.type).removeprefix("Optional[").removeprefix("List[").rstrip("]")
     return kind in _SCALAR_TYPES
 
 
-def describe(func: Any) -> Op:
+def describe(func: OpOverload) -> Op:
     schema = internals.schema(func)
     arguments = schema.arguments
     free = torch.Tag.pointwise in func.tags or func in FREE_SCALARS
     writes = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
     aliases = any(r.alias_info and not r.alias_info.is_write for r in schema.returns)
-    function: Any = str(func)
+    function: str | bytes | None = str(func)
     if func.namespace not in ("aten", "prims"):
-        function = function_of(func)
-        function = function and shipped(function)
+        function = shipped(found) if (found := function_of(func)) else None
     return Op(
         name=str(func),
         func=func,
@@ -130,13 +135,13 @@ def describe(func: Any) -> Op:
     )
 
 
-def _signature(func: Any, skip: Iterable[str]) -> list[tuple[str, str]]:
+def _signature(func: OpOverload, skip: Iterable[str]) -> list[tuple[str, str]]:
     arguments = internals.schema(func).arguments
     return [(a.name, str(a.type)) for a in arguments if not a.is_out and a.name not in skip]
 
 
 @functools.cache
-def sibling(func: Any, name: str) -> Any:
+def sibling(func: OpOverload, name: str) -> Any:
     """The overload of aten's `name` that takes the same arguments as `func` but for `out`, if there is one."""
     options = ("dtype", "layout", "device", "pin_memory")
     candidates = (
@@ -151,5 +156,5 @@ def sibling(func: Any, name: str) -> Any:
     return None
 
 
-def base_name(func: Any) -> str:
+def base_name(func: OpOverload) -> str:
     return internals.schema(func).name.partition("::")[2]

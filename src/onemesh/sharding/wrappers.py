@@ -1,8 +1,7 @@
-"""What the planner puts in the place of an op, or round it."""
+"""Kernels that a plan runs in the place of an op, or round it: for empty pieces, one seed, or the host."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -11,7 +10,7 @@ from onemesh.runtime.protocol.functions import resolve
 from onemesh.torch_compat.internals import version
 
 
-def neutral_value(op: str, dtype: torch.dtype) -> Any:
+def neutral_value(op: str, dtype: torch.dtype) -> float:
     if op == "sum" and dtype.is_floating_point:
         return -0.0  # adding 0.0 would turn a -0.0 into 0.0
     if op not in ("min", "max"):
@@ -23,7 +22,9 @@ def neutral_value(op: str, dtype: torch.dtype) -> Any:
     return torch.iinfo(dtype).max if op == "min" else torch.iinfo(dtype).min
 
 
-def neutral(shapes: Sequence[Any], dtypes: Sequence[Any], op: str, device: torch.device) -> Any:
+def neutral(
+    shapes: Sequence[Sequence[int] | None], dtypes: Sequence[torch.dtype], op: str, device: torch.device
+) -> object:
     """The results of a worker with an empty share."""
     results = [
         None if shape is None else torch.full(shape, neutral_value(op, dtype), dtype=dtype, device=device)
@@ -32,19 +33,29 @@ def neutral(shapes: Sequence[Any], dtypes: Sequence[Any], op: str, device: torch
     return results[0] if len(results) == 1 else results
 
 
-def with_zeros(function: Any, places: Sequence[int], /, *args: Any, **kwargs: Any) -> Any:
+def with_zeros(
+    function: str | bytes | Callable[..., object],
+    places: Sequence[int],
+    /,
+    *args: torch.Tensor,
+    **kwargs: object,
+) -> object:
     return resolve(function)(
         *(torch.zeros_like(a) if i in places else a for i, a in enumerate(args)), **kwargs
     )
 
 
-def seeded(function: Any, key: int, /, *args: Any, **kwargs: Any) -> Any:
+def seeded(
+    function: str | bytes | Callable[..., object], key: int, /, *args: object, **kwargs: object
+) -> object:
     """A random op on whole inputs: with one seed, every worker draws the same."""
     torch.manual_seed(key)
     return resolve(function)(*args, **kwargs)
 
 
-def on_host(function: Any, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+def on_host(
+    function: str | bytes | Callable[..., object], device: torch.device, /, *args: object, **kwargs: object
+) -> object:
     """An op that has no kernel for the device."""
     tensors = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, torch.Tensor)]
     copies = {id(tensor): tensor.cpu() for tensor in tensors}
@@ -55,7 +66,5 @@ def on_host(function: Any, device: torch.device, /, *args: Any, **kwargs: Any) -
     for tensor in tensors:
         if version(copies[id(tensor)]):
             tensor.copy_(copies[id(tensor)])
-    result = (
-        tuple(result) if isinstance(result, tuple) else result
-    )  # `mapped` would take a named one for a leaf
+    result = tuple(result) if isinstance(result, tuple) else result  # to `mapped`, a named one is a leaf
     return mapped(result, lambda x: x.to(device) if isinstance(x, torch.Tensor) else x)

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from onemesh.comm.communicator import Communicator
 from onemesh.nested import leaves
 from onemesh.runtime.protocol.commands import Step
 from onemesh.runtime.worker.steps import caller
 from onemesh.runtime.worker.values import unshared
 
 
-def described(results: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def described(results: Sequence[object], inputs: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any]]:
     """Results to keep, and for the controller each one's (shape, strides, dtype), or else (value,)."""
     dense = [
         isinstance(r, torch.Tensor) and r.layout == torch.strided and not r.is_quantized for r in results
@@ -25,14 +26,16 @@ def described(results: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any],
     ]
 
 
-def run_and_describe(comm: Any, step: Step, scalars: Sequence[Any], *inputs: torch.Tensor) -> tuple[Any, Any]:
+def run_and_describe(
+    comm: Communicator, step: Step, scalars: Sequence[object], *inputs: torch.Tensor
+) -> tuple[object, object]:
     """Run an op whose results' shapes only the data can tell."""
     result = caller(step, comm.device)(inputs, range(len(inputs)), scalars)
     kept, descriptions = described(list(leaves(result)), inputs)
     return kept, (_outline(result), descriptions)
 
 
-def _outline(result: Any) -> Any:
+def _outline(result: object) -> object:
     if isinstance(result, list | tuple):
         return (list if isinstance(result, list) else tuple)(map(_outline, result))
     return None

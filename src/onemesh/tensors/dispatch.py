@@ -17,7 +17,7 @@ from onemesh.nested import leaves, mapped
 from onemesh.runtime.protocol.commands import Run
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.sharding.calls import Call
-from onemesh.sharding.op_table import Op
+from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.tensors import fallback, sharded_parameters, spmd, writes
 from onemesh.tensors.data_dependent import run_and_describe
 from onemesh.tensors.fallback import run_here
@@ -25,7 +25,7 @@ from onemesh.tensors.planning import Plan, assembled, make_plan
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.settings import share_settings
 from onemesh.tensors.sharded_parameters import computing
-from onemesh.tensors.signatures import Args, Kwargs, NeedsController, call_of, specs_of, take_apart
+from onemesh.tensors.signatures import NeedsController, call_of, specs_of, take_apart
 from onemesh.tensors.storage import Storage, reduce_pending
 from onemesh.tensors.tensor import Tensor, keep_gradient_plain, wrap
 from onemesh.tensors.transfers import move, move_all, upload
@@ -92,10 +92,11 @@ def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], list
     return plan, tensors, scalars
 
 
-def gathered(leaf: Any) -> Any:
+def gathered(leaf: object) -> Any:
     """A sharded parameter's gathered view, or any other argument as it is."""
-    sharded = type(leaf) is Tensor and leaf._node.current().spec.gathered_on_use
-    return wrap(sharded_parameters.gathered_view(leaf._node)) if sharded else leaf
+    if type(leaf) is Tensor and leaf._node.current().spec.gathered_on_use:
+        return wrap(sharded_parameters.gathered_view(leaf._node))
+    return leaf
 
 
 def _bring(plan: Plan, tensors: list[Any]) -> list[Handle]:
@@ -175,7 +176,9 @@ def _compose(plan: Plan, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
     return assembled(plan, fresh, tensors)
 
 
-def _like(tensor: Any, meta: torch.Tensor, taken: set[Storage], op: Op) -> Any:
+def _like(
+    tensor: torch.Tensor | None, meta: torch.Tensor, taken: set[Storage], op: Op
+) -> torch.Tensor | None:
     """A composite's result as the op's own would be: a storage of its own, of this dtype and these strides."""
     if tensor is None:
         return None
@@ -188,7 +191,7 @@ def _like(tensor: Any, meta: torch.Tensor, taken: set[Storage], op: Op) -> Any:
     strides = fresh_strides(meta.shape, meta.stride())
     same = same_strides(meta.shape, strides, tensor.stride())
     if not same or tensor.dtype != meta.dtype or tensor._node.offset or tensor._node.storage in taken:
-        tensor = tensor.new_empty_strided(meta.shape, strides, dtype=meta.dtype).copy_(tensor)
+        return tensor.new_empty_strided(meta.shape, strides, dtype=meta.dtype).copy_(tensor)
     taken.add(tensor._node.storage)
     return tensor
 

@@ -13,7 +13,7 @@ from onemesh.nested import leaves, mapped
 from onemesh.runtime.controller import profiling
 from onemesh.runtime.protocol.commands import Site
 from onemesh.runtime.protocol.sites import user_site
-from onemesh.sharding.op_table import Op
+from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.tensors.tensor import Tensor
 from onemesh.torch_compat import internals
 
@@ -65,7 +65,7 @@ def report(fallback: Fallback, site: Site | None = None) -> None:
             open_profile.fallbacks.append(name)
 
 
-def run_here(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_here(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Fetch our tensors and run the op in this process: to write into a plain tensor, or as a last resort."""
     ours = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, Tensor)]
     named = {**dict(zip(op.names, args)), **kwargs}

@@ -5,7 +5,7 @@ storage has one copy, at one address, which is made at the first such call and r
 """
 
 import weakref
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -14,7 +14,7 @@ from onemesh.tensors.storage import Storage, fully_reduced
 
 
 class _ReadOnly(torch.UntypedStorage):
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise RuntimeError(
             "This is a copy of an onemesh tensor's storage, so it is read-only: write to the tensor."
         )

@@ -10,7 +10,7 @@ from onemesh.layout.placements import Placement
 from onemesh.torch_compat import internals
 
 
-def kept_in_place(layout: Layout, index: Any, value: Any) -> tuple[Any, Any]:
+def kept_in_place(layout: Layout, index: Any, value: object) -> tuple[Any, Any]:
     """`x[index] = value` with slices for integers, if one of those picks from a split dimension.
 
     Reading `x[i]` sends a row to every worker, which a write has no need of.
@@ -35,7 +35,7 @@ def kept_in_place(layout: Layout, index: Any, value: Any) -> tuple[Any, Any]:
     return tuple(items), value
 
 
-def in_place(name: str) -> Callable[..., Any]:
+def in_place(name: str) -> Callable[..., torch.Tensor]:
     """The in-place form of the view method `name`, such as `t_`.
 
     For a tensor subclass, autograd makes a view again by repeating the op on its base. That goes wrong once either
@@ -43,7 +43,7 @@ def in_place(name: str) -> Callable[..., Any]:
     """
     usual, view = getattr(torch.Tensor, f"{name}_"), getattr(torch.Tensor, name)
 
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Any, *args: object, **kwargs: object) -> torch.Tensor:
         if not _recorded(self):
             return usual(self, *args, **kwargs)
         with torch.enable_grad():
@@ -62,7 +62,7 @@ def _recorded(x: torch.Tensor) -> bool:
     return is_view or held if x.grad_fn is not None else is_view and not held and not x.requires_grad
 
 
-def text(tensor: "torch.Tensor", placements: Sequence[Placement]) -> str:
+def text(tensor: torch.Tensor, placements: Sequence[Placement]) -> str:
     """Of a large tensor only the corners that torch would show are fetched."""
     notes = [f"placements={list(placements)}"]
     if tensor.grad_fn is not None:

@@ -159,7 +159,7 @@ def _route(plan: Plan, held: Sequence[Spec | None], targets: Sequence[Layout | R
             plan.moves.append((operand.index, target))
 
 
-def _spec(plan: Plan, result: Any, layout: Layout | None) -> Spec | None:
+def _spec(plan: Plan, result: object, layout: Layout | None) -> Spec | None:
     if not isinstance(result, torch.Tensor):
         return None
     if layout is None or layout.shape != result.shape:
@@ -185,11 +185,11 @@ def _step(plan: Plan, local: Local, rank: int, specs: Sequence[Spec | None]) -> 
     return Step(call.op.name, kernel.function, args, kwargs, pieces, plan.writes, call.mesh.device_type)
 
 
-def assembled(plan: Plan, fresh: Sequence[Any], tensors: Sequence[Any]) -> Any:
+def assembled(plan: Plan, fresh: Sequence[torch.Tensor | None], tensors: Sequence[torch.Tensor]) -> object:
     """The op's result, from its new tensors and its operands."""
     supply = iter(fresh)
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: object) -> object:
         if isinstance(leaf, Operand):
             return tensors[leaf.index]
         return next(supply) if isinstance(leaf, torch.Tensor) else leaf

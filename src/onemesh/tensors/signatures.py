@@ -8,12 +8,9 @@ import torch
 from onemesh.layout.layout import Layout
 from onemesh.runtime.protocol.commands import LocalDevice, Scalar
 from onemesh.sharding.calls import Call, Operand
-from onemesh.sharding.op_table import Op
+from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.values import Spec
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 NUMBERS = (int, float, bool, complex)
 _SIMPLE = (int, str, type(None), torch.dtype, torch.memory_format, torch.layout)

@@ -1,4 +1,4 @@
-"""Runs a function on each worker's own pieces.
+"""SPMD calls: one function that all workers of a mesh run together, each on its own pieces.
 
 The function is called as `function(comm, *args)`, where `comm` is the mesh's communicator. In `args`, also inside
 lists, tuples and dicts, a tensor becomes the local piece, a `PerRank` this rank's entry, and a `Resident` its
@@ -9,10 +9,11 @@ import pickle
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
+from onemesh.comm.communicator import Communicator
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.nested import mapped
@@ -29,8 +30,11 @@ from onemesh.tensors.tensor import Tensor, redistributed, wrap
 from onemesh.tensors.values import Handle, Spec, Value, spec_of
 
 
-def pick(comm: Any, kept: list[Any]) -> list[torch.Tensor]:
+def pick(comm: Communicator, kept: list[torch.Tensor | None]) -> list[torch.Tensor]:
     return [tensor for tensor in kept if tensor is not None]
+
+
+_Returns = Literal["pieces", "kept", "reply", "both"]
 
 
 class Resident(Handle):
@@ -47,7 +51,13 @@ def boxed(tensor: Tensor) -> Tensor:
 
 class _Job:
     def __init__(
-        self, function: Any, mesh: DeviceMesh, args: Sequence[Any], writes: Sequence[Tensor], **options: Any
+        self,
+        function: Callable[..., object],
+        mesh: DeviceMesh,
+        args: Sequence[object],
+        writes: Sequence[Tensor],
+        name: str = "",
+        checked: bool = False,
     ):
         self.pool: Pool = current_pool()
         self.mask = self.pool.attach(mesh)
@@ -58,7 +68,7 @@ class _Job:
         self._varies = False
         written = []
 
-        def convert(leaf: Any) -> Any:
+        def convert(leaf: object) -> object:
             self._varies |= isinstance(leaf, PerRank)
             if not isinstance(leaf, Tensor | Handle):
                 return leaf
@@ -74,10 +84,9 @@ class _Job:
             return Input(len(self._inputs) - 1)
 
         self._args = mapped(tuple(args), convert)
-        name = options.pop("name", getattr(function, "__name__", "a task"))
         handles = [held.handle for held in self._inputs]
         self._task = SpmdCall(
-            name,
+            name or getattr(function, "__name__", "a task"),
             b"",
             mesh.workers,
             mesh.device_type,
@@ -86,14 +95,14 @@ class _Job:
             "reply",
             writes=written,
             path=sys.path[:],
-            **options,
+            checked=checked,
         )
 
     def _call(self, rank: int) -> bytes:
         args = mapped(self._args, lambda leaf: leaf.values[rank] if isinstance(leaf, PerRank) else leaf)
         return shipped((self._function, args), self._function, *filter(callable, args))
 
-    def commands(self, request: int | None, returns: Any, outputs: Sequence[Any]) -> list[RunSpmd]:
+    def commands(self, request: int | None, returns: _Returns, outputs: Sequence[Handle]) -> list[RunSpmd]:
         task = replace(self._task, returns=returns, outputs=[held.handle for held in outputs])
         common = None if self._varies else self._call(0)
         specs = [held.spec for held in outputs if isinstance(held, Value)]
@@ -110,13 +119,13 @@ class _Job:
             for rank, worker in enumerate(self._mesh.workers)
         ]
 
-    def send(self, returns: str, outputs: Sequence[Handle]) -> None:
+    def send(self, returns: _Returns, outputs: Sequence[Handle]) -> None:
         commands = self.commands(None, returns, outputs)
         self.pool.stream.extend(commands)
         self.pool.stream.carried(sum(len(command.call.pickled) for command in commands))
         writing.finish([tensor._node for tensor in self._writes])
 
-    def ask(self, returns: str, outputs: Sequence[Handle]) -> Future[list[Any]]:
+    def ask(self, returns: _Returns, outputs: Sequence[Handle]) -> Future[list[Any]]:
         future = self.pool.request(
             self._mesh.workers,
             lambda request: self.commands(request, returns, outputs),
@@ -127,9 +136,9 @@ class _Job:
 
 
 def launch(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     mesh: DeviceMesh,
-    *args: Any,
+    *args: object,
     outputs: Sequence[tuple[Layout, torch.dtype]] = (),
     writes: Sequence[Tensor] = (),
 ) -> list[Tensor]:
@@ -141,7 +150,7 @@ def launch(
 
 
 def keep(
-    function: Callable[..., Any], mesh: DeviceMesh, *args: Any, writes: Sequence[Tensor] = ()
+    function: Callable[..., object], mesh: DeviceMesh, *args: object, writes: Sequence[Tensor] = ()
 ) -> Resident:
     """Returns at once. What `function` returns stays on each worker."""
     job = _Job(function, mesh, args, writes)
@@ -151,17 +160,17 @@ def keep(
 
 
 def collect(
-    function: Callable[..., Any], mesh: DeviceMesh, *args: Any, writes: Sequence[Tensor] = ()
+    function: Callable[..., object], mesh: DeviceMesh, *args: object, writes: Sequence[Tensor] = ()
 ) -> Future[list[Any]]:
     """A future of what `function` returns, by rank."""
     return _Job(function, mesh, args, writes).ask("reply", [])
 
 
 def keep_and_collect(
-    function: Callable[..., Any], mesh: DeviceMesh, *args: Any, **options: Any
+    function: Callable[..., object], mesh: DeviceMesh, *args: object, name: str = "", checked: bool = False
 ) -> tuple[Resident, list[Any]]:
     """Waits. `function` returns a pair: an object to keep, and a reply. Gives the objects, and the replies."""
-    job = _Job(function, mesh, args, (), **options)
+    job = _Job(function, mesh, args, (), name, checked)
     resident = Resident(job.pool, job.mask)
     return resident, job.ask("both", [resident]).result()
 

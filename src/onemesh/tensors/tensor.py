@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn, SupportsIndex
 
+import numpy as np
 import torch
 from torch.utils.hooks import unserializable_hook
 
@@ -30,9 +31,9 @@ class Tensor(torch.Tensor):
 
     _node: Node
     __torch_function__ = internals.no_torch_function  # type: ignore[assignment]
-    # `entry`, which needs this class, supplies `__torch_dispatch__`.
+    # `ops/entry.py` supplies `__torch_dispatch__`.
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Tensor":
+    def __new__(cls, *args: object, **kwargs: object) -> "Tensor":
         raise TypeError(
             "Make an onemesh tensor with om.tensor, om.zeros and the like, or om.distribute_tensor."
         )
@@ -83,7 +84,7 @@ class Tensor(torch.Tensor):
 
     def cuda(
         self,
-        device: Any = None,
+        device: torch.device | int | str | None = None,
         non_blocking: bool = False,
         memory_format: torch.memory_format = torch.preserve_format,
     ) -> torch.Tensor:
@@ -99,13 +100,13 @@ class Tensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.to_torch().tolist()
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         """A copy of the value. It is read-only, because a write to it could not reach the workers."""
         array = self.to_torch().requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = False
         return array
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("An onemesh tensor cannot become an array without a copy.")
         array = self.to_torch().requires_grad_(self.requires_grad).__array__(dtype)
@@ -125,17 +126,17 @@ class Tensor(torch.Tensor):
 
     const_data_ptr = data_ptr
 
-    def apply_(self, callable: Callable[[Any], Any]) -> "Tensor":
+    def apply_(self, callable: Callable[..., complex]) -> "Tensor":
         self.copy_(self.to_torch().requires_grad_(self.requires_grad).apply_(callable))
         return self
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         super().__setitem__(*kept_in_place(layout_of(self), index, value))
 
     t_, transpose_, swapaxes_, swapdims_ = map(in_place, ("t", "transpose", "swapaxes", "swapdims"))
     squeeze_, unsqueeze_, as_strided_ = map(in_place, ("squeeze", "unsqueeze", "as_strided"))
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: object) -> NoReturn:
         raise BufferError("An onemesh tensor has no memory in this process to share: use .to_torch().")
 
     # torch calls these with dispatch switched off, as in `torch.tensor([a, b])`.
@@ -161,10 +162,10 @@ class Tensor(torch.Tensor):
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if self.ndim == 0 else object.__format__(self, format_spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return text(self, self.placements)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         """Pickled, a tensor is its value: the file opens anywhere, with or without workers."""
         value = self.to_torch().requires_grad_(self.requires_grad)
         if isinstance(self, torch.nn.Parameter):
@@ -177,8 +178,18 @@ class Tensor(torch.Tensor):
         return result  # type: ignore[return-value]
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "Tensor":
-
-        return deep_copy(self, memo)
+        """Tensors that share a storage go on sharing its copy."""
+        if not self.is_leaf:
+            raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy.")
+        result = wrap(copied(self._node, memo.setdefault(Storage, {}))).requires_grad_(self.requires_grad)
+        memo[id(self)] = result
+        source, target = self._node.storage, result._node.storage
+        if source.value.spec.gathered_on_use and not target.value.spec.gathered_on_use:
+            ShardedParameter(target, source.parameter.layout, copy.deepcopy(source.parameter.unit, memo))
+        if self.grad is not None:
+            result.grad = copy.deepcopy(self.grad, memo)
+        result.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k != "_node"}, memo))
+        return result
 
     @property
     def data(self) -> "Tensor":
@@ -313,7 +324,7 @@ class _Redistribute(torch.autograd.Function):
         return wrap(Storage(transfers.move(value, layout)))
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         source = ctx.source
         return (
             as_plain(gradient, ctx.device)
@@ -333,17 +344,3 @@ class _Fetch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         return gradient_in(gradient, ctx.source.layout.reduced(), ctx.source.pool)
-
-
-def deep_copy(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
-    if not tensor.is_leaf:
-        raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy.")
-    result = wrap(copied(tensor._node, memo.setdefault(Storage, {}))).requires_grad_(tensor.requires_grad)
-    memo[id(tensor)] = result
-    source, target = tensor._node.storage, result._node.storage
-    if source.value.spec.gathered_on_use and not target.value.spec.gathered_on_use:
-        ShardedParameter(target, source.parameter.layout, copy.deepcopy(source.parameter.unit, memo))
-    if tensor.grad is not None:
-        result.grad = copy.deepcopy(tensor.grad, memo)
-    result.__dict__.update(copy.deepcopy({k: v for k, v in tensor.__dict__.items() if k != "_node"}, memo))
-    return result

@@ -9,7 +9,7 @@ import torch
 
 from onemesh.layout.layout import Layout, Region
 from onemesh.layout.moves import AllGather, AllReduce, Exchange, ReduceScatter, plan_move
-from onemesh.layout.spans import box_shape
+from onemesh.layout.spans import Box, box_shape
 from onemesh.layout.strides import dense_strides
 from onemesh.runtime.controller import profiling
 from onemesh.runtime.controller.answers import Future
@@ -39,7 +39,7 @@ class MovePlan:
     bundle: Hashable  # moves with an equal bundle, other than None, can travel in one buffer
 
 
-def _relaid(spec: Spec, layout: Layout) -> Spec:
+def _in_layout(spec: Spec, layout: Layout) -> Spec:
     return spec_of(spec.pool, layout, spec.dtype, dense_strides(spec.shape, spec.strides))
 
 
@@ -64,7 +64,7 @@ def _plan(source: Spec, target: Layout | Region) -> MovePlan:
     )
     if collective and source.nbytes < _PACKED_BELOW:
         bundle = (here, source.dtype, *((type(s), s.group, getattr(s, "op", "")) for s in first))  # type: ignore[union-attr]
-    result = _relaid(source, target) if isinstance(target, Layout) else None
+    result = _in_layout(source, target) if isinstance(target, Layout) else None
     return MovePlan(
         SentPlan(pool, routes), result, mask, tuple(_KINDS[type(stage)] for stage in talking), bundle
     )
@@ -101,7 +101,7 @@ def upload(tensor: torch.Tensor, spec: Spec, target: Layout | Region) -> Handle:
     """Send each worker its box of a plain tensor, as the tensor is now."""
     pool, mesh = spec.pool, target.mesh
     result = Value(spec) if target is spec.layout else Handle(pool, spec.mask)
-    holders: dict[Any, list[int]] = {}
+    holders: dict[Box, list[int]] = {}
     for worker, box in zip(mesh.workers, target.boxes):
         holders.setdefault(box, []).append(worker)
     for box, workers in holders.items():

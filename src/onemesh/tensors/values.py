@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ class Spec:
         return Piece(shape, dense_strides(shape, self.strides), self.dtype)
 
 
-_specs: weakref.WeakValueDictionary[tuple[Any, ...], Spec] = weakref.WeakValueDictionary()
+_specs: weakref.WeakValueDictionary[tuple[object, ...], Spec] = weakref.WeakValueDictionary()
 
 
 def spec_of(
@@ -124,7 +124,7 @@ class SentPlan(Handle):
             pass
 
 
-def remember(pool: Pool, key: Any, plan: Any) -> Any:
+def remember(pool: Pool, key: Hashable, plan: Any) -> Any:
     if len(pool.plans) >= _MOST_PLANS:
         for old in list(pool.plans)[: _MOST_PLANS // 2]:
             pool.plans.pop(old, None)

@@ -1,13 +1,12 @@
 """Runs a view op: its result is a recipe, by which its pieces are made again after a write."""
 
 from functools import partial
-from typing import Any
 
 import torch
 
 from onemesh.runtime.protocol.commands import Run
 from onemesh.runtime.protocol.sites import user_site
-from onemesh.sharding.op_table import Op
+from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.tensors import fallback, sharded_parameters
 from onemesh.tensors.dispatch import find_plan, gathered
 from onemesh.tensors.storage import Node, View
@@ -16,7 +15,7 @@ from onemesh.tensors.transfers import move
 from onemesh.tensors.values import Value
 
 
-def run_view(op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def run_view(op: Op, tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
     parent, node = tensor, tensor._node
     if (node.value or node.current()).spec.gathered_on_use and sharded_parameters.computing([tensor]):
         parent = gathered(tensor)
@@ -26,9 +25,7 @@ def run_view(op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return alias(tensor, view)
 
 
-def _make_view(
-    op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], view: View, parent: Tensor | None = None
-) -> None:
+def _make_view(op: Op, args: Args, kwargs: Kwargs, view: View, parent: Tensor | None = None) -> None:
     parent = wrap(view.parent) if parent is None else parent
     plan = find_plan(op, (parent, *args), kwargs)[0]
     if plan.composite is not None:

@@ -1,7 +1,6 @@
 """Carries a write through a view over to its storage, and from there to every other view."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -11,6 +10,7 @@ from onemesh.runtime.protocol.sites import user_site
 from onemesh.runtime.worker.values import memory_of
 from onemesh.sharding.op_table import Op
 from onemesh.tensors.storage import Node, Storage, View, reduce_pending
+from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.transfers import move
 from onemesh.tensors.values import SentPlan, Value, remember
 
@@ -49,14 +49,14 @@ def _leads_back(node: Node) -> bool:
     return True
 
 
-def overlapping(written: Any, tensors: Sequence[Any], op: Op) -> list[int]:
+def overlapping(written: Tensor, tensors: Sequence[torch.Tensor], op: Op) -> list[int]:
     """The places of operands that a write would change while they are read.
 
     It raises where torch does: where both are dense, so that the overlap is certain.
     """
     places, node = [], written._node
     for place, other in enumerate(tensors):
-        if type(other) is type(written) and other._node.storage is node.storage and other._node is not node:
+        if type(other) is Tensor and other._node.storage is node.storage and other._node is not node:
             (low, high), (start, stop) = _bytes(written), _bytes(other)
             same = (low, high) == (start, stop) and _steps(written) == _steps(other)
             if not same and max(low, start) < min(high, stop):
@@ -71,15 +71,16 @@ def overlapping(written: Any, tensors: Sequence[Any], op: Op) -> list[int]:
     return places
 
 
-def _bytes(x: Any) -> tuple[int, int]:
-    return x.storage_offset() * x.itemsize, (x.storage_offset() + extent(x.shape, x.stride())) * x.itemsize
+def _bytes(x: torch.Tensor) -> tuple[int, int]:
+    start = int(x.storage_offset())
+    return start * x.itemsize, (start + extent(x.shape, x.stride())) * x.itemsize
 
 
-def _steps(x: Any) -> list[int]:
+def _steps(x: torch.Tensor) -> list[int]:
     return [stride for size, stride in zip(x.shape, x.stride()) if size > 1]
 
 
-def _is_dense(x: Any) -> bool:
+def _is_dense(x: torch.Tensor) -> bool:
     return extent(x.shape, x.stride()) == x.numel() and not may_overlap(tuple(x.shape), x.stride())
 
 

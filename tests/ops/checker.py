@@ -8,12 +8,12 @@ import random
 import warnings
 from typing import NamedTuple
 
-import onemesh.tensors.rules
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 import onemesh as om
+import onemesh.ops
 from onemesh.sharding.op_table import RULES
 from tests.compare import assert_same, place, placements_of
 

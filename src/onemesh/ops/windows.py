@@ -1,8 +1,7 @@
-"""Plans for ops whose results read a window of an input, so that only the window's overhang moves."""
+"""Helpers for the rules of ops in which each result reads a window of an input, so that only halos move."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -14,27 +13,27 @@ from onemesh.sharding.calls import Call, Local, Operand
 from onemesh.sharding.factors import Factors, Place, solve
 
 
-def framed(x: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int], fill: Any = 0) -> torch.Tensor:
-    """`x` laid at `offsets` in a frame, along its last dimensions. A frame that `x` covers is a view of it."""
+def framed(x: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int], fill: complex = 0) -> torch.Tensor:
+    """`x` padded or cropped to `sizes` in its last dimensions, so that it starts at `offsets`. A crop is a view."""
     first = x.ndim - len(sizes)
     shape = (*x.shape[:first], *sizes)
-    room = [slice(None)] * first
+    inside = [slice(None)] * first
     for dim, (offset, size) in enumerate(zip(offsets, sizes), first):
         start, stop = (min(max(edge, 0), size) for edge in (offset, offset + x.shape[dim]))
-        room.append(slice(start, stop))
+        inside.append(slice(start, stop))
         if stop - start != x.shape[dim]:
             x = x.narrow(dim, start - offset if start < stop else 0, stop - start)
     if x.shape == shape:
         return x
     frame = x.new_empty_strided(shape, dense_strides(shape, x.stride()))
-    frame[tuple(room)] = x
+    frame[tuple(inside)] = x
     for dim in range(first, x.ndim):
-        for border in (slice(room[dim].start), slice(room[dim].stop, None)):
-            frame[(*room[:dim], border)].fill_(fill)
+        for border in (slice(inside[dim].start), slice(inside[dim].stop, None)):
+            frame[(*inside[:dim], border)].fill_(fill)
     return frame
 
 
-def windowed(call: Call, factors: Factors, windows: Mapping[Any, Mapping[int, Window]]) -> Local:
+def windowed(call: Call, factors: Factors, windows: Mapping[Operand, Mapping[int, Window]]) -> Local:
     """Solve `factors`, where some operands see the factor of a dimension through a window.
 
     The solver is shown stand-ins that have the factor's size. Each worker then gets the inputs that its share of
@@ -47,7 +46,7 @@ def windowed(call: Call, factors: Factors, windows: Mapping[Any, Mapping[int, Wi
     inputs = {stand_ins.get(x, x): own for x, own in factors.inputs.items()}
     local = solve(shown, replace(factors, inputs=inputs, ordered={*factors.ordered, *labels}))
     needs = [
-        _reached(x, target, windows[x]) if x in stand_ins and isinstance(target, Layout) else target
+        _with_halo(x, target, windows[x]) if x in stand_ins and isinstance(target, Layout) else target
         for x, target in zip(call.operands, local.inputs)
     ]
     return replace(local, inputs=needs)
@@ -60,7 +59,7 @@ def _stand_in(x: Operand, windows: Mapping[int, Window]) -> Operand:
     return replace(x, layout=layout)
 
 
-def _reached(x: Operand, target: Layout, windows: Mapping[int, Window]) -> Layout | Region:
+def _with_halo(x: Operand, target: Layout, windows: Mapping[int, Window]) -> Layout | Region:
     if not any(target.splits[dim].axes for dim in windows):
         whole = x.layout.gathered(*windows).splits
         return target.with_splits([whole[d] if d in windows else s for d, s in enumerate(target.splits)])
@@ -84,7 +83,7 @@ def shares(place: Place, labels: Sequence[Hashable]) -> list[Range]:
     return [ends(place.spans[label]) for label in labels]
 
 
-def each(values: int | Sequence[int], count: int) -> list[int]:
+def per_dim(values: int | Sequence[int], count: int) -> list[int]:
     """One number for each dimension, where torch lets one stand for all."""
     values = [values] if isinstance(values, int) else list(values)
     return values * count if len(values) == 1 else values

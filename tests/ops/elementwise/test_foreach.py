@@ -1,8 +1,8 @@
-import onemesh.tensors.rules
 import pytest
 import torch
 
 import onemesh as om
+import onemesh.ops
 from onemesh.sharding.op_table import HANDLERS
 from onemesh.torch_compat import internals
 from tests.compare import assert_same, place

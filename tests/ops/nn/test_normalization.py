@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import onemesh as om
-from onemesh.ops.nn.normalization import evened
+from onemesh.ops.nn.normalization import run_contiguous
 from tests.compare import assert_same, check, placements_of
 
 SHAPE = (2, 6, 5, 4)
@@ -82,6 +82,6 @@ def test_a_half_input_takes_either_kind_of_weight(mesh, name, dtype, dim):
 
 def test_the_kernel_for_gpus_hands_over_one_dtype():
     x, weight = torch.randn(3, 4).bfloat16(), torch.randn(4)
-    result, mean, _ = evened("aten.native_layer_norm.default", True, x, [4], weight, None, 1e-5)
+    result, mean, _ = run_contiguous("aten.native_layer_norm.default", True, x, [4], weight, None, 1e-5)
     assert mean.dtype == torch.float32
     assert_same(result, F.layer_norm(x.float(), [4], weight))

@@ -1,1 +1,1 @@
-"""Ops that treat each element alone, one tensor at a time or in lists. Start with `pointwise.py`."""
+"""Rules for elementwise ops, and for ops that decompose or need a value. Start with `pointwise.py`."""

@@ -1,10 +1,11 @@
 """The `_foreach` and fused ops of optimizers: one command for a whole list of tensors."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
 from onemesh.layout.layout import Layout
+from onemesh.layout.mesh import DeviceMesh
 from onemesh.nested import leaves
 from onemesh.ops.registry import rule
 from onemesh.sharding.calls import Call, Local, Operand
@@ -14,7 +15,7 @@ from onemesh.tensors.storage import Storage
 from onemesh.tensors.tensor import Tensor, layout_of
 from onemesh.torch_compat.internals import op_names
 
-_REDUCING = {
+_REDUCING: dict[str, Callable[..., torch.Tensor]] = {
     "_foreach_norm": lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype),
     "_foreach_powsum": lambda x, order=2, dtype=None: x.to(dtype or x.dtype).abs().pow(order).sum(),
     "_foreach_max": torch.max,
@@ -25,22 +26,22 @@ _ELEMENTWISE = [getattr(aten, name) for name in (*_NAMES, *_FUSED) if name not i
 
 
 @handler(*(getattr(aten, name) for name in _NAMES if name in _REDUCING))
-def _reduce_each(op: Op, tensors: list[torch.Tensor], *args: Any, **kwargs: Any) -> list[torch.Tensor]:
-    return [_REDUCING[base_name(op.func)](tensor, *args, **kwargs) for tensor in tensors]  # type: ignore[operator]
+def _reduce_each(op: Op, tensors: list[torch.Tensor], *args: object, **kwargs: object) -> list[torch.Tensor]:
+    return [_REDUCING[base_name(op.func)](tensor, *args, **kwargs) for tensor in tensors]
 
 
 @handler(*_ELEMENTWISE)
-def _by_mesh(op: Op, *args: Any, **kwargs: Any) -> Any:
+def _by_mesh(op: Op, *args: object, **kwargs: object) -> list[torch.Tensor] | None:
     """One call for each mesh. A view or a plain tensor goes alone, since its write needs care of its own."""
     if "scalars" in op.names and isinstance(args[-1], torch.Tensor):
         return op.func.overloadpacket.ScalarList(*args[:-1], args[-1].tolist())
-    groups: dict[Any, list[int]] = {}
+    groups: dict[DeviceMesh | int, list[int]] = {}
     for place, tensor in enumerate(next(arg for arg in args if isinstance(arg, list))):
         whole = isinstance(tensor, Tensor) and type(tensor._node) is Storage
         groups.setdefault(layout_of(tensor).mesh if whole else place, []).append(place)
     if len(groups) == 1 and any(isinstance(leaf, Tensor) for leaf in leaves(args, kwargs)):
         return run(op, args, kwargs)
-    results: dict[int, Any] = {}
+    results: dict[int, torch.Tensor] = {}
     for places in groups.values():
         part = [[arg[place] for place in places] if isinstance(arg, list) and arg else arg for arg in args]
         results.update(zip(places, op.func(*part, **kwargs) or ()))
@@ -48,7 +49,7 @@ def _by_mesh(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule(_ELEMENTWISE, free=True)
-def _elementwise(call: Call, *args: Any, **kwargs: Any) -> Local | None:
+def _elementwise(call: Call, *args: object, **kwargs: object) -> Local | None:
     inputs = {x: Layout.replicated(call.mesh, x.shape) for x in call.operands}
     layouts = []
     for row in zip(*(arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], Operand))):

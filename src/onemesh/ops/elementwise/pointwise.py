@@ -1,6 +1,4 @@
-"""Ops that treat each element alone."""
-
-from typing import Any
+"""The rule for ops that treat each element alone: any dimension may be split, and operands broadcast."""
 
 import torch
 
@@ -15,7 +13,7 @@ from onemesh.torch_compat import internals
 _LINEAR = {"add": 2, "sub": 2, "copy": 2, "neg": 1, "clone": 1}
 
 
-def pointwise(call: Call, *args: Any, **kwargs: Any) -> Factors:
+def pointwise(call: Call, *args: object, **kwargs: object) -> Factors:
     operands = call.operands
     labels = range(max(x.ndim for x in operands))
     one_dtype = len({x.dtype for x in operands}) == 1
@@ -33,9 +31,8 @@ _UNTAGGED = """
     hardtanh_backward leaky_relu leaky_relu_backward masked_fill masked_fill_ polar rrelu_with_noise_backward
     rsub softplus_backward softshrink_backward zero zero_
 """
-rule(
-    [aten.copy_.default, aten.copy.default, *(getattr(aten, name) for name in _UNTAGGED.split())], free=True
-)(pointwise)
+rule([getattr(aten, name) for name in _UNTAGGED.split()], free=True)(pointwise)
+rule([aten.copy_.default, aten.copy.default], free=True)(pointwise)
 
 
 @rule([aten.masked_fill.Tensor, aten.masked_fill_.Tensor])

@@ -1,1 +1,1 @@
-"""Ops that slide a window over an image. They build on `ops/windows.py`; start with `convolution.py`."""
+"""Rules for ops that slide a window over an image, built on `ops/windows.py`. Start with `convolution.py`."""

@@ -2,26 +2,31 @@
 
 A convolution turns a fine image into a coarse one, and a transposed convolution does the reverse. With their
 gradients that makes three products of one einsum: given two of fine, coarse and weight, find the third.
+Kernels, which workers run, come first, and rules after.
 """
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from onemesh.layout.strides import dense_strides
 from onemesh.layout.windows import Range, Window
 from onemesh.ops.registry import rule
 from onemesh.ops.results import blank, image_format
-from onemesh.ops.windows import each, ends, framed, shares, windowed
+from onemesh.ops.windows import ends, framed, per_dim, shares, windowed
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, Place
 from onemesh.sharding.op_table import aten
 
+Gradients = tuple[Tensor | None, ...]  # of input, weight and bias
 
-class Fit(NamedTuple):
-    """A local convolution. Its input lies at `offsets` in a frame of zeros, which torch pads further."""
+
+class LocalConv(NamedTuple):
+    """One worker's convolution. Its input lies at `offsets` in a frame of zeros, which torch pads further."""
 
     offsets: Sequence[int]
     frame: Sequence[int]
@@ -30,58 +35,51 @@ class Fit(NamedTuple):
     dilation: Sequence[int]
     groups: int
 
-    def arguments(self, transposed: bool = False) -> tuple[Any, ...]:
+    def arguments(self, transposed: bool = False) -> tuple[Sequence[int] | int, ...]:
         """Transposed, the result keeps the cells that padding would crop."""
         zeros = [0] * len(self.stride)
-        return (
-            self.stride,
-            zeros if transposed else self.padding,
-            self.dilation,
-            transposed,
-            zeros,
-            self.groups,
-        )
+        padding = zeros if transposed else self.padding
+        return self.stride, padding, self.dilation, transposed, zeros, self.groups
 
-    def frame_of(self, fine: torch.Tensor) -> torch.Tensor:
+    def frame_of(self, fine: Tensor) -> Tensor:
         return framed(fine, self.offsets, self.frame)
 
-    def out_of(self, frame: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    def piece_of(self, frame: Tensor, sizes: Sequence[int]) -> Tensor:
         return framed(frame, [-offset for offset in self.offsets], sizes)
 
 
-def convolved(fine: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, fit: Fit) -> torch.Tensor:
-    return aten.convolution.default(fit.frame_of(fine), weight, bias, *fit.arguments())
+def convolve(fine: Tensor, weight: Tensor, bias: Tensor | None, conv: LocalConv) -> Tensor:
+    return aten.convolution.default(conv.frame_of(fine), weight, bias, *conv.arguments())
 
 
-def spread(
-    coarse: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, fit: Fit, shape: Sequence[int]
-) -> torch.Tensor:
+def convolve_transposed(
+    coarse: Tensor, weight: Tensor, bias: Tensor | None, conv: LocalConv, shape: Sequence[int]
+) -> Tensor:
     """A transposed convolution, which is also the gradient of a convolution's input."""
     if not coarse.numel():
         fine = coarse.new_zeros(shape)
     elif coarse.is_floating_point():
-        frame = (*shape[:2], *fit.frame)
-        model = coarse.new_empty_strided(frame, dense_strides(frame, coarse.stride()))
+        frame = (*shape[:2], *conv.frame)
+        template = coarse.new_empty_strided(frame, dense_strides(frame, coarse.stride()))
         wanted = [True, False, False]
-        fine = aten.convolution_backward.default(coarse, model, weight, None, *fit.arguments(), wanted)[0]
-        fine = fit.out_of(fine, shape[2:])
+        results = aten.convolution_backward.default(coarse, template, weight, None, *conv.arguments(), wanted)
+        fine = conv.piece_of(results[0], shape[2:])
     else:  # gradients have no kernels for integers
-        whole = aten.convolution.default(coarse, weight, None, *fit.arguments(transposed=True))
-        starts = [-offset - pad for offset, pad in zip(fit.offsets, fit.padding)]
+        whole = aten.convolution.default(coarse, weight, None, *conv.arguments(transposed=True))
+        starts = [-offset - pad for offset, pad in zip(conv.offsets, conv.padding)]
         fine = framed(whole, starts, shape[2:])
-    return fine if bias is None else fine + bias.view(-1, *[1] * len(fit.frame))
+    return fine if bias is None else fine + bias.view(-1, *[1] * len(conv.frame))
 
 
-def weight_gradient(coarse: torch.Tensor, fine: torch.Tensor, fit: Fit, shape: Sequence[int]) -> Any:
-    model, wanted = coarse.new_empty(shape), [False, True, False]
-    return aten.convolution_backward.default(
-        coarse, fit.frame_of(fine), model, None, *fit.arguments(), wanted
-    )
+def weight_gradient(coarse: Tensor, fine: Tensor, conv: LocalConv, shape: Sequence[int]) -> Gradients:
+    template, wanted = coarse.new_empty(shape), [False, True, False]
+    frame = conv.frame_of(fine)
+    return aten.convolution_backward.default(coarse, frame, template, None, *conv.arguments(), wanted)
 
 
 @dataclass
 class Geometry:
-    """The shapes of a convolution's two images, and how its kernel slides. Space is dimensions 2 and up."""
+    """The shapes of a convolution's two images, and how its filter slides. Space is dimensions 2 and up."""
 
     fine: Sequence[int]
     coarse: Sequence[int]
@@ -94,7 +92,7 @@ class Geometry:
     def __post_init__(self) -> None:
         self.space = range(2, len(self.fine))
         self.stride, self.padding, self.dilation = (
-            each(values, len(self.space)) for values in (self.stride, self.padding, self.dilation)
+            per_dim(values, len(self.space)) for values in (self.stride, self.padding, self.dilation)
         )
         self.extents = [d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation)]
         self.windows = {
@@ -103,16 +101,16 @@ class Geometry:
         }
         self.reverse = {dim: window.reversed() for dim, window in self.windows.items()}
 
-    def fit_coarse(self, place: Place) -> Fit:
-        """The local convolution, where workers share out the coarse image."""
+    def for_coarse(self, place: Place) -> LocalConv:
+        """One worker's convolution, where workers share out the coarse image."""
         coarse = shares(place, self.space)
-        return self._fit([w.reach(*own) for w, own in zip(self.windows.values(), coarse)], coarse)
+        return self._local([w.reach(*own) for w, own in zip(self.windows.values(), coarse)], coarse)
 
-    def fit_fine(self, place: Place) -> Fit:
+    def for_fine(self, place: Place) -> LocalConv:
         fine = shares(place, self.space)
-        return self._fit(fine, [w.reach(*own) for w, own in zip(self.reverse.values(), fine)])
+        return self._local(fine, [w.reach(*own) for w, own in zip(self.reverse.values(), fine)])
 
-    def _fit(self, fine: Sequence[Range], coarse: Sequence[Range]) -> Fit:
+    def _local(self, fine: Sequence[Range], coarse: Sequence[Range]) -> LocalConv:
         rows = []
         for (low, high), (start, stop), extent, stride, padding in zip(
             fine, coarse, self.extents, self.stride, self.padding
@@ -124,20 +122,20 @@ class Geometry:
             else:
                 rows.append((overhang, (stop - start - 1) * stride + extent, 0))
         offsets, frame, pads = zip(*rows)
-        return Fit(offsets, frame, pads, self.stride, self.dilation, self.groups)
+        return LocalConv(offsets, frame, pads, self.stride, self.dilation, self.groups)
 
 
 def _product(
-    call: Call, shape: Geometry, wanted: str, given: dict[str, Operand], bias: Operand | None = None
+    call: Call, geometry: Geometry, wanted: str, given: dict[str, Operand], bias: Operand | None = None
 ) -> Local:
     """The plan that finds the `wanted` one of "fine", "coarse" and "weight"."""
-    space, groups = shape.space, shape.groups
+    space, groups = geometry.space, geometry.groups
     labels: dict[str, list[Hashable]] = {
         "fine": ["n", "i", *space],
         "coarse": ["n", "o", *space],
         "weight": ["o", "i", *(None for _ in space)],
     }
-    seen, through = ("coarse", shape.reverse) if wanted == "fine" else ("fine", shape.windows)
+    seen, through = ("coarse", geometry.reverse) if wanted == "fine" else ("fine", geometry.windows)
     windows = {given[seen]: dict(through)}
     channels = call.outputs[1].shape[0] if wanted == "weight" else call.outputs[0].shape[1]
     units: dict[Hashable, int] = {}
@@ -151,19 +149,18 @@ def _product(
                 windows.setdefault(x, {})[dim] = Window.adaptive(channels, x.shape[dim])
 
     def kernel(place: Place) -> Kernel:
-        fit = shape.fit_fine(place) if wanted == "fine" else shape.fit_coarse(place)
+        conv = geometry.for_fine(place) if wanted == "fine" else geometry.for_coarse(place)
         if groups > 1:
             start, stop = ends(place.spans["o"])
-            fit = fit._replace(groups=(stop - start) // units["o"])
+            conv = conv._replace(groups=(stop - start) // units["o"])
         local = place.shapes[wanted == "weight"]
         if wanted == "weight":
-            return Kernel(weight_gradient, given["coarse"], given["fine"], fit, local)
+            return Kernel(weight_gradient, given["coarse"], given["fine"], conv, local)
         if wanted == "fine":
-            return Kernel(spread, given["coarse"], given["weight"], bias, fit, local)
-        return Kernel(convolved, given["fine"], given["weight"], bias, fit)
+            return Kernel(convolve_transposed, given["coarse"], given["weight"], bias, conv, local)
+        return Kernel(convolve, given["fine"], given["weight"], bias, conv)
 
-    inputs: dict[Any, Any] = {x: labels[role] for role, x in given.items()}
-    inputs[bias] = labels[wanted][1:2]
+    inputs = {x: labels[role] for role, x in given.items()} | {bias: labels[wanted][1:2]}
     factors = Factors(inputs, [labels[wanted]] * 3, ordered=units, addends=[bias], kernel=kernel, units=units)
     return windowed(call, factors, windows)
 
@@ -178,26 +175,29 @@ def _checked_shape(call: Call, x: Operand, weight: Operand, bias: Operand | None
     return (x.shape[0], *call.run_on(empties, "cpu").shape[1:])
 
 
+def _geometry(call: Call, x: Operand, weight: Operand, result: Sequence[int]) -> tuple[Geometry, str, str]:
+    """Also says which of "fine" and "coarse" the forward op's input is, and which its result."""
+    options = map(call.argument, ("stride", "padding", "dilation", "groups"))
+    if call.argument("transposed"):
+        return Geometry(result, x.shape, weight.shape[2:], *options), "coarse", "fine"
+    return Geometry(x.shape, result, weight.shape[2:], *options), "fine", "coarse"
+
+
 @rule(aten.convolution.default)
-def _convolution(
-    call: Call, x: Operand, weight: Operand, bias: Operand | None, *options: Any
-) -> Local | None:
-    stride, padding, dilation, transposed, _, groups = options
+def _convolution(call: Call, x: Operand, weight: Operand, bias: Operand | None, *_: object) -> Local | None:
     if not weight.numel():
         return None
     result = _checked_shape(call, x, weight, bias)
     call.result = blank(result, x.dtype, image_format(x, weight))
-    source, wanted = ("coarse", "fine") if transposed else ("fine", "coarse")
-    images = (result, x.shape) if transposed else (x.shape, result)
-    shape = Geometry(*images, weight.shape[2:], stride, padding, dilation, groups)
-    return _product(call, shape, wanted, {source: x, "weight": weight}, bias)
+    geometry, source, wanted = _geometry(call, x, weight, result)
+    return _product(call, geometry, wanted, {source: x, "weight": weight}, bias)
 
 
 @rule(aten.convolution_backward.default)
-def _backward(
-    call: Call, gradient: Operand, x: Operand, weight: Operand, _: Any, *options: Any
+def _convolution_backward(
+    call: Call, gradient: Operand, x: Operand, weight: Operand, *options: object
 ) -> Local | Factors | Composite | None:
-    stride, padding, dilation, transposed, _, groups, wanted = options
+    wanted = call.argument("output_mask")
     if not weight.numel() or not any(wanted):
         return None
     order = image_format(x, weight)
@@ -209,22 +209,19 @@ def _backward(
         batch = ["n", *(None for _ in rest)]
         return Factors({gradient: batch, x: batch}, [batch, [None] * x.ndim, [None]])
     if sum(wanted) > 1 or wanted[2]:
-        return Composite(_one_by_one)
-    own, other = ("coarse", "fine") if transposed else ("fine", "coarse")
-    images = (gradient.shape, x.shape) if transposed else (x.shape, gradient.shape)
-    shape = Geometry(*images, weight.shape[2:], stride, padding, dilation, groups)
+        return Composite(partial(_one_by_one, wanted))
+    geometry, own, other = _geometry(call, x, weight, gradient.shape)
     # The tensor whose gradient this is has a say in the result's layout, but is not read.
     unread = x if wanted[0] else weight
     given = {own: x, other: gradient, "weight": weight}
-    local = _product(call, shape, own if wanted[0] else "weight", given)
+    local = _product(call, geometry, own if wanted[0] else "weight", given)
     return replace(local, inputs=[None if o is unread else i for o, i in zip(call.operands, local.inputs)])
 
 
-def _one_by_one(gradient: torch.Tensor, *args: Any) -> tuple[Any, ...]:
+def _one_by_one(wanted: Sequence[bool], gradient: Tensor, *args: object) -> Gradients:
     """Each gradient is split in its own way."""
-    *args, wanted = args  # type: ignore[assignment]
     return (
-        aten.convolution_backward(gradient, *args, [True, False, False])[0] if wanted[0] else None,
-        aten.convolution_backward(gradient, *args, [False, True, False])[1] if wanted[1] else None,
+        aten.convolution_backward(gradient, *args[:-1], [True, False, False])[0] if wanted[0] else None,
+        aten.convolution_backward(gradient, *args[:-1], [False, True, False])[1] if wanted[1] else None,
         gradient.sum([0, *range(2, gradient.ndim)]) if wanted[2] else None,
     )

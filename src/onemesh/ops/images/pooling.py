@@ -1,17 +1,20 @@
-"""Max and average pooling. In one dimension torch runs them as if in two."""
+"""Max and average pooling. In one dimension torch runs them as if in two.
+
+Kernels, which workers run, come first, and rules after.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from onemesh import devices
 from onemesh.layout.windows import Range, Window
 from onemesh.ops.registry import rule
-from onemesh.ops.windows import each, framed, shares, windowed
+from onemesh.ops.windows import framed, per_dim, shares, windowed
 from onemesh.runtime.protocol.functions import resolve
 from onemesh.sharding.calls import Call, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, Place
@@ -34,7 +37,7 @@ def _minus(a: Sequence[int], b: Sequence[int]) -> list[int]:
     return [x - y for x, y in zip(a, b)]
 
 
-def _coordinates(flat: torch.Tensor, sizes: Sequence[int]) -> list[torch.Tensor]:
+def _coordinates(flat: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     coordinates = []
     for size in sizes[:0:-1]:
         coordinates.append(flat % size)
@@ -42,44 +45,43 @@ def _coordinates(flat: torch.Tensor, sizes: Sequence[int]) -> list[torch.Tensor]
     return [flat, *coordinates[::-1]]
 
 
-def _flat(coordinates: Sequence[torch.Tensor], sizes: Sequence[int]) -> torch.Tensor:
+def _flat(coordinates: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     flat = coordinates[0]
     for coordinate, size in zip(coordinates[1:], sizes[1:]):
         flat = flat * size + coordinate
     return flat
 
 
-def pooled(
-    function: Any,
-    x: torch.Tensor,
-    options: Sequence[Any],
+def pool_piece(
+    function: str,
+    x: Tensor,
+    options: Sequence[object],
     frame: Frame,
     held: Sequence[int],
     own: Sequence[int],
     sizes: Sequence[int],
     image: Sequence[int],
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`x` starts at `held`. The results that are kept start at `own`, and have these `sizes`."""
     result = resolve(function)(framed(x, _minus(held, frame.starts), frame.sizes), *options)
     offsets = _minus(frame.pooled_starts, own)
-    if isinstance(result, torch.Tensor):
+    if isinstance(result, Tensor):
         return framed(result, offsets, sizes)
     values, indices = (framed(part, offsets, sizes) for part in result)
-    return values, _flat(
-        [c + start for c, start in zip(_coordinates(indices, frame.sizes), frame.starts)], image
-    )
+    coordinates = [c + start for c, start in zip(_coordinates(indices, frame.sizes), frame.starts)]
+    return values, _flat(coordinates, image)
 
 
-def unaveraged(
-    function: Any,
-    gradient: torch.Tensor,
-    options: Sequence[Any],
+def avg_pool_backward(
+    function: str,
+    gradient: Tensor,
+    options: Sequence[object],
     frame: Frame,
     held: Sequence[int],
     own: Sequence[int],
     shape: Sequence[int],
-) -> torch.Tensor:
-    """The gradient of average pooling."""
+) -> Tensor:
+    """`gradient` starts at `held`. The result starts at `own`, and has this `shape`."""
     if not gradient.numel():
         return gradient.new_zeros(shape)
     batch = len(shape) - len(own)
@@ -88,13 +90,9 @@ def unaveraged(
     return framed(result, _minus(frame.starts, own), shape[batch:])
 
 
-def routed(
-    gradient: torch.Tensor,
-    indices: torch.Tensor,
-    image: Sequence[int],
-    own: Sequence[int],
-    shape: Sequence[int],
-) -> torch.Tensor:
+def max_pool_backward(
+    gradient: Tensor, indices: Tensor, image: Sequence[int], own: Sequence[int], shape: Sequence[int]
+) -> Tensor:
     """The gradient of any max pooling: each value goes to the cell that won, if this worker holds it."""
     batch = len(shape) - len(image)
     sizes, cells = shape[batch:], math.prod(shape[batch:])
@@ -106,9 +104,9 @@ def routed(
     return result.scatter_add_(-1, places.flatten(batch), gradient.flatten(batch))[..., :-1].reshape(shape)
 
 
-def adaptive_max(
-    function: Any, x: torch.Tensor, tables: Sequence[Any], held: Sequence[int], image: Any
-) -> Any:
+def adaptive_max_pool(
+    function: str, x: Tensor, tables: Sequence[np.ndarray], held: Sequence[int], image: Sequence[int]
+) -> tuple[Tensor, Tensor]:
     """A table has a row of global indices for each window. Short windows repeat their last index."""
     lists = [devices.get(x.device).constant(table).flatten() for table in tables]
     for dim, (cells, start) in enumerate(zip(lists, held), x.ndim - len(tables)):
@@ -130,33 +128,29 @@ def _whole_images(call: Call, space: range) -> Factors | None:
     return Factors(dict.fromkeys(call.operands, labels), [labels] * len(call.outputs))
 
 
-@rule(
-    [
-        *(aten.max_unpool2d, aten.max_unpool3d, aten.fractional_max_pool2d, aten.fractional_max_pool3d),
-        *(aten.fractional_max_pool2d_backward, aten.fractional_max_pool3d_backward),
-    ]
-)
-def _by_image(call: Call, x: Operand, *args: Any) -> Factors | None:
-    """Their windows depend on data, so each worker needs whole images."""
+@rule([aten.max_unpool2d, aten.max_unpool3d, aten.fractional_max_pool2d, aten.fractional_max_pool3d])
+@rule([aten.fractional_max_pool2d_backward, aten.fractional_max_pool3d_backward])
+def _by_image(call: Call, x: Operand, *args: object) -> Factors | None:
+    """These ops' windows depend on data, so each worker needs whole images."""
     batch = range(_space(call, x).start)
     if len(batch) != 2:
         return None
     if call.op.func is aten.fractional_max_pool3d_backward.default:
-        call.result = args[0].meta()  # it has no meta kernel
+        call.result = call.argument("self").meta()  # it has no meta kernel
     inputs = {other: [*batch, *[None] * (other.ndim - 2)] for other in call.operands}
     return Factors(inputs, [inputs[x]] * 2)
 
 
-class _Pool:
-    """How a kernel slides over the images of `x`."""
+class _Geometry:
+    """How a pooling window slides over the images of `x`."""
 
     def __init__(self, call: Call, x: Operand, coarse: Sequence[int]) -> None:
         self.space = space = _space(call, x)
-        kernel = each(call.argument("kernel_size"), len(space))
-        dilation = each(call.argument("dilation") if "dilation" in call.op.names else 1, len(space))
+        kernel = per_dim(call.argument("kernel_size"), len(space))
+        dilation = per_dim(call.argument("dilation") if "dilation" in call.op.names else 1, len(space))
         self.extents = [d * (k - 1) + 1 for k, d in zip(kernel, dilation)]
-        self.stride = each(call.argument("stride") or kernel, len(space))
-        self.padding = each(call.argument("padding"), len(space))
+        self.stride = per_dim(call.argument("stride") or kernel, len(space))
+        self.padding = per_dim(call.argument("padding"), len(space))
         self.ceil_mode = call.argument("ceil_mode")
         self.windows = {
             dim: Window.sliding(coarse[dim], x.shape[dim], *slide)
@@ -187,22 +181,22 @@ def _reaches(windows: dict[int, Window], own: Sequence[Range]) -> list[Range]:
 
 
 @rule([aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, aten.avg_pool2d, aten.avg_pool3d])
-def _pool(call: Call, x: Operand, *options: Any) -> Factors | Local:
+def _pool(call: Call, x: Operand, *options: object) -> Factors | Local:
     shape = call.outputs[0].shape
     if factors := _whole_images(call, _space(call, x)):
         return factors
-    pool, labels = _Pool(call, x, shape), range(x.ndim)
+    geometry, labels = _Geometry(call, x, shape), range(x.ndim)
 
     def kernel(place: Place) -> Kernel:
-        own = shares(place, pool.space)
-        held, sizes = _starts(_reaches(pool.windows, own)), [stop - start for start, stop in own]
-        image = x.shape[pool.space.start :]
-        return Kernel(pooled, call.op.func, x, options, pool.frame(own), held, _starts(own), sizes, image)
+        own = shares(place, geometry.space)
+        held, sizes = _starts(_reaches(geometry.windows, own)), [stop - start for start, stop in own]
+        frame, image = geometry.frame(own), x.shape[geometry.space.start :]
+        return Kernel(pool_piece, call.op.func, x, options, frame, held, _starts(own), sizes, image)
 
-    return windowed(call, Factors({x: labels}, [labels] * 2, kernel=kernel), {x: pool.windows})
+    return windowed(call, Factors({x: labels}, [labels] * 2, kernel=kernel), {x: geometry.windows})
 
 
-def _backward(call: Call, x: Operand, reverse: dict[int, Window], kernel: Any) -> Local:
+def _backward(call: Call, x: Operand, reverse: dict[int, Window], kernel: Callable[[Place], Kernel]) -> Local:
     """The input has a say in its gradient's layout, but is not read."""
     labels = range(x.ndim)
     factors = Factors(dict.fromkeys(call.operands, labels), [labels], kernel=kernel)
@@ -211,17 +205,17 @@ def _backward(call: Call, x: Operand, reverse: dict[int, Window], kernel: Any) -
 
 
 @rule([aten.avg_pool2d_backward, aten.avg_pool3d_backward])
-def _average_backward(call: Call, gradient: Operand, x: Operand, *options: Any) -> Factors | Local:
+def _average_backward(call: Call, gradient: Operand, x: Operand, *options: object) -> Factors | Local:
     if factors := _whole_images(call, _space(call, x)):
         return factors
-    pool = _Pool(call, x, gradient.shape)
-    reverse = {dim: window.reversed() for dim, window in pool.windows.items()}
+    geometry = _Geometry(call, x, gradient.shape)
+    reverse = {dim: window.reversed() for dim, window in geometry.windows.items()}
 
     def kernel(place: Place) -> Kernel:
-        own = shares(place, pool.space)
+        own = shares(place, geometry.space)
         held = _reaches(reverse, own)
-        arguments = options, pool.frame(held), _starts(held), _starts(own), place.shapes[0]
-        return Kernel(unaveraged, call.op.func, gradient, *arguments)
+        arguments = options, geometry.frame(held), _starts(held), _starts(own), place.shapes[0]
+        return Kernel(avg_pool_backward, call.op.func, gradient, *arguments)
 
     return _backward(call, x, reverse, kernel)
 
@@ -230,28 +224,24 @@ def _adaptive(space: range, coarse: Sequence[int], x: Operand) -> dict[int, Wind
     return {dim: Window.adaptive(coarse[dim], x.shape[dim]) for dim in space}
 
 
-@rule(
-    [
-        *(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward),
-        *(aten.adaptive_max_pool2d_backward, aten.adaptive_max_pool3d_backward),
-    ]
-)
-def _max_backward(call: Call, gradient: Operand, x: Operand, *options: Any) -> Factors | Local:
+@rule([aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward])
+@rule([aten.adaptive_max_pool2d_backward, aten.adaptive_max_pool3d_backward])
+def _max_backward(call: Call, gradient: Operand, x: Operand, *options: object) -> Factors | Local:
     space = _space(call, x)
     if factors := _whole_images(call, space):
         return factors
     adaptive = "adaptive" in call.op.name
-    windows = _adaptive(space, gradient.shape, x) if adaptive else _Pool(call, x, gradient.shape).windows
+    windows = _adaptive(space, gradient.shape, x) if adaptive else _Geometry(call, x, gradient.shape).windows
 
     def kernel(place: Place) -> Kernel:
         own = _starts(shares(place, space))
-        return Kernel(routed, gradient, options[-1], x.shape[space.start :], own, place.shapes[0])
+        return Kernel(max_pool_backward, gradient, options[-1], x.shape[space.start :], own, place.shapes[0])
 
     return _backward(call, x, {dim: window.reversed() for dim, window in windows.items()}, kernel)
 
 
 @rule([aten.adaptive_max_pool2d, aten.adaptive_max_pool3d])
-def _adaptive_max(call: Call, x: Operand, size: Any) -> Factors | Local | None:
+def _adaptive_max(call: Call, x: Operand, size: Sequence[int]) -> Factors | Local | None:
     space, labels, result = _space(call, x), range(x.ndim), call.outputs[0]
     if (factors := _whole_images(call, space)) or not result.numel():
         return factors
@@ -264,6 +254,6 @@ def _adaptive_max(call: Call, x: Operand, size: Any) -> Factors | Local | None:
             low, high = np.array([window.bounds(index) for index in range(*share)]).T
             tables.append(np.minimum(low[:, None] + np.arange((high - low).max()), high[:, None] - 1))
         held = _starts(_reaches(windows, own))
-        return Kernel(adaptive_max, function, x, tables, held, x.shape[space.start :])
+        return Kernel(adaptive_max_pool, function, x, tables, held, x.shape[space.start :])
 
     return windowed(call, Factors({x: labels}, [labels] * 2, kernel=kernel), {x: windows})

@@ -1,7 +1,7 @@
 """Interpolation and adaptive average pooling, which weigh the cells of one dimension after another.
 
 Along a split dimension the weights are a banded matrix, which is read off torch's own kernel. Along the others
-torch's kernel does the work.
+torch's kernel does the work. Our one kernel, which workers run, comes first, and rules after.
 """
 
 import functools
@@ -22,7 +22,9 @@ from onemesh.sharding.factors import Factors, Place
 from onemesh.sharding.op_table import aten, base_name
 
 
-def resampled(x: torch.Tensor, dim: int, size: int, rows: Any, columns: Any, weights: Any) -> torch.Tensor:
+def resample_along(
+    x: torch.Tensor, dim: int, size: int, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray | None
+) -> torch.Tensor:
     """A sparse matrix applied along one dimension. With no `weights`, each row takes one column."""
     constant = devices.get(x.device).constant
     picked = x.index_select(dim, constant(columns))
@@ -48,26 +50,23 @@ _OPS = {name: count for name, count in _OPS.items() if hasattr(torch.ops.aten, n
 class _Taps(NamedTuple):
     """The entries of a sparse matrix, by row."""
 
-    rows: Any
-    columns: Any
-    weights: Any
+    rows: np.ndarray
+    columns: np.ndarray
+    weights: np.ndarray
 
 
 @functools.lru_cache(maxsize=64)
-def _taps(name: str, size: int, source: int, scale: Any, dtype: torch.dtype, *flags: bool) -> _Taps:
+def _taps(name: str, size: int, source: int, scale: float | None, dtype: torch.dtype, *flags: bool) -> _Taps:
     if "adaptive" in name:
         low, high = np.array([*map(Window.adaptive(size, source).bounds, range(size))]).T
         rows = np.repeat(np.arange(size), high - low)
         return _Taps(rows, np.concatenate([*map(np.arange, low, high)]), 1 / (high - low)[rows])
 
-    def apply(lines: torch.Tensor) -> Any:
+    def apply(lines: torch.Tensor) -> torch.Tensor:
         ones = [1] * (_OPS[name] - 1)
         lines = lines.view(1, -1, *ones, source)
-        return (
-            getattr(aten, name)
-            .default(lines, [*ones, size], *flags, *[None] * len(ones), scale)
-            .view(-1, size)
-        )
+        op = getattr(aten, name).default
+        return op(lines, [*ones, size], *flags, *[None] * len(ones), scale).view(-1, size)
 
     # A comb whose teeth are further apart than a row is wide shows one weight of each row.
     stretch = max(source / size, 1 / scale if scale else 1, 1) if name.endswith("_aa") else 1
@@ -76,9 +75,8 @@ def _taps(name: str, size: int, source: int, scale: Any, dtype: torch.dtype, *fl
     weights = apply((cells % period == torch.arange(period, device="cpu")[:, None]).to(dtype)).T.numpy()
     centres = apply(cells.double())[0].numpy()
     rows, teeth = weights.nonzero()
-    return _Taps(
-        rows, teeth + period * np.rint((centres[rows] - teeth) / period).astype(int), weights[rows, teeth]
-    )
+    columns = teeth + period * np.rint((centres[rows] - teeth) / period).astype(int)
+    return _Taps(rows, columns, weights[rows, teeth])
 
 
 def _along_rule(call: Call, x: Operand, dim: int, backward: bool, name: str, *options: Any) -> Local:
@@ -98,24 +96,24 @@ def _along_rule(call: Call, x: Operand, dim: int, backward: bool, name: str, *op
         [(start, stop)] = shares(place, [dim])
         own = (rows >= start) & (rows < stop)
         taps = rows[own] - start, columns[own] - window.reach(start, stop)[0], None if picks else weights[own]
-        return Kernel(resampled, x, dim, stop - start, *taps)
+        return Kernel(resample_along, x, dim, stop - start, *taps)
 
     return windowed(call, Factors({x: range(x.ndim)}, [range(x.ndim)], kernel=kernel), {x: {dim: window}})
 
 
-_along = define(resampled, _along_rule)
+_along = define(resample_along, _along_rule)
 
 
 def _arguments(
-    name: str, backward: bool, pooled: Sequence[int], image: Sequence[int], rest: Any
-) -> list[Any]:
+    name: str, backward: bool, pooled: Sequence[int], image: Sequence[int], rest: Sequence[object]
+) -> list[object]:
     """What follows the op's first tensor."""
     sizes = list(pooled[-_OPS[name] :])
     return [sizes, list(image), *rest] if backward else [sizes, *rest]
 
 
 @rule([getattr(aten, name + suffix).default for name in _OPS for suffix in ("", "_backward")])
-def _resample(call: Call, x: Operand, *args: Any) -> Factors | Local | Composite | None:
+def _resample(call: Call, x: Operand, *args: object) -> Factors | Local | Composite | None:
     name = base_name(call.op.func).removesuffix("_backward")
     backward, adaptive = "backward" in call.op.name, "adaptive" in name
     if "upsample" in name:
@@ -133,13 +131,12 @@ def _resample(call: Call, x: Operand, *args: Any) -> Factors | Local | Composite
         labels = [None if dim in changed else dim for dim in range(x.ndim)]
 
         def kernel(place: Place) -> Kernel:
-            made: Any = place.shapes[0]
+            made = place.shapes[0] or ()
             if adaptive and backward:
                 return call.kernel()
             taken = [x.shape[dim] if dim in changed else size for dim, size in enumerate(made)]
-            return Kernel(
-                call.op.func, x, *_arguments(name, backward, taken if backward else made, made, rest)
-            )
+            arguments = _arguments(name, backward, taken if backward else made, made, rest)
+            return Kernel(call.op.func, x, *arguments)
 
         return Factors(dict.fromkeys(call.operands, labels), [labels], kernel=kernel)
     if not (x.dtype.is_floating_point or "nearest" in name) or 0 in result:
@@ -148,18 +145,18 @@ def _resample(call: Call, x: Operand, *args: Any) -> Factors | Local | Composite
     between = [pooled[dim] if dim in across else size for dim, size in enumerate(image)]
     others = [] if adaptive else [*flags, *(None if dim in across else scales[dim] for dim in space)]
 
-    def in_place(x: torch.Tensor) -> torch.Tensor:
+    def along_unsplit(x: torch.Tensor) -> torch.Tensor:
         if across == changed:
             return x
         if adaptive and backward:
             return call.op.func(x, x.new_empty(between))
         return call.op.func(x, *_arguments(name, backward, pooled, between, others))
 
-    def resample(x: torch.Tensor, *args: Any) -> torch.Tensor:
+    def resample(x: torch.Tensor, *args: object) -> torch.Tensor:
         x = x if "nearest" in name else x.to(wide)
-        x = in_place(x) if backward else x
+        x = along_unsplit(x) if backward else x
         for dim in across:
             x = _along(x, dim, backward, name, pooled[dim], image[dim], scales[dim], wide, *flags)
-        return x if backward else in_place(x)
+        return x if backward else along_unsplit(x)
 
     return Composite(resample)

@@ -1,1 +1,1 @@
-"""Products, factorisations and Fourier transforms. Start with `products.py`."""
+"""Rules for matrix products, factorisations and Fourier transforms. Start with `products.py`."""

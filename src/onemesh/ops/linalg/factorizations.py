@@ -1,13 +1,13 @@
 """Factorisations and solvers. A batch of matrices may be split; each matrix must be whole."""
 
-from typing import Any
+import torch
 
 from onemesh.ops.registry import dims_of, rule
 from onemesh.sharding.calls import Call, Composite, Operand
 from onemesh.sharding.factors import Factors
 from onemesh.sharding.op_table import aten
 
-# How many last dimensions of each operand, and of each result, are no batch dimensions.
+# A digit for each operand, and one for each result: how many of its last dimensions are not batch dimensions.
 _CORES = {
     aten._linalg_det.default: ("2", "021"),
     aten._linalg_slogdet.default: ("2", "0021"),
@@ -38,9 +38,9 @@ _CORES = {
 
 
 @rule(list(_CORES))
-def _batched(call: Call, *args: Any, **kwargs: Any) -> Factors | Composite:
+def _batched(call: Call, *args: object, **kwargs: object) -> Factors | Composite:
     op, (given, made) = call.op.func, _CORES[call.op.func]
-    if op is aten._linalg_solve_ex.default and args[1].ndim != args[0].ndim:
+    if op is aten._linalg_solve_ex.default and call.operands[1].ndim != call.operands[0].ndim:
         return Composite(_solve)
     # Results that were not asked for are empty.
     batches = [
@@ -58,7 +58,7 @@ def _batched(call: Call, *args: Any, **kwargs: Any) -> Factors | Composite:
     return Factors({x: labels(x.ndim, core) for x, core in zip(call.operands, given)}, outputs)
 
 
-def _solve(a: Any, b: Any, **options: Any) -> Any:
+def _solve(a: torch.Tensor, b: torch.Tensor, **options: bool) -> tuple[torch.Tensor, ...]:
     """torch tells vectors from matrices by their shapes, which would mislead it on pieces."""
     vectors = b.ndim == 1 or b.shape == a.shape[:-1]
     b, extra = b.unsqueeze(-1) if vectors else b, max(b.ndim - a.ndim, 0)

@@ -1,6 +1,6 @@
-"""Matrix products."""
+"""Matrix products. The kernel of the grouped product, which workers run, comes first, and rules after."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
@@ -81,14 +81,14 @@ _WITH_ADDEND = {
 
 
 @rule(list(_WITH_ADDEND), free=True)
-def _added(call: Call, addend: Operand, a: Operand, b: Operand, **scales: Any) -> Factors:
+def _with_addend(call: Call, addend: Operand, a: Operand, b: Operand, **scales: object) -> Factors:
     left, right, result = _WITH_ADDEND[call.op.func]
     return Factors({addend: aligned(addend.ndim, result), a: left, b: right}, [result], addends=[addend])
 
 
 @rule(aten._grouped_mm.default)
 def _grouped(
-    call: Call, a: Operand, b: Operand, ends: Operand | None, bias: Any, dtype: Any
+    call: Call, a: Operand, b: Operand, ends: Operand | None, bias: Operand | None, dtype: torch.dtype | None
 ) -> Factors | None:
     """The product of a mixture of experts, and its gradients."""
     if a.ndim != 2 or ends is None or bias is not None or dtype not in (None, a.dtype):
@@ -106,10 +106,11 @@ def _grouped(
 
 
 @rule(aten._trilinear.default)
-def _trilinear(call: Call, a: Operand, b: Operand, c: Operand, *lists: Any) -> Factors:
+def _trilinear(call: Call, a: Operand, b: Operand, c: Operand, *args: object) -> Factors:
     """Each operand lacks the dimensions that its list names, and the result those of the fourth."""
+    lists = [call.argument(name) for name in ("expand1", "expand2", "expand3", "sumdim")]
     ndim = a.ndim + len(lists[0])
-    terms = [[dim for dim in range(ndim) if dim not in [d % ndim for d in lacking]] for lacking in lists[:4]]
+    terms = [[dim for dim in range(ndim) if dim not in [d % ndim for d in lacking]] for lacking in lists]
     return Factors(dict(zip((a, b, c), terms)), terms[3:])
 
 
@@ -121,7 +122,7 @@ def _linear_rule(call: Call, x: Operand, weight: Operand, bias: Operand | None) 
     return Factors({x: [*rows, "k"], weight: "jk", bias: "j"}, [[*rows, "j"]], addends=[bias])
 
 
-def _linear(usual: Any, *args: Any) -> torch.Tensor:
+def _linear(usual: Callable[..., torch.Tensor], *args: torch.Tensor | None) -> torch.Tensor:
     """With no gradient to record, one op rather than four: decoding is bound by the controller."""
     tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in args)
     if tracked or torch.is_autocast_enabled("cpu") or internals.forward_ad_active():

@@ -1,1 +1,1 @@
-"""Layers and losses. `layers.py` has the simplest."""
+"""Rules for neural network layers, attention and losses. Start with `layers.py`, which has the simplest."""

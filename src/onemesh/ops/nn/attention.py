@@ -1,15 +1,17 @@
-"""Attention, caught whole: decomposed, it would build the full score matrix.
+"""Scaled dot-product attention as one op: decomposed, it would build the full score matrix.
 
 Batches, heads and queries may be split. Each worker needs all keys and values of its own batches and heads.
+Kernels, which workers run, come first, and rules after. A user's call enters at `_attention`, near the end.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
@@ -22,68 +24,54 @@ from onemesh.ops.results import wide
 from onemesh.ops.shares import indices
 from onemesh.runtime.worker.settings import settings
 from onemesh.sharding.calls import Call, Kernel, Local, Operand
-from onemesh.sharding.factors import Factors, Place, aligned
-from onemesh.tensors.tensor import Tensor, layout_of
+from onemesh.sharding.factors import Factors, Labels, Place, aligned
+from onemesh.tensors.tensor import Tensor as MeshTensor
+from onemesh.tensors.tensor import layout_of
 from onemesh.torch_compat import internals
 from onemesh.torch_compat.attention import FusedAttention, Problem, chosen_backend
 from onemesh.torch_compat.settings import attention_backends
 
-Causal = Span | Literal[False]
+Mask = Tensor | None
+Causal = Span | Literal[False]  # under a causal mask, the global indices of a worker's queries
 
 
 def attend(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-    causal: Causal,
-    scale: float,
-    backends: Sequence[int],
-) -> torch.Tensor:
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: Causal, scale: float, backends: Sequence[int]
+) -> Tensor:
     q, k, v, mask, is_causal, _ = _problem(q, k, v, mask, causal, scale)
     with _allowing(backends):
         grouped = q.shape[:-2] != k.shape[:-2]
-        return scaled_dot_product_attention(
-            q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped
-        )
+        return scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped)
 
 
 def attend_saving(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-    causal: Causal,
-    scale: float,
-    backends: Sequence[int],
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Also gives the log-sum-exp of each query's scores, which with the result is all that backward needs."""
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: Causal, scale: float, backends: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """Also gives `total`, the log-sum-exp of each query's scores: with the result, all that backward needs."""
     problem = _problem(q, k, v, mask, causal, scale)
-    result, total = _kernel(problem, backends).forward(problem)
+    result, total = _backend(problem, backends).forward(problem)
     return result, total.unsqueeze(-1)
 
 
 def attend_backward(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
     causal: Causal,
     scale: float,
     backends: Sequence[int],
-    gradient: torch.Tensor,
-    result: torch.Tensor,
-    total: torch.Tensor,
-) -> tuple[torch.Tensor, ...]:
+    gradient: Tensor,
+    result: Tensor,
+    total: Tensor,
+) -> tuple[Tensor, ...]:
     problem = _problem(q, k, v, mask, causal, scale)
-    by_q, *others = _kernel(problem, backends).backward(problem, gradient, result, total.squeeze(-1))
+    by_q, *others = _backend(problem, backends).backward(problem, gradient, result, total.squeeze(-1))
     unseen = k.shape[-2] - problem.k.shape[-2]
     return by_q, *(pad(x, (0, 0, 0, unseen)) if unseen else x for x in others)
 
 
-def _problem(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, causal: Causal, scale: float
-) -> Problem:
+def _problem(q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: Causal, scale: float) -> Problem:
     if causal and causal != ((0, q.shape[-2]),):
         seen = min(causal[-1][1], k.shape[-2])
         mask = indices(causal, q.device)[:, None] >= torch.arange(seen, device=q.device)
@@ -91,26 +79,26 @@ def _problem(
     return Problem(q, k, v, mask, bool(causal), scale)
 
 
-def _allowing(backends: Sequence[int]) -> contextlib.AbstractContextManager[Any]:
+def _allowing(backends: Sequence[int]) -> contextlib.AbstractContextManager[object]:
     """A backward pass, or a compiled graph, may run under other settings than its call was made under."""
     if tuple(backends) == settings.attention_backends:
         return contextlib.nullcontext()
     return sdpa_kernel([SDPBackend(backend) for backend in backends], set_priority=True)
 
 
-def _kernel(problem: Problem, backends: Sequence[int]) -> FusedAttention:
+def _backend(problem: Problem, backends: Sequence[int]) -> FusedAttention:
     with _allowing(backends):
         return devices.get(problem.q.device).fused_attention.get(chosen_backend(problem), _UNFUSED)
 
 
-def _operands(p: Problem) -> list[torch.Tensor]:
-    """In at least float32, with keys and values for each head."""
+def _widened_qkv(p: Problem) -> list[Tensor]:
+    """q, k and v in at least float32, with keys and values for each head."""
     group = p.q.shape[-3] // p.k.shape[-3] if p.q.ndim > 2 else 1
     k, v = (x.repeat_interleave(group, -3) if group > 1 else x for x in (p.k, p.v))
     return [x.to(torch.promote_types(x.dtype, torch.float32)) for x in (p.q, k, v)]
 
 
-def _scores(p: Problem, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+def _scores(p: Problem, q: Tensor, k: Tensor) -> Tensor:
     scores = (q * p.scale) @ k.mT
     if p.causal:
         later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
@@ -118,17 +106,15 @@ def _scores(p: Problem, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
     return scores if (bias := p.bias()) is None else scores + bias
 
 
-def _unfused(p: Problem) -> tuple[torch.Tensor, torch.Tensor]:
-    q, k, v = _operands(p)
+def _unfused(p: Problem) -> tuple[Tensor, Tensor]:
+    q, k, v = _widened_qkv(p)
     scores = _scores(p, q, k)
     return (torch.ops.aten._safe_softmax(scores, -1) @ v).to(p.q.dtype), scores.logsumexp(-1)
 
 
-def _unfused_backward(
-    p: Problem, gradient: torch.Tensor, result: torch.Tensor, total: torch.Tensor
-) -> tuple[torch.Tensor, ...]:
+def _unfused_backward(p: Problem, gradient: Tensor, result: Tensor, total: Tensor) -> tuple[Tensor, ...]:
     """The weights come from the scores, as in a fused kernel, but not by `total`, in which a huge bias drowns them."""
-    q, k, v = _operands(p)
+    q, k, v = _widened_qkv(p)
     weights, gradient = torch.ops.aten._safe_softmax(_scores(p, q, k), -1), gradient.to(q.dtype)
     by_scores = torch.ops.aten._softmax_backward_data(gradient @ v.mT, weights, -1, q.dtype) * p.scale
     shared = [by_scores.mT @ q, weights.mT @ gradient]
@@ -140,17 +126,17 @@ def _unfused_backward(
 _UNFUSED = FusedAttention(_unfused, _unfused_backward)
 
 
-def _factors(
-    call: Call, q: Operand, k: Operand, v: Operand, mask: Any, causal: bool, *rest: Any
+def _rule(
+    call: Call, q: Operand, k: Operand, v: Operand, mask: Operand | None, causal: bool, *rest: object
 ) -> Factors | Local:
-    """`rest` has the scale and the kernels allowed and, for the backward pass, tensors that are split as `q` is."""
+    """`rest` has the scale and the backends and, for the backward pass, tensors that are split as `q` is."""
     if k.shape[:-2] != q.shape[:-2] and (heads := _key_heads(q.layout, k.shape[-3])):
         return _by_groups(call, heads, q, k, v, mask, causal, *rest)
-    batch: list[Any] = list(range(q.ndim - 2))
+    batch: list[int | str | None] = list(range(q.ndim - 2))
     if k.shape[:-2] != q.shape[:-2]:
         batch[-1] = None  # grouped heads
     queries, keys = [*batch, "q", None], [*batch, None, None]
-    inputs = {q: queries, k: keys, v: keys, **dict.fromkeys(rest[2:], queries)}
+    inputs: dict[Operand, Labels] = {x: keys if x in (k, v) else queries for x in call.operands}
     if mask is not None:
         inputs[mask] = aligned(mask.ndim, queries)
 
@@ -171,51 +157,51 @@ def _key_heads(queries: Layout, count: int) -> Split | None:
 
 
 def _by_groups(
-    call: Call, heads: Split, q: Operand, k: Operand, v: Operand, mask: Any, causal: bool, *rest: Any
+    call: Call, heads: Split, q: Operand, k: Operand, v: Operand, mask: object, causal: bool, *rest: object
 ) -> Local:
+    """Grouped-query attention, with keys and values split by `heads` and everything else as `q` is."""
     splits = q.layout.splits
 
     def like_queries(shape: Sequence[int]) -> Layout:
         pairs = zip(splits[q.ndim - len(shape) : -1], shape)
-        return Layout(
-            call.mesh, (*(s if s.size == n else Split.whole(n) for s, n in pairs), Split.whole(shape[-1]))
-        )
+        leading = (split if split.size == size else Split.whole(size) for split, size in pairs)
+        return Layout(call.mesh, (*leading, Split.whole(shape[-1])))
 
     keys = {x: Layout(call.mesh, (*splits[:-3], heads, *map(Split.whole, x.shape[-2:]))) for x in (k, v)}
     inputs = [keys.get(x) or like_queries(x.shape) for x in call.operands]
     outputs = [like_queries(result.shape) for result in call.outputs]
     if call.op.function is attend_backward:
         outputs[1:] = [replace(layout, partial=splits[-2].axes) for layout in keys.values()]
-    return Local(
-        inputs,
-        outputs,
-        lambda rank: Kernel(call.op.function, q, k, v, mask, causal and q.layout.box(rank)[-2], *rest),
-    )
+
+    def kernel(rank: int) -> Kernel:
+        return Kernel(call.op.function, q, k, v, mask, causal and q.layout.box(rank)[-2], *rest)
+
+    return Local(inputs, outputs, kernel)
 
 
-def _result(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> torch.Tensor:
+def _meta_result(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> Tensor:
     """In memory, heads lie inside queries, as with torch's fused kernels."""
     if q.ndim != 4 or q.is_contiguous():
         return q.new_empty((*q.shape[:-1], v.shape[-1]))
     return q.new_empty((q.shape[0], q.shape[2], q.shape[1], v.shape[-1])).transpose(1, 2)
 
 
-def _gradients(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
-    return tuple(_result(x, x, x) for x in (q, k, v))
+def _meta_gradients(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tensor, ...]:
+    return tuple(_meta_result(x, x, x) for x in (q, k, v))
 
 
-def _saved(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
-    return _result(q, k, v), q.new_empty((*q.shape[:-1], 1), dtype=wide(q.dtype))
+def _meta_saved(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tensor, ...]:
+    return _meta_result(q, k, v), q.new_empty((*q.shape[:-1], 1), dtype=wide(q.dtype))
 
 
-_attend = define(attend, _factors, _result)
-_attend_saving = define(attend_saving, _factors, _saved)
-_attend_backward = define(attend_backward, _factors, _gradients)
+_attend = define(attend, _rule, _meta_result)
+_attend_saving = define(attend_saving, _rule, _meta_saved)
+_attend_backward = define(attend_backward, _rule, _meta_gradients)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> torch.Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: bool, scale: float) -> Tensor:
         ctx.options = causal, scale, backends = causal, scale, attention_backends()
         result, total = _attend_saving(q, k, v, mask, *ctx.options)
         ctx.save_for_backward(q, k, v, mask, result, total)
@@ -224,16 +210,18 @@ class _Attention(torch.autograd.Function):
         return result if regular and backends != (SDPBackend.MATH.value,) else result.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, mask, result, total = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return *_attend_backward(*inputs, mask, *ctx.options, gradient, result, total), None, None, None
         q, k, v = (x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs)
-        result = _in_steps(q, k, v, mask, 0.0, *ctx.options[:2])
+        result = _decomposed(q, k, v, mask, 0.0, *ctx.options[:2])
         return *torch.autograd.grad(result, (q, k, v), gradient, create_graph=True), None, None, None
 
 
-def _in_steps(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, scale: Any) -> torch.Tensor:
+def _decomposed(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float, causal: bool, scale: float | None
+) -> Tensor:
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -torch.inf)
     grouped = q.ndim > 2 and k.ndim > 2 and k.shape[-3] not in (1, q.shape[-3]) and q.shape[-3] != 1
@@ -241,30 +229,30 @@ def _in_steps(q: Any, k: Any, v: Any, mask: Any, dropout: float, causal: bool, s
     return math(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped)[0]
 
 
-def _caught(
-    usual: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any = None,
+def _attention(
+    usual: Callable[..., Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask = None,
     dropout: float = 0.0,
     causal: bool = False,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> torch.Tensor:
+) -> Tensor:
     if autocast.applies_to((q, k, v, mask)):
         dtype = torch.get_autocast_dtype("cpu")
         low = (torch.float32, torch.float16, torch.bfloat16)
-        q, k, v, mask = (x.to(dtype) if x is not None and x.dtype in low else x for x in (q, k, v, mask))
-    if not _fits(q, k, v, mask, causal, enable_gqa):
+        q, k, v = (x.to(dtype) if x.dtype in low else x for x in (q, k, v))
+        mask = mask.to(dtype) if mask is not None and mask.dtype in low else mask
+    if not _is_regular(q, k, v, mask, causal, enable_gqa):
         return usual(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
-    with (
-        torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext()
-    ):
-        learned_mask = mask is not None and mask.requires_grad and torch.is_grad_enabled()
-        if dropout or learned_mask or internals.forward_ad_active():
-            return _in_steps(q, k, v, mask, dropout, causal, scale)
+    autocasting = torch.is_autocast_enabled("cpu")
+    with torch.autocast("cpu", enabled=False) if autocasting else contextlib.nullcontext():
+        mask_needs_grad = mask is not None and mask.requires_grad and torch.is_grad_enabled()
+        if dropout or mask_needs_grad or internals.forward_ad_active():
+            return _decomposed(q, k, v, mask, dropout, causal, scale)
         if q.ndim > 2 and k.shape[-3] != q.shape[-3] and _cuts_groups(q, k, v):
             k, v = (
                 x.unsqueeze(-3).expand(*x.shape[:-2], q.shape[-3] // x.shape[-3], -1, -1).flatten(-4, -3)
@@ -276,22 +264,18 @@ def _caught(
         return _attend(q, k, v, mask, causal, scale, attention_backends())
 
 
-def _cuts_groups(q: Any, k: Any, v: Any) -> bool:
+def _cuts_groups(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether heads are split in a way that needs a copy of the keys for each query head."""
-    if isinstance(q, Tensor) and _key_heads(layout_of(q), k.shape[-3]):
+    if isinstance(q, MeshTensor) and _key_heads(layout_of(q), k.shape[-3]):
         return False
-    return any(isinstance(x, Tensor) and layout_of(x).splits[-3].axes for x in (q, k, v))
+    return any(isinstance(x, MeshTensor) and layout_of(x).splits[-3].axes for x in (q, k, v))
 
 
-def _fits(q: Any, k: Any, v: Any, mask: Any, causal: bool, grouped: bool) -> bool:
-    """Whether this is the regular case. torch's own way takes the others, and words their errors."""
+def _is_regular(q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: bool, grouped: bool) -> bool:
+    """Whether our op takes these arguments. torch's own code takes the others, and raises their errors."""
     if not (q.ndim == k.ndim == v.ndim >= 2 and q.dtype == k.dtype == v.dtype and q.is_floating_point()):
         return False
-    if (
-        k.shape[:-1] != v.shape[:-1]
-        or q.shape[-1] != k.shape[-1]
-        or not (q.numel() and k.numel() and v.numel())
-    ):
+    if k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1] or 0 in (q.numel(), k.numel(), v.numel()):
         return False
     if q.shape[:-2] != k.shape[:-2] and not (
         grouped and q.shape[:-3] == k.shape[:-3] and q.shape[-3] % k.shape[-3] == 0
@@ -304,4 +288,4 @@ def _fits(q: Any, k: Any, v: Any, mask: Any, causal: bool, grouped: bool) -> boo
     return broadcasts and not causal and mask.dtype in (torch.bool, torch.float32, q.dtype)
 
 
-internals.catch_whole("scaled_dot_product_attention", _caught)
+internals.catch_whole("scaled_dot_product_attention", _attention)

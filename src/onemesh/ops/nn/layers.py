@@ -1,9 +1,9 @@
-"""Layers that torch fuses into one op."""
+"""Rules for the smaller layers: GLU, log-sigmoid, weight norm, grid sampling, RNNs and fused inference."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from onemesh.layout import spans
 from onemesh.ops.registry import composite, dims_of, rule
@@ -24,38 +24,40 @@ def _glu(call: Call, x: Operand, dim: int) -> Factors | Composite:
 
 
 @composite(aten.glu_backward.default)
-def _glu_backward(gradient: torch.Tensor, x: torch.Tensor, dim: int) -> torch.Tensor:
+def _glu_backward(gradient: Tensor, x: Tensor, dim: int) -> Tensor:
     value, gate = widened(x).split([x.shape[dim] // 2] * 2, dim)
     gate = gate.sigmoid()
     return torch.cat([gradient * gate, gradient * value * gate * (1 - gate)], dim)
 
 
 @composite(aten.log_sigmoid_forward.default)
-def _log_sigmoid(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
     """The second result is scratch space, whose shape differs from one device type to the next."""
     return -torch.nn.functional.softplus(-x, threshold=50), torch.empty_like(x)
 
 
 @composite(aten.log_sigmoid_backward.default)
-def _log_sigmoid_backward(gradient: torch.Tensor, x: torch.Tensor, scratch: torch.Tensor) -> torch.Tensor:
+def _log_sigmoid_backward(gradient: Tensor, x: Tensor, scratch: Tensor) -> Tensor:
     return gradient * torch.sigmoid(-widened(x))
 
 
-def _others(x: torch.Tensor, dim: int) -> Sequence[int]:
+def _other_dims(x: Tensor, dim: int) -> list[int]:
     return [d for d in range(x.ndim) if d != dim % x.ndim]
 
 
 @composite(aten._weight_norm_interface.default)
-def _weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _weight_norm(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     v = widened(v)
-    norms = torch.linalg.vector_norm(v, 2, _others(v, dim), keepdim=True) if v.ndim > 1 else v.abs()
+    norms = torch.linalg.vector_norm(v, 2, _other_dims(v, dim), keepdim=True) if v.ndim > 1 else v.abs()
     return v * (g / norms), norms
 
 
 @composite(aten._weight_norm_interface_backward.default)
-def _weight_norm_backward(gradient: Any, v: Any, g: Any, norms: Any, dim: int) -> tuple[Any, Any]:
+def _weight_norm_backward(
+    gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, ...]:
     along = widened(gradient) * v
-    along = (along.sum(_others(v, dim), keepdim=True) if v.ndim > 1 else along) / norms
+    along = (along.sum(_other_dims(v, dim), keepdim=True) if v.ndim > 1 else along) / norms
     return (gradient - v * (along / norms)) * (g / norms), along
 
 
@@ -74,13 +76,13 @@ def _affine_grid(call: Call, theta: Operand, size: Sequence[int], aligned: bool)
 
 
 @handler(aten._nested_tensor_from_mask.default)
-def _nest(op: Op, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _nest(op: Op, *args: object, **kwargs: object) -> Tensor:
     """A nested tensor has no shape to split, so it lives in this process."""
     return run_here(op, args, kwargs)
 
 
-def _lstm(usual: Any, *args: Any) -> Any:
-    """Step by step, in ops that split by batch. oneDNN's fused layer does not, and GPUs lack it."""
+def _lstm(usual: Callable[..., tuple[Tensor, ...]], *args: object) -> tuple[Tensor, ...]:
+    """One time step after another, in ops that split by batch. oneDNN's fused layer does not, and GPUs lack it."""
     with internals.without_onednn():
         return usual(*args)
 
@@ -88,8 +90,8 @@ def _lstm(usual: Any, *args: Any) -> Any:
 internals.catch_whole("lstm.input", _lstm)
 
 
-def _pack(usual: Any, x: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
-    """The sizes of the steps stay plain, since torch's recurrent layers read their memory."""
+def _pack(usual: object, x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """The batch sizes stay a plain tensor, since torch's recurrent layers read their memory."""
     x, lengths = x.transpose(0, 1) if batch_first else x, lengths.cpu()
     places = torch.arange(x.shape[:2].numel()).view(x.shape[:2])
     places, sizes = aten._pack_padded_sequence(places, lengths, False)
@@ -100,20 +102,19 @@ internals.catch_whole("_pack_padded_sequence", _pack)
 
 
 @rule([aten._native_multi_head_attention.default, aten._transformer_encoder_layer_fwd.default])
-def _fused_attention(call: Call, x: Operand, *args: Any) -> Factors:
+def _fused_attention(call: Call, x: Operand, *args: object) -> Factors:
     """What `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` run in inference."""
     mask, rows = call.argument("mask"), ["n", None, None]
-    inputs: dict[Any, Any] = {x: rows}
+    inputs = {x: rows}
     if mask is not None and (mask.ndim == 4 or call.argument("mask_type") == 1):
         inputs[mask] = ["n", *[None] * (mask.ndim - 1)]
     result = blank(x.shape, x.dtype)
     if call.op.func is aten._transformer_encoder_layer_fwd.default:
         call.result = result
         return Factors(inputs, [rows])
+    inputs[call.argument("key")] = inputs[call.argument("value")] = rows
     batch, length, _ = x.shape
     heads = [] if call.argument("average_attn_weights") else [call.argument("num_head")]
-    call.result = (
-        result,
-        result.new_empty(batch, *heads, length, length) if call.argument("need_weights") else None,
-    )
-    return Factors({**inputs, args[0]: rows, args[1]: rows}, [rows, [*rows, *[None] * len(heads)]])
+    weights = result.new_empty(batch, *heads, length, length) if call.argument("need_weights") else None
+    call.result = result, weights
+    return Factors(inputs, [rows, [*rows, *[None] * len(heads)]])

@@ -1,5 +1,6 @@
-"""An op's other forms (`out=`, in place, `_copy`), in terms of its plain one."""
+"""An op's `out=`, in-place and `_copy` forms, in terms of its functional one."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,9 @@ from onemesh.sharding.op_table import Op, aten, sibling
 from onemesh.tensors.fallback import run_here
 from onemesh.tensors.tensor import Tensor, layout_of
 from onemesh.torch_compat import internals
+from onemesh.torch_compat.internals import OpOverload
+
+Usual = Callable[..., torch.Tensor]  # torch's own way to run an op
 
 
 def become(tensor: Tensor, other: torch.Tensor) -> Tensor:
@@ -19,11 +23,13 @@ def become(tensor: Tensor, other: torch.Tensor) -> Tensor:
     return tensor
 
 
-def in_place_view(view: Any, op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def in_place_view(view: OpOverload, op: Op, tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
     return become(tensor, view(tensor, *args, **kwargs))
 
 
-def in_place_form(functional: Any, op: Op, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def in_place_form(
+    functional: OpOverload, op: Op, tensor: torch.Tensor, *args: object, **kwargs: object
+) -> torch.Tensor:
     if "dtype" in op.names and kwargs.get("dtype") is None:
         kwargs["dtype"] = tensor.dtype
     result = functional(tensor, *args, **kwargs)
@@ -34,11 +40,11 @@ def in_place_form(functional: Any, op: Op, tensor: torch.Tensor, *args: Any, **k
     return _store(tensor, result)
 
 
-def copy_form(view: Any, op: Op, *args: Any, **kwargs: Any) -> Any:
+def copy_form(view: OpOverload, op: Op, *args: object, **kwargs: object) -> torch.Tensor | list[torch.Tensor]:
     return mapped(view(*args, **kwargs), lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
 
 
-def out_form(functional: Any, op: Op, *args: Any, **kwargs: Any) -> Any:
+def out_form(functional: OpOverload, op: Op, *args: object, **kwargs: Any) -> object:
     outs = [kwargs[name] for name in op.outs]
     if not all(isinstance(out, Tensor) for out in leaves(outs)):
         return run_here(op, args, kwargs)
@@ -56,7 +62,7 @@ def out_form(functional: Any, op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 def _caught_out_form(
-    functional: Any, usual: Any, *args: Any, out: torch.Tensor, **kwargs: Any
+    functional: OpOverload, usual: Usual, *args: object, out: torch.Tensor, **kwargs: object
 ) -> torch.Tensor:
     """For ops whose own `out=` form goes wrong on a tensor subclass."""
     if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in leaves(args, out)):
@@ -65,13 +71,14 @@ def _caught_out_form(
         return _fill(out, functional(*args, **kwargs))
 
 
-def _fill(out: Any, result: Any) -> torch.Tensor:
-    if out.shape != result.shape:
-        ours = isinstance(out, Tensor) and isinstance(result, Tensor)
-        if ours and out.numel() == 0 and layout_of(result).mesh is layout_of(out).mesh:
-            become(out, torch.empty_like(result, dtype=out.dtype))
-        else:
-            out.resize_(result.shape)
+def _fill(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    if out.shape == result.shape:
+        return _store(out, result)
+    mesh = layout_of(result).mesh if isinstance(result, Tensor) else None
+    if isinstance(out, Tensor) and out.numel() == 0 and layout_of(out).mesh is mesh:
+        become(out, torch.empty_like(result, dtype=out.dtype))
+    else:
+        out.resize_(result.shape)
     return _store(out, result)
 
 

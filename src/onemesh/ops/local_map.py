@@ -1,4 +1,7 @@
-"""`local_map`: a user's function on each worker's own pieces."""
+"""`local_map`: a user's function on each worker's own pieces.
+
+`run_on_pieces` is the workers' side; the rest runs on the controller.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,6 +10,7 @@ from typing import Any
 import torch
 
 from onemesh import devices
+from onemesh.comm.communicator import Communicator
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import DeviceMesh, index_along
 from onemesh.layout.placements import Placement
@@ -19,8 +23,12 @@ from onemesh.tensors.tensor import Tensor, layout_of, redistributed, shown_layou
 from onemesh.tensors.values import spec_of
 from onemesh.torch_compat.internals import version
 
+Placements = Sequence[Placement] | None
 
-def run_on_pieces(comm: Any, function: bytes, key: int, args: Sequence[Any], kwargs: Any) -> tuple[Any, Any]:
+
+def run_on_pieces(
+    comm: Communicator, function: bytes, key: int, args: Sequence[object], kwargs: dict[str, object]
+) -> tuple[list[torch.Tensor | None], object]:
     """A user's function. The reply has its results' descriptions, the inputs it wrote to, and whether it drew."""
     inputs = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, torch.Tensor)]
     generators = [device.generator() for device in devices.in_use()]
@@ -34,8 +42,10 @@ def run_on_pieces(comm: Any, function: bytes, key: int, args: Sequence[Any], kwa
     return kept, (descriptions, written, drew)
 
 
-def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]:
-    """A function that runs `fn` on each worker's pieces of its tensors, and waits to learn the results' shapes.
+def local_map(
+    fn: Callable[..., object], out_placements: Placements | Sequence[Placements]
+) -> Callable[..., Any]:
+    """A function that runs `fn` on each worker's pieces of its tensors, and waits for the results' shapes.
 
     `out_placements` is a list of placements or, where `fn` returns several results, one such list for each.
     None stands for a result that is no tensor, which is taken from the first worker. `Partial` inputs are
@@ -51,7 +61,7 @@ def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]
     wanted: list[Any] = [out_placements] if single else list(out_placements or ())
 
     @functools.wraps(fn, updated=())
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> object:
         tensors = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, torch.Tensor)]
         first = next((tensor for tensor in tensors if isinstance(tensor, Tensor)), None)
         if first is None:
@@ -78,7 +88,7 @@ def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]
             draw_key()
         for place in set().union(*written):
             _carry_write(tensors[place], placed[id(tensors[place])])
-        results = _results(name, kept, list(descriptions), wanted, mesh)
+        results = _results(name, kept, descriptions, wanted, mesh)
         return results[0] if single else tuple(results)
 
     return run
@@ -104,8 +114,8 @@ def _carry_write(tensor: torch.Tensor, placed: Tensor) -> None:
 
 
 def _results(
-    name: str, kept: spmd.Resident, replies: list[Any], wanted: list[Any], mesh: DeviceMesh
-) -> list[Any]:
+    name: str, kept: spmd.Resident, replies: Sequence[Any], wanted: list[Placements], mesh: DeviceMesh
+) -> list[object]:
     for rank, descriptions in enumerate(replies):
         if len(descriptions) != len(wanted):
             raise ValueError(
@@ -123,21 +133,18 @@ def _results(
                 raise ValueError(f"{name} gave different dtypes on different ranks: {list(dtypes)}.")
             specs.append(spec_of(kept.pool, _layout(name, mesh, shapes, placements), dtypes[0]))
     tensors = iter(spmd.adopt(kept, specs))
-    return [
-        description[0] if placements is None else next(tensors)
-        for description, placements in zip(replies[0], wanted)
-    ]
+    return [value[0] if where is None else next(tensors) for value, where in zip(replies[0], wanted)]
 
 
-def _layout(name: str, mesh: DeviceMesh, shapes: Sequence[tuple[int, ...]], placements: Any) -> Layout:
+def _layout(
+    name: str, mesh: DeviceMesh, shapes: Sequence[tuple[int, ...]], placements: Sequence[Placement]
+) -> Layout:
     """The layout in which the pieces lie side by side, in rank order."""
     layout = Layout.of(mesh, shapes[0], placements)
     if len(set(map(len, shapes))) == 1:
         for dim, split in enumerate(layout.splits):
             sizes = {index_along(mesh, rank, split.axes): shape[dim] for rank, shape in enumerate(shapes)}
-            layout = layout.with_split(
-                dim, Split.of_lengths(split.axes, map(sizes.__getitem__, sorted(sizes)))
-            )
+            layout = layout.with_split(dim, Split.of_lengths(split.axes, (sizes[i] for i in sorted(sizes))))
     if layout.local_shapes != tuple(shapes):
         raise ValueError(
             f"{name} gave pieces of shapes {list(shapes)}, which do not fit together as {list(placements)}."

@@ -1,15 +1,19 @@
-"""Meta tensors for `call.result`, where torch's own meta kernel is missing, slow or wrong."""
+"""The shapes, dtypes and memory formats of results, for rules where torch's meta kernel is missing, slow or wrong."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from onemesh.sharding.calls import Operand
 from onemesh.torch_compat import internals
 
+HALVES = (torch.float16, torch.bfloat16)
 
-def blank(shape: Sequence[int], dtype: torch.dtype, order: Any = torch.contiguous_format) -> torch.Tensor:
+
+def blank(
+    shape: Sequence[int], dtype: torch.dtype, order: torch.memory_format = torch.contiguous_format
+) -> torch.Tensor:
+    """A meta tensor, for `call.result`."""
     return torch.empty(tuple(shape), dtype=dtype, device="meta", memory_format=order)
 
 
@@ -20,9 +24,6 @@ def image_format(*images: Operand | torch.Tensor) -> torch.memory_format:
         if (found := internals.suggested_format(meta)) != torch.contiguous_format:
             return found
     return torch.contiguous_format
-
-
-HALVES = (torch.float16, torch.bfloat16)
 
 
 def wide(dtype: torch.dtype, least: torch.dtype = torch.float32) -> torch.dtype:

@@ -1,7 +1,9 @@
-"""What composites are built from, where a result depends on which share of a tensor each worker holds."""
+"""Helpers for composites that depend on which piece each worker holds: moves, global indices and summaries.
+
+The kernels, which workers run, come first; what composites call follows.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +22,13 @@ from onemesh.tensors.storage import Storage, fully_reduced
 from onemesh.tensors.tensor import Tensor, uploaded, wrap
 from onemesh.tensors.transfers import move, move_all
 
+DTypes = Sequence[torch.dtype]
+Summary = torch.Tensor | tuple[torch.Tensor, ...]
+Summariser = Callable[..., Summary]
+
 
 def indices(span: Span, device: torch.device) -> torch.Tensor:
+    """The global indices in a span, in order."""
     if len(span) > 1:
         return devices.get(device).constant(np.concatenate([np.arange(start, stop) for start, stop in span]))
     return torch.arange(*span[0] if span else (0,), device=device)
@@ -31,7 +38,7 @@ def local_positions(box: Box, dim: int, device: torch.device) -> torch.Tensor:
     return indices(box[dim], device).view(box_shape(box))
 
 
-def summary(x: torch.Tensor, function: Any, *args: Any) -> Any:
+def summary(x: torch.Tensor, function: Summariser, *args: object) -> Summary:
     return function(x, *args)
 
 
@@ -57,7 +64,7 @@ def placed(x: torch.Tensor, layout: Layout) -> Tensor:
     return x if value.spec.layout.holds(layout) else wrap(Storage(move(value, layout)))
 
 
-def beside(x: torch.Tensor, *others: Any) -> Tensor:
+def beside(x: torch.Tensor, *others: torch.Tensor | None) -> Tensor:
     """`x` if it is ours, or else a replicated copy on the mesh of the first of `others` that is."""
     if isinstance(x, Tensor):
         return x
@@ -98,21 +105,18 @@ def positions(x: torch.Tensor, dim: int) -> torch.Tensor:
 
 
 def _summary_rule(
-    call: Call, x: Operand, function: Any, dims: list[int], most: int, dtypes: list[Any], *args: Any
+    call: Call, x: Operand, function: Summariser, dims: list[int], most: int, dtypes: DTypes, *args: object
 ) -> Local:
     before = after = x.layout.reduced()
     for dim in dims:
         split = before.splits[dim]
-        after = after.with_split(
-            dim, Split.of_lengths(split.axes, (min(most, spans.length(p)) for p in split.parts))
-        )
+        lengths = (min(most, spans.length(part)) for part in split.parts)
+        after = after.with_split(dim, Split.of_lengths(split.axes, lengths))
     call.result = [blank(after.shape, dtype) for dtype in dtypes]
 
     def kernel(rank: int) -> Kernel:
-        if 0 in after.local_shapes[rank]:
-            return Kernel(
-                wrappers.neutral, [after.local_shapes[rank]] * len(dtypes), dtypes, "sum", LocalDevice()
-            )
+        if 0 in (shape := after.local_shapes[rank]):
+            return Kernel(wrappers.neutral, [shape] * len(dtypes), dtypes, "sum", LocalDevice())
         return Kernel(function, x, before.box(rank), dims, *args)
 
     return Local([before], [after] * len(dtypes), kernel)
@@ -122,20 +126,14 @@ _summarise = define(summary, _summary_rule)
 
 
 def summarised(
-    x: torch.Tensor,
-    function: Callable[..., Any],
-    dims: Sequence[int],
-    dtypes: Sequence[torch.dtype],
-    *args: Any,
-    most: int = 1,
+    x: torch.Tensor, function: Summariser, dims: Sequence[int], dtypes: DTypes, *args: object, most: int = 1
 ) -> list[torch.Tensor]:
     """Every worker gets `function(piece, box, dims, *args)` of all pieces, side by side along `dims`.
 
     The function shrinks each of `dims` to at most `most` entries, and has a result for each of `dtypes`.
     """
-    values = [
-        fully_reduced(part._node) for part in _summarise(x, function, list(dims), most, list(dtypes), *args)
-    ]
+    parts = _summarise(x, function, list(dims), most, list(dtypes), *args)
+    values = [fully_reduced(part._node) for part in parts]
     whole = values[0].spec.layout.gathered(*dims)
     return [wrap(Storage(value)) for value in move_all(values, [whole] * len(values))]
 

@@ -1,6 +1,6 @@
 """`register_rule`: a rule for an op of the user's."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from onemesh.ops.entry import treatments
 from onemesh.ops.registry import rule
@@ -8,7 +8,9 @@ from onemesh.sharding.op_table import describe, overloads
 from onemesh.torch_compat import internals
 
 
-def register_rule(op: Any, equation: str, *, whole: str = "") -> None:
+def register_rule(
+    op: Callable[..., object] | Sequence[Callable[..., object]], equation: str, *, whole: str = ""
+) -> None:
     """Tell onemesh how an op of your own splits: `register_rule(torch.ops.my.scale, "ij,j->ij")`.
 
     There is one term for each tensor argument. A factor that the result lacks is summed over, unless it is in

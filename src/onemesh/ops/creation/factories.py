@@ -1,17 +1,18 @@
-"""The functions that make distributed tensors. Each worker builds only its own piece."""
+"""`om.zeros`, `om.rand`, `om.distribute_tensor` and the other factories. Each worker builds only its piece."""
 
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NotRequired, SupportsIndex, TypedDict, Unpack
 
+import numpy as np
 import torch
 
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh, checked_mesh
 from onemesh.layout.placements import Placement
 from onemesh.ops.creation import kernels
-from onemesh.ops.creation.random import check_integers, drawn
+from onemesh.ops.creation.random import Rng, check_integers, drawn
 from onemesh.runtime.controller.api import current_pool
 from onemesh.runtime.protocol.commands import LocalDevice, Run, Scalar, Step
 from onemesh.runtime.protocol.sites import user_site
@@ -22,27 +23,34 @@ from onemesh.tensors.transfers import move
 from onemesh.tensors.values import SentPlan, Value, remember, spec_of
 
 Placements = Sequence[Placement] | None
+DType = torch.dtype | None
+Size = SupportsIndex | Sequence[SupportsIndex]
+# A number may also come as a NumPy scalar, or in a tensor or an array of one element.
+Real = float | np.generic | np.ndarray | torch.Tensor
+Number = Real | complex
 
 
-def created(function: Callable[..., Any], layout: Layout, dtype: torch.dtype, *args: Any) -> Tensor:
+class Where(TypedDict):
+    """The keywords that every factory takes. Without `placements`, the tensor is replicated."""
+
+    device_mesh: DeviceMesh
+    placements: NotRequired[Placements]
+    requires_grad: NotRequired[bool]
+
+
+def created(
+    function: Callable[..., torch.Tensor], layout: Layout, dtype: torch.dtype, *args: object
+) -> Tensor:
     """A tensor whose pieces are `function(box, dtype, device, *args)`."""
     pool, mesh, whole = current_pool(), layout.mesh, layout.reduced()
     key = (function, whole, dtype, len(args))
     if (plan := pool.plans.get(key)) is None:
         pool.attach(mesh)
         spec, scalars = spec_of(pool, whole, dtype), [Scalar(index) for index in range(len(args))]
-        steps = {
-            worker: Step(
-                function.__name__,
-                function,
-                (box, dtype, LocalDevice(), *scalars),
-                {},
-                [spec.piece(shape)],
-                (),
-                mesh.device_type,
-            )
-            for worker, box, shape in zip(mesh.workers, whole.boxes, whole.local_shapes)
-        }
+        name, steps = function.__name__, {}
+        for worker, box, shape in zip(mesh.workers, whole.boxes, whole.local_shapes):
+            arguments = (box, dtype, LocalDevice(), *scalars)
+            steps[worker] = Step(name, function, arguments, {}, [spec.piece(shape)], (), mesh.device_type)
         plan = remember(pool, key, (spec, SentPlan(pool, steps)))
     value = Value(plan[0])
     pool.stream.emit(Run(value.mask, plan[1].handle, (), (value.handle,), args, user_site()))
@@ -50,15 +58,15 @@ def created(function: Callable[..., Any], layout: Layout, dtype: torch.dtype, *a
 
 
 def _make(
-    function: Callable[..., Any],
-    size: Sequence[Any],
+    function: Callable[..., torch.Tensor],
+    size: Sequence[Size],
     sample: torch.Tensor,
-    args: Callable[[tuple[int, ...]], Sequence[Any]],
+    args: Callable[[tuple[int, ...]], Sequence[object]],
     *,
     device_mesh: DeviceMesh | None = None,
     placements: Placements = None,
     requires_grad: bool = False,
-    **unknown: Any,
+    **unknown: object,
 ) -> Tensor:
     """`sample` is what torch's own factory gave for one element, so its checks and its dtype are torch's."""
     if unknown or device_mesh is None:
@@ -66,133 +74,134 @@ def _make(
         raise TypeError(
             f"Say where the new tensor lives with device_mesh= and, to split it, placements={wrong}."
         )
-    size = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
-    shape = tuple(map(operator.index, size))
+    lengths: Sequence[Any] = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
+    shape = tuple(map(operator.index, lengths))
     if min(shape, default=0) < 0:
         raise RuntimeError(f"Trying to create tensor with negative dimension {min(shape)}: {list(shape)}")
     layout = Layout.of(checked_mesh(device_mesh), shape, placements)
     return created(function, layout, sample.dtype, *args(shape)).requires_grad_(requires_grad)
 
 
-def full(size: Sequence[int], fill_value: Any, *, dtype: torch.dtype | None = None, **where: Any) -> Tensor:
+def full(size: Size, fill_value: Number, *, dtype: DType = None, **where: Unpack[Where]) -> Tensor:
     """As `torch.full`. Like every factory it takes `device_mesh`, `placements` and `requires_grad`."""
-    fill_value = _number(fill_value)
-    sample = torch.full((), fill_value, dtype=dtype, device="cpu")
-    return _make(kernels.full, [size], sample, lambda shape: [fill_value], **where)
+    fill = _number(fill_value)
+    sample = torch.full((), fill, dtype=dtype, device="cpu")
+    return _make(kernels.full, [size], sample, lambda shape: [fill], **where)
 
 
-def empty(*size: Any, dtype: torch.dtype | None = None, **where: Any) -> Tensor:
-    return _make(
-        kernels.full, size, torch.empty((), dtype=dtype, device="cpu"), lambda shape: [None], **where
-    )
+def empty(*size: Size, dtype: DType = None, **where: Unpack[Where]) -> Tensor:
+    return _make(kernels.full, size, _sample(dtype), lambda shape: [None], **where)
 
 
-def zeros(*size: Any, dtype: torch.dtype | None = None, **where: Any) -> Tensor:
-    return _make(kernels.full, size, torch.empty((), dtype=dtype, device="cpu"), lambda shape: [0], **where)
+def zeros(*size: Size, dtype: DType = None, **where: Unpack[Where]) -> Tensor:
+    return _make(kernels.full, size, _sample(dtype), lambda shape: [0], **where)
 
 
-def ones(*size: Any, dtype: torch.dtype | None = None, **where: Any) -> Tensor:
-    return _make(kernels.full, size, torch.empty((), dtype=dtype, device="cpu"), lambda shape: [1], **where)
+def ones(*size: Size, dtype: DType = None, **where: Unpack[Where]) -> Tensor:
+    return _make(kernels.full, size, _sample(dtype), lambda shape: [1], **where)
 
 
 def arange(
-    start: Any = None, end: Any = None, step: Any = 1, *, dtype: torch.dtype | None = None, **where: Any
+    start: Real | None = None,
+    end: Real | None = None,
+    step: Real = 1,
+    *,
+    dtype: DType = None,
+    **where: Unpack[Where],
 ) -> Tensor:
-    start, end = (0, start) if end is None else (start or 0, end)
-    start, end, step = map(_number, (start, end, step))
-    sample = torch.arange(
-        start,
-        start,
-        step,
-        dtype=dtype or torch.result_type(torch.tensor(0), start + end + step),
-        device="cpu",
-    )
-    if not math.isfinite(end) or (end - start) * step < 0:
-        raise RuntimeError(f"arange cannot reach {end} from {start} in steps of {step}.")
-    whole = isinstance(start + end + step, int)
-    count = len(range(start, end, step)) if whole else math.ceil((end - start) / step)
-    return _make(kernels.arange, [count], sample, lambda shape: [start, step], **where)
+    """As `torch.arange`: `arange(end)`, or `arange(start, end, step)`."""
+    first, stop, stride = map(_number, (0, start, step) if end is None else (start or 0, end, step))
+    dtype = dtype or torch.result_type(torch.tensor(0), first + stop + stride)
+    sample = torch.arange(first, first, stride, dtype=dtype, device="cpu")
+    if not math.isfinite(stop) or (stop - first) * stride < 0:
+        raise RuntimeError(f"arange cannot reach {stop} from {first} in steps of {stride}.")
+    whole = isinstance(first + stop + stride, int)
+    count = len(range(first, stop, stride)) if whole else math.ceil((stop - first) / stride)
+    return _make(kernels.arange, [count], sample, lambda shape: [first, stride], **where)
 
 
-def linspace(start: Any, end: Any, steps: int, *, dtype: torch.dtype | None = None, **where: Any) -> Tensor:
-    start, end = _number(start), _number(end)
-    sample = torch.linspace(start, end, min(steps, 1), dtype=dtype, device="cpu")
-    return _make(kernels.linspace, [steps], sample, lambda shape: [start, end, steps], **where)
+def linspace(
+    start: Number, end: Number, steps: int, *, dtype: DType = None, **where: Unpack[Where]
+) -> Tensor:
+    first, last = _number(start), _number(end)
+    sample = torch.linspace(first, last, min(steps, 1), dtype=dtype, device="cpu")
+    return _make(kernels.linspace, [steps], sample, lambda shape: [first, last, steps], **where)
 
 
-def eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None, **where: Any) -> Tensor:
-    return _make(
-        kernels.eye,
-        [n, n if m is None else m],
-        torch.eye(1, dtype=dtype, device="cpu"),
-        lambda shape: [],
-        **where,
-    )
+def eye(n: int, m: int | None = None, *, dtype: DType = None, **where: Unpack[Where]) -> Tensor:
+    sample = torch.eye(1, dtype=dtype, device="cpu")
+    return _make(kernels.eye, [n, n if m is None else m], sample, lambda shape: [], **where)
 
 
-def _random(kind: str, size: Any, sample: torch.Tensor, a: Any, b: Any, generator: Any, where: Any) -> Tensor:
+def _random(
+    kind: str, size: Sequence[Size], sample: torch.Tensor, a: int, b: int, generator: Rng, where: Where
+) -> Tensor:
     return _make(drawn, size, sample, lambda shape: [kind, shape, a, b, draw_key(generator)], **where)
 
 
-def rand(
-    *size: Any, generator: torch.Generator | None = None, dtype: torch.dtype | None = None, **where: Any
-) -> Tensor:
+def rand(*size: Size, generator: Rng = None, dtype: DType = None, **where: Unpack[Where]) -> Tensor:
     return _random("uniform", size, _floating("rand", dtype), 0, 1, generator, where)
 
 
-def randn(
-    *size: Any, generator: torch.Generator | None = None, dtype: torch.dtype | None = None, **where: Any
-) -> Tensor:
+def randn(*size: Size, generator: Rng = None, dtype: DType = None, **where: Unpack[Where]) -> Tensor:
     return _random("normal", size, _floating("randn", dtype), 0, 1, generator, where)
 
 
 def randint(
-    low: Any = None,
-    high: Any = None,
-    size: Any = None,
+    low: SupportsIndex | None = None,
+    high: Size | None = None,
+    size: Size | None = None,
     *,
-    generator: torch.Generator | None = None,
-    dtype: torch.dtype | None = None,
-    **where: Any,
+    generator: Rng = None,
+    dtype: DType = None,
+    **where: Unpack[Where],
 ) -> Tensor:
+    """As `torch.randint`: `randint(high, size)`, or `randint(low, high, size)`."""
     if size is None:
         low, high, size = 0, low, high
     elif high is None:
         low, high = 0, low
+    if size is None or high is None or isinstance(high, Sequence):
+        raise TypeError("randint takes (high, size) or (low, high, size).")
     low, high, dtype = operator.index(low or 0), operator.index(high), dtype or torch.int64
     check_integers(low, high, dtype)
-    return _random("integer", [size], torch.empty((), dtype=dtype, device="cpu"), low, high, generator, where)
+    return _random("integer", [size], _sample(dtype), low, high, generator, where)
 
 
-def _floating(name: str, dtype: torch.dtype | None) -> torch.Tensor:
-    sample = torch.empty((), dtype=dtype, device="cpu")
+def _sample(dtype: DType) -> torch.Tensor:
+    return torch.empty((), dtype=dtype, device="cpu")
+
+
+def _floating(name: str, dtype: DType) -> torch.Tensor:
+    sample = _sample(dtype)
     if not (sample.is_floating_point() or sample.is_complex()):
         raise NotImplementedError(f"{name} needs a floating-point or complex dtype, not {dtype}.")
     return sample
 
 
-def _number(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") else value
+def _number(value: Number | None) -> Any:
+    return value.item() if value is not None and hasattr(value, "item") else value
 
 
 def tensor(
-    data: Any,
+    data: object,
     *,
     device_mesh: DeviceMesh,
     placements: Placements = None,
-    dtype: torch.dtype | None = None,
+    dtype: DType = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """As `torch.tensor`: a copy of `data`, outside its autograd history."""
-    plain = (
-        data.detach().to(dtype or data.dtype)
-        if torch.is_tensor(data)
-        else torch.tensor(data, dtype=dtype, device="cpu")
-    )
+    if torch.is_tensor(data):
+        plain = data.detach().to(dtype or data.dtype)
+    else:
+        plain = torch.tensor(data, dtype=dtype, device="cpu")
     return distribute_tensor(plain, device_mesh, placements).requires_grad_(requires_grad)
 
 
-def distribute_tensor(tensor: Any, device_mesh: DeviceMesh, placements: Placements = None) -> Tensor:
+def distribute_tensor(
+    tensor: torch.Tensor | np.ndarray, device_mesh: DeviceMesh, placements: Placements = None
+) -> Tensor:
     """A copy of a torch tensor or NumPy array on a mesh: a leaf that keeps `requires_grad`."""
     if not torch.is_tensor(tensor):
         if not hasattr(tensor, "__array__"):
@@ -202,15 +211,12 @@ def distribute_tensor(tensor: Any, device_mesh: DeviceMesh, placements: Placemen
         tensor = _from_array(tensor.__array__())
     layout = Layout.of(checked_mesh(device_mesh), tensor.shape, placements)
     source = tensor.detach()
-    result = (
-        redistributed(source, layout)
-        if isinstance(source, Tensor)
-        else uploaded(source, current_pool(), layout)
-    )
-    return result.requires_grad_(tensor.requires_grad)
+    if isinstance(source, Tensor):
+        return redistributed(source, layout).requires_grad_(tensor.requires_grad)
+    return uploaded(source, current_pool(), layout).requires_grad_(tensor.requires_grad)
 
 
-def _from_array(array: Any) -> torch.Tensor:
+def _from_array(array: np.ndarray) -> torch.Tensor:
     """torch shares no array that is read-only, reversed or of the other byte order."""
     if not array.flags.writeable or min(array.strides, default=0) < 0 or not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="), order="C")

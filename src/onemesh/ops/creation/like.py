@@ -1,6 +1,4 @@
-"""New tensors after the model of another: `zeros_like`, `new_full` and their kin."""
-
-from typing import Any
+"""Rules for `zeros_like`, `new_full` and the like: a new tensor that is split as an existing one is."""
 
 import torch
 
@@ -15,30 +13,24 @@ from onemesh.sharding.op_table import aten
 _FILLS = {"zeros": 0, "ones": 1, "empty": None}
 
 
-def modelled_on(x: Operand, shape: tuple[int, ...]) -> Layout:
+def _split_like(x: Operand, shape: tuple[int, ...]) -> Layout:
     """Split as `x` is in each dimension of equal place and length."""
     kept = {dim: s for dim, s in enumerate(x.layout.splits) if x.ndim == len(shape) and s.size == shape[dim]}
     return Layout(x.layout.mesh, tuple(kept.get(dim) or Split.whole(n) for dim, n in enumerate(shape)))
 
 
-@rule(
-    [
-        *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
-        *(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty_strided),
-    ],
-    free=True,
-)
-def _filled(call: Call, x: Operand, *args: Any, **kwargs: Any) -> Local | None:
+@rule([aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like], free=True)
+@rule([aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty_strided], free=True)
+def _filled(call: Call, x: Operand, *args: object, **kwargs: object) -> Local | None:
     if kwargs.get("layout") not in (None, torch.strided):
         return None
     result = call.result
-    layout = modelled_on(x, tuple(result.shape))
+    layout = _split_like(x, tuple(result.shape))
     fill = next((value for word, value in _FILLS.items() if word in call.op.name), args[-1] if args else None)
 
     def kernel(rank: int) -> Kernel:
         shape = layout.local_shapes[rank]
-        return Kernel(
-            kernels.filled, shape, dense_strides(shape, result.stride()), result.dtype, LocalDevice(), fill
-        )
+        strides = dense_strides(shape, result.stride())
+        return Kernel(kernels.filled, shape, strides, result.dtype, LocalDevice(), fill)
 
     return Local([None], [layout], kernel)

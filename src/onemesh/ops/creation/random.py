@@ -1,4 +1,7 @@
-"""Random ops. A value depends on the op's key and on its global index, so no layout can change it."""
+"""Random ops. A value depends on the op's key and on its global index, so no layout can change it.
+
+The kernels, which workers run, come first; the rules and handlers follow.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,10 +11,11 @@ import torch
 
 from onemesh.layout.spans import Box
 from onemesh.ops.creation import philox
+from onemesh.ops.creation.kernels import Shape
 from onemesh.ops.registry import define, rule
 from onemesh.ops.results import blank
 from onemesh.ops.shares import required
-from onemesh.runtime.protocol.commands import LocalDevice
+from onemesh.runtime.protocol.commands import LocalDevice, Scalar
 from onemesh.sharding.calls import Call, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, aligned
 from onemesh.sharding.index_checks import within
@@ -19,38 +23,40 @@ from onemesh.sharding.op_table import Op, aten, handler
 from onemesh.tensors.tensor import Tensor
 from onemesh.torch_compat import internals
 
+Rng = torch.Generator | None  # None is torch's default generator
+
 
 def drawn(
-    box: Box, dtype: torch.dtype, device: Any, kind: str, shape: Any, a: Any, b: Any, key: int
+    box: Box, dtype: torch.dtype, device: torch.device, kind: str, shape: Shape, a: float, b: float, key: int
 ) -> torch.Tensor:
     return philox.draw(kind, key, shape, box, dtype, device, a, b)
 
 
 def local_dropout(
-    x: torch.Tensor, box: Box, shape: Any, p: float, key: int
+    x: torch.Tensor, box: Box, shape: Shape, p: float, key: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     mask = philox.draw("bernoulli", key, shape, box, torch.bool, x.device, 1 - p)
     return torch.ops.aten.native_dropout_backward(x, mask, 1 / (1 - p) if p < 1 else 0.0), mask
 
 
 def below(noise: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
-    return noise < within(
-        p, 0, 1, lambda _: RuntimeError("bernoulli expects every probability to be between 0 and 1")
-    )
+    """A Bernoulli sample for each probability, from uniform noise."""
+    message = "bernoulli expects every probability to be between 0 and 1"
+    return noise < within(p, 0, 1, lambda _: RuntimeError(message))
 
 
 def _draw_rule(
-    call: Call, like: Operand, kind: str, dtype: torch.dtype, a: Any, b: Any, generator: Any
+    call: Call, like: Operand, kind: str, dtype: torch.dtype, a: Scalar, b: Scalar, generator: Rng
 ) -> Local:
     layout = like.layout.reduced()
-    return Local(
-        [None],
-        [layout],
-        lambda rank: Kernel(drawn, layout.box(rank), dtype, LocalDevice(), kind, like.shape, a, b, call.key),
-    )
+
+    def kernel(rank: int) -> Kernel:
+        return Kernel(drawn, layout.box(rank), dtype, LocalDevice(), kind, like.shape, a, b, call.key)
+
+    return Local([None], [layout], kernel)
 
 
-def _draw_meta(like: torch.Tensor, kind: str, dtype: torch.dtype, *rest: Any) -> torch.Tensor:
+def _draw_meta(like: torch.Tensor, kind: str, dtype: torch.dtype, *rest: object) -> torch.Tensor:
     return blank(like.shape, dtype)
 
 
@@ -58,7 +64,7 @@ def _draw_meta(like: torch.Tensor, kind: str, dtype: torch.dtype, *rest: Any) ->
 draw = define(drawn, _draw_rule, _draw_meta, scalars=(3, 4), is_random=True)
 
 
-def _tried(op: Op, x: torch.Tensor, *args: Any) -> None:
+def _check_arguments(op: Op, x: torch.Tensor, *args: object) -> None:
     """Let torch itself refuse bad parameters and dtypes, without touching its generator."""
     op.func(torch.empty(1, dtype=x.dtype, device="cpu"), *args, generator=torch.Generator())
 
@@ -69,26 +75,26 @@ def _opmath(x: torch.Tensor) -> torch.dtype:
 
 @handler(aten.uniform_)
 def _uniform(
-    op: Op, x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: Any = None
+    op: Op, x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: Rng = None
 ) -> torch.Tensor:
-    _tried(op, x, low, high)
+    _check_arguments(op, x, low, high)
     return x.copy_(draw(x, "uniform", x.dtype, low, high, generator))
 
 
 @handler(aten.normal_)
-def _normal(op: Op, x: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Any = None) -> torch.Tensor:
-    _tried(op, x, mean, std)
+def _normal(op: Op, x: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Rng = None) -> torch.Tensor:
+    _check_arguments(op, x, mean, std)
     return x.copy_(draw(x, "normal", x.dtype, mean, std, generator))
 
 
 @handler(aten.bernoulli_.float)
-def _bernoulli(op: Op, x: Tensor, p: float = 0.5, *, generator: Any = None) -> torch.Tensor:
-    _tried(op, x, p)
+def _bernoulli(op: Op, x: Tensor, p: float = 0.5, *, generator: Rng = None) -> torch.Tensor:
+    _check_arguments(op, x, p)
     return x.copy_(draw(x, "bernoulli", x.dtype, p, 1, generator))
 
 
 @handler(aten.bernoulli_.Tensor)
-def _bernoulli_each(op: Op, x: torch.Tensor, p: torch.Tensor, *, generator: Any = None) -> torch.Tensor:
+def _bernoulli_each(op: Op, x: torch.Tensor, p: torch.Tensor, *, generator: Rng = None) -> torch.Tensor:
     like = x if isinstance(x, Tensor) else p.expand(x.shape)
     return x.copy_(_below(draw(like, "uniform", _opmath(p), 0, 1, generator), p))
 
@@ -106,8 +112,8 @@ def check_integers(low: int, high: int, dtype: torch.dtype) -> None:
 
 
 @handler(aten.random_)
-def _integers(op: Op, x: Tensor, *bounds: int | None, generator: Any = None) -> torch.Tensor:
-    _tried(op, x, *bounds)
+def _integers(op: Op, x: Tensor, *bounds: int | None, generator: Rng = None) -> torch.Tensor:
+    _check_arguments(op, x, *bounds)
     low, high = (0, 0, *bounds)[-2:] if bounds else (0, None)
     if high is None:
         exact = 2 / torch.finfo(x.dtype).eps if x.is_floating_point() else None
@@ -116,20 +122,17 @@ def _integers(op: Op, x: Tensor, *bounds: int | None, generator: Any = None) -> 
 
 
 # The others come from a uniform or a normal number. In double precision, so that their tails are not cut short.
-_TRANSFORMED: dict[Any, tuple[str, Callable[..., Any]]] = {
+_TRANSFORMED: dict[internals.OpOverloadPacket, tuple[str, Callable[..., torch.Tensor]]] = {
     aten.exponential_: ("uniform", lambda u, rate=1.0: -torch.log1p(-u) / rate),
     aten.geometric_: ("uniform", lambda u, p: (torch.log1p(-u) / math.log1p(-p)).floor() + 1),
-    aten.cauchy_: (
-        "uniform",
-        lambda u, median=0.0, sigma=1.0: median + sigma * torch.tan(math.pi * (u - 0.5)),
-    ),
+    aten.cauchy_: ("uniform", lambda u, median=0.0, sigma=1.0: median + sigma * (math.pi * (u - 0.5)).tan()),
     aten.log_normal_: ("normal", lambda z, mean=1.0, std=2.0: torch.exp(mean + std * z)),
 }
 
 
 @handler(*_TRANSFORMED)
-def _transformed(op: Op, x: Tensor, *args: float, generator: Any = None) -> torch.Tensor:
-    _tried(op, x, *args)
+def _transformed(op: Op, x: Tensor, *args: float, generator: Rng = None) -> torch.Tensor:
+    _check_arguments(op, x, *args)
     kind, transform = _TRANSFORMED[op.func.overloadpacket]
     return x.copy_(transform(draw(x, kind, torch.float64, 0, 1, generator), *args))
 
@@ -149,31 +152,34 @@ _IN_PLACE = {
 
 
 @handler(*_IN_PLACE)
-def _fresh(op: Op, x: Tensor, *args: Any, generator: Any = None, **options: Any) -> torch.Tensor:
+def _out_of_place(op: Op, x: Tensor, *args: object, generator: Rng = None, **options: Any) -> torch.Tensor:
     numbers = [arg.item() if isinstance(arg, torch.Tensor) else arg for arg in args]
     fill = getattr(torch.empty_like(x, **options), _IN_PLACE[op.func.overloadpacket])
     return fill(*numbers, generator=generator)
 
 
 @handler(aten.bernoulli)
-def _fresh_bernoulli(op: Op, x: Tensor, p: Any = None, *, generator: Any = None) -> torch.Tensor:
+def _bernoulli_out_of_place(
+    op: Op, x: Tensor, p: torch.Tensor | float | None = None, *, generator: Rng = None
+) -> torch.Tensor:
     result = torch.empty_like(x, memory_format=torch.contiguous_format)
     return result.bernoulli_(x if p is None else p, generator=generator)
 
 
 @handler(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
-def _normal_each(op: Op, mean: Any, std: Any = 1.0, *, generator: Any = None) -> torch.Tensor:
+def _normal_each(
+    op: Op, mean: torch.Tensor | float, std: torch.Tensor | float = 1.0, *, generator: Rng = None
+) -> torch.Tensor:
     if not bool(torch.as_tensor(std >= 0).all()):
         raise RuntimeError("normal expects all elements of std >= 0.0")
-    like = mean + std
-    dtype = (mean if isinstance(mean, torch.Tensor) else std).dtype
-    return (draw(like, "normal", dtype, 0, 1, generator) * std + mean).to(dtype)
+    dtype = next(x.dtype for x in (mean, std) if isinstance(x, torch.Tensor))
+    return (draw(mean + std, "normal", dtype, 0, 1, generator) * std + mean).to(dtype)
 
 
 @handler(aten.multinomial.default)
 def _multinomial(
-    op: Op, weights: Tensor, count: int, replacement: bool = False, *, generator: Any = None
-) -> Any:
+    op: Op, weights: Tensor, count: int, replacement: bool = False, *, generator: Rng = None
+) -> torch.Tensor:
     if not weights.is_floating_point():
         raise RuntimeError(f"multinomial only supports floating-point dtypes for input, got: {weights.dtype}")
     if weights.ndim not in (1, 2):
@@ -184,28 +190,26 @@ def _multinomial(
     if replacement and count > 1:
         edges = weights.double().cumsum(-1)
         totals = edges[..., -1:].expand(*weights.shape[:-1], count)
-        chosen = torch.searchsorted(
-            edges, draw(totals, "uniform", torch.float64, 0, 1, generator) * totals, right=True
-        )
+        targets = draw(totals, "uniform", torch.float64, 0, 1, generator) * totals
+        chosen = torch.searchsorted(edges, targets, right=True)
     else:
         # Each category waits an exponential time at its weight's rate, and the first ones win.
         waits = -torch.log1p(-draw(weights, "uniform", torch.float64, 0, 1, generator))
         speeds = weights / waits.clamp_(min=1e-20)
         chosen = speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices
-    return required(
-        chosen, valid, "probability tensor contains either `inf`, `nan` or element < 0, or sums to 0"
-    )
+    message = "probability tensor contains either `inf`, `nan` or element < 0, or sums to 0"
+    return required(chosen, valid, message)
 
 
 @handler(aten.rrelu_with_noise.default, aten.rrelu_with_noise_.default)
 def _rrelu(
     op: Op,
     x: Tensor,
-    noise: Any,
+    noise: torch.Tensor,
     low: float = 1 / 8,
     high: float = 1 / 3,
     training: bool = False,
-    generator: Any = None,
+    generator: Rng = None,
 ) -> torch.Tensor:
     if training:
         result = x * noise.copy_(torch.where(x <= 0, draw(x, "uniform", x.dtype, low, high, generator), 1))
@@ -217,16 +221,14 @@ def _rrelu(
 @rule(aten.native_dropout.default)
 def _dropout_rule(call: Call, x: Operand, p: float, train: bool | None) -> Local:
     layout = x.layout.reduced()
-    if train is False:
-        return Local([layout], [layout, layout])
-    return Local(
-        [layout],
-        [layout, layout],
-        lambda rank: Kernel(local_dropout, x, layout.box(rank), x.shape, p, call.key),
-    )
+
+    def kernel(rank: int) -> Kernel:
+        return Kernel(local_dropout, x, layout.box(rank), x.shape, p, call.key)
+
+    return Local([layout], [layout, layout], None if train is False else kernel)
 
 
-def _dropout(usual: Any, x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+def _dropout(usual: Callable[..., torch.Tensor], x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     """One op, as on a GPU, where the CPU's way takes four."""
     fused = train and 0 < p < 1 and x.numel() and x.is_floating_point()
     return torch.native_dropout(x, p, train)[0] if fused else usual(x, p, train)

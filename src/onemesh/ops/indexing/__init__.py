@@ -1,1 +1,1 @@
-"""Ops that pick or place elements by index or by mask. Start with `by_index.py`."""
+"""Ops that read or write elements by index or by mask. Start with `by_index.py`; `lookup.py` has its kernels."""

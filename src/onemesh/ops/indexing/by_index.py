@@ -1,4 +1,4 @@
-"""Ops that pick or place elements by index.
+"""`gather`, `scatter`, `x[index]` and the like. One kernel comes first, then the rules; `lookup.py` has the others.
 
 Where the indexed dimension is split, each worker serves the indices that it holds: what it reads is `Partial`,
 and what it writes stays in its piece. Only indices and values move.
@@ -8,14 +8,73 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from onemesh.ops.indexing import lookup, masks, rows
+from onemesh import devices
+from onemesh.comm.communicator import Communicator
+from onemesh.layout.layout import Layout, Split
+from onemesh.layout.mesh import ranks_along
+from onemesh.ops.indexing import lookup, masks
 from onemesh.ops.registry import composite, dims_of, rule
+from onemesh.ops.shares import funnelled, placed, reduced_layout
+from onemesh.runtime.protocol.commands import PerRank, Scalar
 from onemesh.sharding.calls import Call, Composite, Kernel, Operand
 from onemesh.sharding.factors import Factors, Labels, Place, aligned
 from onemesh.sharding.op_table import aten, base_name, sibling
+from onemesh.tensors import spmd
 
 Answer = Factors | Composite | None
+Indices = Sequence[Operand | None]
+Source = Operand | Scalar  # what is written: a tensor, or one number
+# The kernel for a worker that holds only a range of the indexed dimension.
+RangeKernel = Callable[[lookup.Held], Kernel]
+
+
+def exchange_rows(
+    comm: Communicator, x: Tensor, dim: int, index: Tensor, wraps: bool, peers: list[int], *edges: list[int]
+) -> Tensor:
+    """This worker's part of `x.index_select(dim, index)`. Each row travels straight to where it is wanted.
+
+    `edges` are two lists: where each of `peers` begins in `x`, and in the result.
+    """
+    held, wanted = edges
+    me = peers.index(comm.rank)
+    # The sizes of the messages depend on the index, so the host must read it.
+    index, _ = lookup.localised(index.cpu(), x, dim, (0, held[-1]), wraps)
+    upload = devices.get(x.device).upload
+    owners = torch.bucketize(index, index.new_tensor(held[1:]), right=True)
+    rows = x.movedim(dim, 0)
+    sources, order = owners[wanted[me] : wanted[me + 1]].sort(stable=True)
+    arrived = rows.new_empty(len(order), *rows.shape[1:])
+    sends, receives = [arrived[:0]] * comm.size, [arrived[:0]] * comm.size
+    for place, room in enumerate(arrived.split(sources.bincount(minlength=len(peers)).tolist())):
+        part = slice(wanted[place], wanted[place + 1])
+        sends[peers[place]] = rows.index_select(0, upload(index[part][owners[part] == me] - held[me]))
+        receives[peers[place]] = room
+    comm.all_to_all(receives, sends)
+    return torch.empty_like(arrived).index_copy_(0, upload(order), arrived).movedim(0, dim)
+
+
+# For fewer elements, an all-reduce of the whole result costs no more than the latency of an exchange.
+_LEAST = 1 << 14
+
+
+def _reordering(call: Call, x: Operand, dim: int, index: Operand, wraps: bool) -> Composite | None:
+    """A shuffle or a beam search, whose result stays split. One much larger than `x` is better made by gathering."""
+    if not (index.ndim == 1 and x.is_split(dim) and _LEAST <= call.result.numel() <= 2 * x.numel()):
+        return None
+
+    def reordered(x: Tensor, *args: Any) -> Tensor:
+        index = args[0][dim] if wraps else args[1]
+        before = funnelled(reduced_layout(x), dim, [dim])
+        mesh, axes = before.mesh, before.splits[dim].axes
+        after = before.with_split(dim, Split.whole(len(index)).over(mesh, axes))
+        edges = [layout.splits[dim].edges for layout in (before, after)]
+        peers = PerRank([ranks_along(mesh, rank, axes) for rank in range(mesh.size)])
+        arguments = (placed(x, before), dim, placed(index, Layout.replicated(mesh, index.shape)), wraps)
+        return spmd.launch(exchange_rows, mesh, *arguments, peers, *edges, outputs=[(after, x.dtype)])[0]
+
+    return Composite(reordered)
 
 
 def _holds_all(place: Place, label: Hashable, size: int) -> bool:
@@ -26,19 +85,20 @@ def _along(x: Operand, dim: int, label: Hashable) -> list[Hashable]:
     return [label if d == dim else d for d in range(x.ndim)]
 
 
-def _in_range(call: Call, size: int, local: Callable[[lookup.Held], Kernel]) -> Callable[[Place], Kernel]:
+def _in_range(call: Call, size: int, local: RangeKernel) -> Callable[[Place], Kernel]:
     """The op itself where a worker has all of the indexed factor "v", and otherwise `local` of its range."""
     return lambda place: call.kernel() if _holds_all(place, "v", size) else local((place.start("v"), size))
 
 
 def _read(
-    call: Call, function: Any, x: Operand, dim: int, index: Operand, labels: Any, result: Any
+    call: Call, read: Callable[..., Tensor], x: Operand, dim: int, index: Operand, labels: Labels
 ) -> Factors:
-    kernel = _in_range(call, x.shape[dim], lambda held: Kernel(function, x, dim, index, held))
-    return Factors({x: _along(x, dim, "v"), index: labels}, [result], ordered={"v"}, kernel=kernel)
+    kernel = _in_range(call, x.shape[dim], lambda held: Kernel(read, x, dim, index, held))
+    inputs = {x: _along(x, dim, "v"), index: labels}
+    return Factors(inputs, [_along(x, dim, "i")], ordered={"v"}, kernel=kernel)
 
 
-def _cut_to(x: torch.Tensor, index: torch.Tensor, but: int | None = None) -> torch.Tensor:
+def _cut_to(x: Tensor, index: Tensor, but: int | None = None) -> Tensor:
     """`gather` and `scatter` use only as much of each dimension as the index has."""
     for dim, size in enumerate(index.shape):
         x = x if dim == but or size == x.shape[dim] else x.narrow(dim, 0, size)
@@ -50,7 +110,7 @@ def _is_larger(x: Operand, index: Operand, but: int | None = None) -> bool:
 
 
 @rule(aten.gather.default)
-def _gather(call: Call, x: Operand, dim: int, index: Operand, **options: Any) -> Answer:
+def _gather(call: Call, x: Operand, dim: int, index: Operand, **options: object) -> Answer:
     if not call.result.numel():
         return Composite(lambda x, dim, index, **options: torch.empty_like(index, dtype=x.dtype))
     if not (x.ndim and index.ndim):
@@ -58,8 +118,7 @@ def _gather(call: Call, x: Operand, dim: int, index: Operand, **options: Any) ->
     dim %= x.ndim
     if _is_larger(x, index, dim):
         return Composite(lambda x, _, index, **options: _cut_to(x, index, dim).gather(dim, index))
-    labels = _along(x, dim, "i")
-    return _read(call, lookup.gather, x, dim, index, labels, labels)
+    return _read(call, lookup.gather, x, dim, index, _along(x, dim, "i"))
 
 
 @rule(aten.index_select.default)
@@ -67,12 +126,12 @@ def _index_select(call: Call, x: Operand, dim: int, index: Operand) -> Answer:
     if not call.result.ndim or index.dtype not in (torch.int32, torch.int64):
         return None
     dim %= x.ndim
-    if exchange := rows.reordering(call, x, dim, index, False):
+    if exchange := _reordering(call, x, dim, index, False):
         return exchange
-    return _read(call, lookup.index_select, x, dim, index, "i"[: index.ndim], _along(x, dim, "i"))
+    return _read(call, lookup.index_select, x, dim, index, "i"[: index.ndim])
 
 
-def _summed_apart(call: Call, x: Operand, source: Any) -> Composite | None:
+def _summed_apart(call: Call, x: Operand, source: Source) -> Composite | None:
     """Many split values, added to a small whole tensor: each worker adds its own, and only the sums move."""
     many = isinstance(source, Operand) and source.is_split() and source.numel() > x.numel()
     if not (call.written and many and not x.is_split()):
@@ -82,12 +141,7 @@ def _summed_apart(call: Call, x: Operand, source: Any) -> Composite | None:
 
 
 def _write(
-    call: Call,
-    x: Operand,
-    dim: int,
-    source: Any,
-    given: dict[Any, Labels],
-    local: Callable[[lookup.Held], Kernel],
+    call: Call, x: Operand, dim: int, source: Source, given: dict[Source, Labels], local: RangeKernel
 ) -> Answer:
     """`given` has the factors of index and source. Only sums let workers share the indices "i"."""
     adds = "_add" in call.op.name
@@ -97,19 +151,10 @@ def _write(
     return Factors({x: labels, **given}, [labels], () if adds else "i", {"v"}, addends=[x], kernel=kernel)
 
 
-@rule(
-    [
-        aten.scatter,
-        aten.scatter_,
-        aten.scatter_add,
-        aten.scatter_add_,
-        aten.scatter_reduce,
-        aten.scatter_reduce_,
-    ],
-    free=True,
-)
+@rule([aten.scatter, aten.scatter_add, aten.scatter_reduce], free=True)
+@rule([aten.scatter_, aten.scatter_add_, aten.scatter_reduce_], free=True)
 def _scatter(
-    call: Call, x: Operand, dim: int, index: Operand, source: Any, *args: Any, **kwargs: Any
+    call: Call, x: Operand, dim: int, index: Operand, source: Source, *args: object, **kwargs: object
 ) -> Answer:
     call.result  # noqa: B018 - checks the arguments
     if not index.numel():
@@ -121,7 +166,9 @@ def _scatter(
         op = call.op.func
         in_place = op if call.written else sibling(op, base_name(op) + "_")
 
-        def into_part(x: Any, _: int, index: Any, source: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        def into_part(
+            x: Tensor, _: int, index: Tensor, source: object, *args: object, **kwargs: object
+        ) -> Tensor:
             x = x if call.written else x.clone()
             source = _cut_to(source, index) if torch.is_tensor(source) else source
             in_place(_cut_to(x, index, dim), dim, index, source, *args, **kwargs)
@@ -130,57 +177,41 @@ def _scatter(
         return Composite(into_part)
 
     def local(held: lookup.Held) -> Kernel:
-        return Kernel(
-            lookup.scatter, call.op.function, held, bool(call.written), x, dim, index, source, *args, **kwargs
-        )
+        arguments = (x, dim, index, source, *args)
+        return Kernel(lookup.scatter, call.op.function, held, bool(call.written), *arguments, **kwargs)
 
     given = _along(x, dim, "i")
     return _write(call, x, dim, source, {index: given, source: given}, local)
 
 
-@rule(
-    [
-        *(aten.index_add, aten.index_add_, aten.index_copy, aten.index_copy_),
-        *(aten.index_fill, aten.index_fill_, aten.index_reduce, aten.index_reduce_),
-    ],
-    free=True,
-)
+@rule([aten.index_add, aten.index_copy, aten.index_fill, aten.index_reduce], free=True)
+@rule([aten.index_add_, aten.index_copy_, aten.index_fill_, aten.index_reduce_], free=True)
 def _write_slices(
-    call: Call, x: Operand, dim: int, index: Operand, source: Any, *args: Any, **kwargs: Any
+    call: Call, x: Operand, dim: int, index: Operand, source: Source, *args: object, **kwargs: object
 ) -> Answer:
     dims, fills = dims_of(x.ndim, dim), "fill" in call.op.name
     # The meta kernels let some wrong arguments pass: workers word those errors.
     if not dims or index.ndim > 1 or index.dtype not in (torch.int32, torch.int64):
         return None
     dim = dims[0]
-    if not fills and list(source.shape) != [index.numel() if d == dim else n for d, n in enumerate(x.shape)]:
+    shape = tuple(index.numel() if d == dim else n for d, n in enumerate(x.shape))
+    if not fills and isinstance(source, Operand) and source.shape != shape:
         return None
 
     def local(held: lookup.Held) -> Kernel:
+        arguments = (x, dim, index, source, *args)
         if "reduce" in call.op.name:
-            return Kernel(
-                lookup.scatter,
-                call.op.function,
-                held,
-                bool(call.written),
-                x,
-                dim,
-                index,
-                source,
-                *args,
-                **kwargs,
-            )
-        return Kernel(lookup.write_slices, call.op.function, held, x, dim, index, source, *args, **kwargs)
+            return Kernel(lookup.scatter, call.op.function, held, bool(call.written), *arguments, **kwargs)
+        return Kernel(lookup.write_slices, call.op.function, held, *arguments, **kwargs)
 
-    return _write(
-        call, x, dim, source, {index: "i"[: index.ndim], source: [] if fills else _along(x, dim, "i")}, local
-    )
+    labels = [] if fills else _along(x, dim, "i")
+    return _write(call, x, dim, source, {index: "i"[: index.ndim], source: labels}, local)
 
 
 class _Indexed:
     """The factors of `x[indices]`, for integer indices. `x`'s are its dimensions."""
 
-    def __init__(self, x: Operand, indices: Sequence[Operand | None]) -> None:
+    def __init__(self, x: Operand, indices: Indices) -> None:
         metas = [index and index.meta() for index in indices]
         self.shape = aten.index(x.meta(), metas).shape
         given = {dim: index for dim, index in enumerate(indices) if index is not None}
@@ -192,30 +223,30 @@ class _Indexed:
         self.result = [*rest[: self.before], *self.own, *rest[self.before :]]
         self.inputs = {x: range(x.ndim), **{i: aligned(i.ndim, self.own) for i in given.values()}}
 
-    def held(self, place: Place) -> list[tuple[int, int]] | None:
+    def held(self, place: Place) -> list[lookup.Held] | None:
         if all(_holds_all(place, dim, self.x.shape[dim]) for dim in self.dims):
             return None
         return [(place.start(dim), size) for dim, size in enumerate(self.x.shape)]
 
 
 @rule([aten.index.Tensor, aten._unsafe_index.Tensor])
-def _index(call: Call, x: Operand, indices: Sequence[Operand | None]) -> Answer:
+def _index(call: Call, x: Operand, indices: Indices) -> Answer:
     if masks.any_mask(indices):
-        return Composite(masks.index)
+        return Composite(masks.read_masked)
     indexed = _Indexed(x, indices)
     (dim, index), *more = ((dim, index) for dim, index in enumerate(indices) if index is not None)
-    if not more and (exchange := rows.reordering(call, x, dim, index, True)):
+    if not more and (exchange := _reordering(call, x, dim, index, True)):
         return exchange
 
     def kernel(place: Place) -> Kernel:
         held = indexed.held(place)
-        return Kernel(lookup.index, x, indices, held, indexed.before) if held else call.kernel()
+        return Kernel(lookup.index_tensor, x, indices, held, indexed.before) if held else call.kernel()
 
     return Factors(indexed.inputs, [indexed.result], ordered=indexed.dims, kernel=kernel)
 
 
 @rule([aten.index_put.default, aten.index_put_.default])
-def _index_put(call: Call, x: Operand, indices: Sequence[Any], values: Operand, accumulate: bool) -> Answer:
+def _index_put(call: Call, x: Operand, indices: Indices, values: Operand, accumulate: bool) -> Answer:
     given = [index for index in indices if index is not None]
     fills = len(given) == 1 and masks.any_mask(given) and values.numel() == 1 and not accumulate
     if values.dtype != x.dtype and not fills:
@@ -224,18 +255,16 @@ def _index_put(call: Call, x: Operand, indices: Sequence[Any], values: Operand, 
             f"{values.dtype} for the source."
         )
     if masks.any_mask(indices):
-        return Composite(masks.index_put_ if call.written else masks.index_put)
+        return Composite(masks.put_masked_ if call.written else masks.put_masked)
     indexed = _Indexed(x, indices)
     masks.check_values(values.shape, indexed.shape)
     if accumulate and (apart := _summed_apart(call, x, values)):
         return apart
 
     def kernel(place: Place) -> Kernel:
-        if (held := indexed.held(place)) is None:
-            return call.kernel()
-        return Kernel(
-            lookup.index_put, x, indices, values, accumulate, held, indexed.before, bool(call.written)
-        )
+        held = indexed.held(place)
+        arguments = (x, indices, values, accumulate, held, indexed.before, bool(call.written))
+        return Kernel(lookup.index_put, *arguments) if held else call.kernel()
 
     inputs = {**indexed.inputs, values: aligned(values.ndim, [None] * values.ndim + indexed.result)}
     whole = () if accumulate else indexed.own
@@ -244,15 +273,15 @@ def _index_put(call: Call, x: Operand, indices: Sequence[Any], values: Operand, 
 
 @composite(aten._index_put_impl_.default)
 def _index_put_impl(
-    x: torch.Tensor, indices: Any, values: Any, accumulate: bool, unsafe: bool
-) -> torch.Tensor:
+    x: Tensor, indices: lookup.Indices, values: Tensor, accumulate: bool, unsafe: bool
+) -> Tensor:
     return aten.index_put_(x, indices, values, accumulate)
 
 
 composite(aten._unsafe_index_put.default)(aten.index_put.default)
 
 
-def _coordinates(index: torch.Tensor, shape: Sequence[int]) -> list[torch.Tensor]:
+def _coordinates(index: Tensor, shape: Sequence[int]) -> list[Tensor]:
     """An index into the flattened tensor, by dimension. One out of range leaves the first out of range."""
     found = []
     for size in reversed(shape[1:]):
@@ -274,10 +303,9 @@ def _put(call: Call, x: Operand, index: Operand, source: Operand, accumulate: bo
         return None
     put = aten.index_put_ if call.written else aten.index_put
 
-    def by_coordinates(x: torch.Tensor, index: torch.Tensor, source: torch.Tensor, _: bool) -> torch.Tensor:
-        if (
-            torch.are_deterministic_algorithms_enabled()
-        ):  # torch refuses, or warns, where `index_put` would not
+    def by_coordinates(x: Tensor, index: Tensor, source: Tensor, _: bool) -> Tensor:
+        if torch.are_deterministic_algorithms_enabled():
+            # torch refuses, or warns, where `index_put` would not.
             torch.zeros(1).put_(torch.zeros(1, dtype=torch.int64), torch.zeros(1), accumulate)
         return put(x, _coordinates(index, x.shape), source.reshape(index.shape), accumulate)
 

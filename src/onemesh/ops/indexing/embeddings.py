@@ -1,8 +1,10 @@
-"""Look-ups of a table's rows: `embedding`, `embedding_bag` and `one_hot`."""
+"""Rules for look-ups of a table's rows: `embedding`, `embedding_bag` and `one_hot`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from onemesh.ops.indexing import lookup
 from onemesh.ops.registry import composite, rule
@@ -17,7 +19,7 @@ SUM, MEAN, MAX = range(3)
 
 
 @rule(aten.embedding.default)
-def _embedding(call: Call, weight: Operand, indices: Operand, *rest: Any) -> Factors:
+def _embedding(call: Call, weight: Operand, indices: Operand, *rest: object) -> Factors:
     rows, labels = weight.shape[0], range(indices.ndim)
 
     def kernel(place: Place) -> Kernel:
@@ -31,7 +33,7 @@ def _embedding(call: Call, weight: Operand, indices: Operand, *rest: Any) -> Fac
 def _embedding_backward(
     call: Call, gradient: Operand, indices: Operand, rows: int, padding: int, scaled: bool
 ) -> Factors | Composite:
-    def by_frequency(gradient: torch.Tensor, indices: torch.Tensor, *rest: Any) -> torch.Tensor:
+    def by_frequency(gradient: Tensor, indices: Tensor, *rest: object) -> Tensor:
         counts = indices.flatten().bincount(minlength=rows).clamp(min=1)
         return call.op.func(gradient, indices, rows, padding, False) / counts[:, None]
 
@@ -41,7 +43,7 @@ def _embedding_backward(
     return Factors({gradient: [*labels, "d"], indices: labels}, [[None, "d"]], labels if scaled else ())
 
 
-def _dense_gradient(usual: Any, *args: Any) -> torch.Tensor:
+def _dense_gradient(usual: Callable[..., Tensor], *args: object) -> Tensor:
     """Workers hold no sparse tensors, so `sparse=True` gives the same gradient, dense."""
     return usual(*args[:-1], False)
 
@@ -52,15 +54,14 @@ UNTRUSTED_META.add(aten.embedding_renorm_.default)
 
 
 @composite(aten.embedding_renorm_.default)
-def _renormalise(weight: torch.Tensor, indices: torch.Tensor, most: float, p: float) -> torch.Tensor:
+def _renormalise(weight: Tensor, indices: Tensor, most: float, p: float) -> Tensor:
     norms = torch.linalg.vector_norm(beside(weight, indices), p, 1)
-    uses = torch.zeros_like(norms, dtype=torch.int64).index_put(
-        [indices], torch.ones_like(indices).long(), True
-    )
+    ones = torch.ones_like(indices).long()
+    uses = torch.zeros_like(norms, dtype=torch.int64).index_put([indices], ones, True)
     return weight.mul_(torch.where((uses > 0) & (norms > most), most / (norms + 1e-7), 1.0)[:, None])
 
 
-def _bags(indices: torch.Tensor, offsets: torch.Tensor, count: int) -> torch.Tensor:
+def _bags(indices: Tensor, offsets: Tensor, count: int) -> Tensor:
     """The bag that each index is in."""
     return torch.searchsorted(replicated(offsets[:count]), positions(indices, 0), right=True) - 1
 
@@ -71,29 +72,28 @@ UNTRUSTED_META.update(_BAGS)
 
 
 @rule(_BAGS)
-def _embedding_bag(call: Call, weight: Operand, indices: Operand, *rest: Any) -> Composite | None:
+def _embedding_bag(call: Call, weight: Operand, indices: Operand, *rest: object) -> Composite | None:
     call.result  # noqa: B018 - checks the arguments
     regular = weight.ndim == 2 and indices.ndim == 1 and indices.numel() and call.outputs[0].numel()
-    return Composite(_bagged) if regular and any(x.is_split() for x in call.operands) else None
+    return Composite(_bags_forward) if regular and any(x.is_split() for x in call.operands) else None
 
 
-def _bagged(
-    weight: torch.Tensor,
-    indices: torch.Tensor,
-    offsets: torch.Tensor,
-    scaled: bool,
+def _bags_forward(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    by_frequency: bool,
     mode: int,
     sparse: bool,
-    factors: Any,
+    scales: Tensor | None,
     has_end: bool,
     padding: int,
-) -> tuple[torch.Tensor, ...]:
+) -> tuple[Tensor, ...]:
     count = len(offsets) - has_end
-    indices = beside(indices, weight, offsets, factors)
+    indices = beside(indices, weight, offsets, scales)
     valid = (offsets[:1] == 0) & (offsets <= len(indices))
-    bags = required(
-        _bags(indices, offsets, count), valid, "offsets must start at 0 and stay within the input"
-    )
+    message = "offsets must start at 0 and stay within the input"
+    bags = required(_bags(indices, offsets, count), valid, message)
     rows, used = widened(torch.embedding(weight, indices)), indices != padding
     sizes = bags.new_zeros(count).index_add(0, bags, used.long())
     result, winners = rows.new_zeros(count, rows.shape[1]), sizes
@@ -106,22 +106,22 @@ def _bagged(
         first = places.new_zeros(result.shape).scatter_reduce(0, slots, places, "amin", include_self=False)
         result, winners = result.masked_fill(sizes[:, None] == 0, 0), indices[first]
     else:
-        rows = rows if factors is None else rows * factors[:, None]
+        rows = rows if scales is None else rows * scales[:, None]
         result = result.index_add(0, bags, rows.masked_fill(~used[:, None], 0))
         result = result / sizes.clamp(min=1)[:, None] if mode == MEAN else result
     return result.to(weight.dtype), *(part.to(indices.dtype, copy=True) for part in (bags, sizes, winners))
 
 
 @rule(aten._embedding_bag_backward.default)
-def _embedding_bag_backward(call: Call, gradient: Operand, indices: Operand, *rest: Any) -> Composite | None:
+def _embedding_bag_backward(
+    call: Call, gradient: Operand, indices: Operand, *rest: object
+) -> Composite | None:
     special = call.argument("scale_grad_by_freq") or not gradient.numel()
-    return None if special or not indices.numel() else Composite(_spread)
+    return None if special or not indices.numel() else Composite(_bags_backward)
 
 
-def _spread(
-    gradient: Any, indices: Any, offsets: Any, _: Any, sizes: Any, winners: Any, *options: Any
-) -> Any:
-    rows, _, mode, _, factors, padding = options
+def _bags_backward(gradient: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
+    _, sizes, winners, rows, _, mode, _, scales, padding = rest
     indices, sizes = beside(indices, gradient, offsets, sizes), sizes[: len(gradient), None]
     if mode == MAX:
         filled = gradient.masked_fill(sizes == 0, 0)
@@ -129,18 +129,20 @@ def _spread(
         return gradient.new_zeros(rows, gradient.shape[1]).scatter_add(0, winners, filled)
     gradient = gradient / sizes.clamp(min=1) if mode == MEAN else gradient
     each = torch.embedding(gradient, _bags(indices, offsets, len(gradient)))
-    each = each if factors is None else each * factors[:, None]
+    each = each if scales is None else each * scales[:, None]
     return aten.embedding_dense_backward(each, indices, rows, padding, False)
 
 
 @composite(aten._embedding_bag_per_sample_weights_backward.default)
-def _factors_backward(gradient: Any, weight: Any, indices: Any, offsets: Any, *options: Any) -> torch.Tensor:
+def _sample_weights_backward(
+    gradient: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, *options: int
+) -> Tensor:
     bags = _bags(beside(indices, gradient, weight, offsets), offsets, len(gradient))
     products = torch.embedding(gradient, bags) * torch.embedding(weight, indices)
     return products.sum(1).masked_fill(indices == options[-1], 0)
 
 
-def _one_hot(usual: Any, x: torch.Tensor, classes: int = -1) -> torch.Tensor:
+def _one_hot(usual: Callable[..., Tensor], x: Tensor, classes: int = -1) -> Tensor:
     """For a tensor subclass, torch leaves out its check of the range."""
     if x.dtype != torch.int64 or not x.numel():
         return usual(x, classes)

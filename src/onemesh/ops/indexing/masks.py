@@ -1,57 +1,63 @@
-"""Results whose length depends on a mask. Each worker keeps what it finds; the controller waits for the counts."""
+"""`nonzero`, `x[mask]` and other ops with data-dependent shapes. The controller waits for the workers' counts.
+
+Each worker keeps what it finds. The kernels, which workers run as SPMD calls, come first; the rules follow.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
+from onemesh.comm.communicator import Communicator
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import index_along
+from onemesh.ops.indexing.lookup import Indices
 from onemesh.ops.registry import composite, rule
 from onemesh.ops.shares import beside, funnelled, placed, reduced_layout
 from onemesh.runtime.protocol.commands import PerRank
 from onemesh.sharding.calls import Call, Composite, Operand
 from onemesh.sharding.op_table import UNTRUSTED_META, aten
 from onemesh.tensors import spmd
+from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.values import spec_of
 
+# A worker's piece of the result, and its length along the data-dependent dimension.
 Found = tuple[list[torch.Tensor], int]
 
 
-def nonzero(comm: Any, mask: torch.Tensor, dim: int, start: int) -> Found:
+def local_nonzero(comm: Communicator, mask: torch.Tensor, dim: int, start: int) -> Found:
     places = mask.nonzero()
     places[:, dim] += start
     return [places], len(places)
 
 
-def repeated(comm: Any, repeats: torch.Tensor, start: int) -> Found:
+def local_repeat_interleave(comm: Communicator, repeats: torch.Tensor, start: int) -> Found:
     owners = torch.repeat_interleave(repeats) + start
     return [owners], len(owners)
 
 
-def select(comm: Any, x: torch.Tensor, mask: torch.Tensor, dim: int) -> Found:
+def local_select(comm: Communicator, x: torch.Tensor, mask: torch.Tensor, dim: int) -> Found:
     chosen = torch.ops.aten.index(x, [*[None] * dim, mask])
     return [chosen], chosen.shape[dim]
 
 
-def count_true(comm: Any, mask: torch.Tensor) -> int:
+def count_true(comm: Communicator, mask: torch.Tensor) -> int:
     return int(mask.sum())
 
 
-def fill(comm: Any, x: torch.Tensor, mask: torch.Tensor, dim: int, values: torch.Tensor, add: bool) -> Any:
+def local_put(
+    comm: Communicator, x: torch.Tensor, mask: torch.Tensor, dim: int, values: torch.Tensor, add: bool
+) -> torch.Tensor:
     return torch.ops.aten.index_put(x, [*[None] * dim, mask], values, add)
 
-
-Indices = Sequence[torch.Tensor | None]
 
 UNTRUSTED_META.update((aten.nonzero.default, aten.masked_select.default, aten.repeat_interleave.Tensor))
 
 
-def _is_mask(index: Any) -> bool:
+def _is_mask(index: Operand | torch.Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def any_mask(indices: Sequence[Any]) -> bool:
+def any_mask(indices: Sequence[Operand | None]) -> bool:
     return any(map(_is_mask, indices))
 
 
@@ -76,12 +82,15 @@ def _counted(layout: Layout, lead: int, counts: Sequence[int]) -> Split:
     return Split.of_lengths(axes, (by_part[part] for part in sorted(by_part)))
 
 
+_Around = tuple[Sequence[Split], Sequence[Split]]
+
+
 def _found(
-    function: Callable[..., Any], x: Any, lead: int, around: tuple[Any, Any], dtype: torch.dtype, *args: Any
+    kernel: Callable[..., Found], x: Tensor, lead: int, around: _Around, dtype: torch.dtype, *args: object
 ) -> torch.Tensor:
     """A tensor with a dimension of whatever length the workers report, between the splits `around` it."""
     layout = reduced_layout(x)
-    kept, counts = spmd.keep_and_collect(function, layout.mesh, x, *args)
+    kept, counts = spmd.keep_and_collect(kernel, layout.mesh, x, *args)
     result = layout.with_splits([*around[0], _counted(layout, lead, counts), *around[1]])
     return spmd.adopt(kept, [spec_of(kept.pool, result, dtype)])[0]
 
@@ -95,17 +104,18 @@ def _nonzero(call: Call, x: Operand) -> Composite | None:
     def places(x: torch.Tensor) -> torch.Tensor:
         layout, lead = _in_rows(reduced_layout(x), range(x.ndim))
         mask = placed(x if x.dtype == torch.bool else x != 0, layout)
-        around: tuple[Any, Any] = ([], [Split.whole(x.ndim)])
-        return _found(nonzero, mask, lead, around, torch.int64, lead, _starts(layout, lead))
+        around = ((), [Split.whole(x.ndim)])
+        return _found(local_nonzero, mask, lead, around, torch.int64, lead, _starts(layout, lead))
 
     return Composite(places) if x.is_split() else None
 
 
 @rule(aten.repeat_interleave.Tensor)
 def _repeat_interleave(call: Call, repeats: Operand, output_size: int | None = None) -> Composite | None:
-    def owners(repeats: torch.Tensor, **options: Any) -> torch.Tensor:
+    def owners(repeats: torch.Tensor, **options: object) -> torch.Tensor:
         layout = reduced_layout(repeats).ordered()
-        result = _found(repeated, placed(repeats, layout), 0, ([], []), repeats.dtype, _starts(layout, 0))
+        repeats, starts = placed(repeats, layout), _starts(layout, 0)
+        result = _found(local_repeat_interleave, repeats, 0, ([], []), repeats.dtype, starts)
         if output_size not in (None, len(result)):
             raise RuntimeError(
                 f"repeat_interleave: output_size is {output_size}, but the repeats add up to {len(result)}"
@@ -115,8 +125,8 @@ def _repeat_interleave(call: Call, repeats: Operand, output_size: int | None = N
     return Composite(owners) if repeats.ndim == 1 and repeats.is_split() else None
 
 
-def _as_integers(x: torch.Tensor, indices: Indices) -> list[Any]:
-    result: list[Any] = []
+def _as_integers(x: torch.Tensor, indices: Indices) -> list[torch.Tensor | None]:
+    result: list[torch.Tensor | None] = []
     for index in indices:
         if index is not None and _is_mask(index):
             _check_mask(x, index, len(result))
@@ -144,28 +154,31 @@ def _only_mask(x: torch.Tensor, indices: Indices) -> tuple[torch.Tensor, range] 
     return mask.bool(), range(dim, dim + mask.ndim)
 
 
-def _lined_up(x: torch.Tensor, mask: torch.Tensor, dims: range) -> tuple[Any, Any, int]:
+def _replaced(layout: Layout, dims: range, *splits: Split) -> Layout:
+    return layout.with_splits([*layout.splits[: dims.start], *splits, *layout.splits[dims.stop :]])
+
+
+def _lined_up(x: torch.Tensor, mask: torch.Tensor, dims: range) -> tuple[Tensor, Tensor, int]:
     """`x` and the mask in rows, split as `x` is, or as the mask is if `x` is whole."""
     x = beside(x, mask)
     layout, theirs = reduced_layout(x), reduced_layout(beside(mask, x))
     if not layout.split_axes and theirs.mesh is layout.mesh:
-        layout = layout.with_splits(
-            [*layout.splits[: dims.start], *theirs.splits, *layout.splits[dims.stop :]]
-        )
+        layout = _replaced(layout, dims, *theirs.splits)
     layout, lead = _in_rows(layout, dims)
     return placed(x, layout), placed(mask, layout.with_splits(layout.splits[dims.start : dims.stop])), lead
 
 
-def index(x: torch.Tensor, indices: Indices) -> torch.Tensor:
+def read_masked(x: torch.Tensor, indices: Indices) -> torch.Tensor:
     if (only := _only_mask(x, indices)) is None:
         return aten.index(x, _as_integers(x, indices))
     mask, dims = only
     x, mask, lead = _lined_up(x, mask, dims)
     splits = reduced_layout(x).splits
-    return _found(select, x, lead, (splits[: dims.start], splits[dims.stop :]), x.dtype, mask, dims.start)
+    around = (splits[: dims.start], splits[dims.stop :])
+    return _found(local_select, x, lead, around, x.dtype, mask, dims.start)
 
 
-def index_put(x: torch.Tensor, indices: Indices, values: torch.Tensor, accumulate: bool) -> torch.Tensor:
+def put_masked(x: torch.Tensor, indices: Indices, values: torch.Tensor, accumulate: bool) -> torch.Tensor:
     if (only := _only_mask(x, indices)) is None:
         return aten.index_put(x, _as_integers(x, indices), values, accumulate)
     mask, dims = only
@@ -178,18 +191,18 @@ def index_put(x: torch.Tensor, indices: Indices, values: torch.Tensor, accumulat
     x, mask, lead = _lined_up(x, mask, dims)
     layout = reduced_layout(x)
     split = _counted(layout, lead, spmd.collect(count_true, layout.mesh, mask).result())
-    chosen = layout.with_splits([*layout.splits[: dims.start], split, *layout.splits[dims.stop :]])
+    chosen = _replaced(layout, dims, split)
     check_values(values.shape, chosen.shape)
     values = placed(values.reshape(values.shape[-len(chosen.shape) :]).expand(chosen.shape), chosen)
     arguments = (x, mask, dims.start, values, accumulate)
-    return spmd.launch(fill, layout.mesh, *arguments, outputs=[(layout, x.dtype)])[0]
+    return spmd.launch(local_put, layout.mesh, *arguments, outputs=[(layout, x.dtype)])[0]
 
 
-def index_put_(x: torch.Tensor, *args: Any) -> torch.Tensor:
-    return x.copy_(index_put(x, *args))
+def put_masked_(x: torch.Tensor, indices: Indices, values: torch.Tensor, accumulate: bool) -> torch.Tensor:
+    return x.copy_(put_masked(x, indices, values, accumulate))
 
 
-def _broadcast(x: torch.Tensor, mask: torch.Tensor) -> Any:
+def _broadcast(x: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if mask.dtype != torch.bool:
         raise RuntimeError(f"expected a mask of dtype torch.bool, but got {mask.dtype}")
     return torch.broadcast_tensors(*torch.atleast_1d(x, mask))
@@ -198,7 +211,7 @@ def _broadcast(x: torch.Tensor, mask: torch.Tensor) -> Any:
 @composite(aten.masked_select.default)
 def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     x, mask = _broadcast(x, mask)
-    return index(x, [mask])
+    return read_masked(x, [mask])
 
 
 @composite(aten.masked_scatter.default)
@@ -208,7 +221,7 @@ def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -
     count = int(mask.sum())
     if count > source.numel():
         raise RuntimeError("Number of elements of source < number of ones in mask")
-    return index_put(x, [mask], source.flatten()[:count], False).view(shape)
+    return put_masked(x, [mask], source.flatten()[:count], False).view(shape)
 
 
 @composite(aten.masked_scatter_backward.default)
@@ -221,7 +234,7 @@ def _masked_scatter_backward(
 
 @rule(aten.nonzero_static.default)
 def _nonzero_static(call: Call, x: Operand, size: int, fill_value: int = -1) -> Composite | None:
-    def padded(x: torch.Tensor, **options: Any) -> torch.Tensor:
+    def padded(x: torch.Tensor, **options: object) -> torch.Tensor:
         found = x.nonzero()[:size]
         return torch.cat([found, found.new_full((size - len(found), x.ndim), fill_value)])
 

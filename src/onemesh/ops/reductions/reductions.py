@@ -1,11 +1,11 @@
 """Reductions. Along a split dimension each worker reduces its piece, and the result stays `Partial`.
 
 Where no single op combines the workers' results, each gives a summary from which all of them finish.
+The kernels, which workers run, come first; the rules follow.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -18,7 +18,11 @@ from onemesh.sharding.calls import Call, Composite, Operand
 from onemesh.sharding.factors import Factors
 from onemesh.sharding.op_table import aten
 
-Dims = list[int]
+Answer = Factors | Composite
+Dim = int | Sequence[int] | None  # a `dim` argument as the user gave it
+Dims = list[int]  # the same, counted from zero
+DType = torch.dtype | None
+Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 def power_sum(x: torch.Tensor, order: float, dims: Dims, keepdim: bool, dtype: torch.dtype) -> torch.Tensor:
@@ -36,7 +40,7 @@ def moments(x: torch.Tensor, box: Box, dims: Dims, dtype: torch.dtype) -> tuple[
     return torch.full_like(variance, count), mean, variance.mul_(count)
 
 
-def best(x: torch.Tensor, box: Box, dims: Dims, shape: Sequence[int], largest: bool) -> Any:
+def first_extreme(x: torch.Tensor, box: Box, dims: Dims, shape: Sequence[int], largest: bool) -> Pair:
     """The first extreme, and its global index: along the one dimension, or else in the flattened tensor."""
     pick = torch.max if largest else torch.min
     if len(dims) == 1:
@@ -49,16 +53,13 @@ def best(x: torch.Tensor, box: Box, dims: Dims, shape: Sequence[int], largest: b
     return value.view([1] * x.ndim), flat.view([1] * x.ndim)
 
 
-Answer = Factors | Composite
-
-
 def reduction(
-    call: Call, x: Operand, dims: Sequence[int], keepdim: bool, op: str | None, **options: Any
+    call: Call, x: Operand, dims: Sequence[int], keepdim: bool, op: str | None, linear: bool = False
 ) -> Factors:
     """With no `op` that combines the workers' results, the reduced dimensions must be whole."""
     kept = [None if dim in dims else dim for dim in range(x.ndim) if keepdim or dim not in dims]
     whole = () if op else dims
-    return Factors({x: range(x.ndim)}, [kept] * len(call.outputs), whole, reduce=op or "sum", **options)
+    return Factors({x: range(x.ndim)}, [kept] * len(call.outputs), whole, reduce=op or "sum", linear=linear)
 
 
 def crosses(x: Operand, dims: Sequence[int]) -> bool:
@@ -71,7 +72,7 @@ def _dropped(x: torch.Tensor, dims: Sequence[int], keepdim: bool) -> torch.Tenso
 
 
 @rule([aten.sum.default, aten.sum.dim_IntList, aten.nansum.default])
-def _sum(call: Call, x: Operand, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Answer:
+def _sum(call: Call, x: Operand, dim: Dim = None, keepdim: bool = False, dtype: DType = None) -> Answer:
     dims, result = dims_of(x.ndim, dim), call.result.dtype
     add = torch.nansum if call.op.func is aten.nansum.default else torch.sum
     if result in HALVES and crosses(x, dims):
@@ -80,7 +81,7 @@ def _sum(call: Call, x: Operand, dim: Any = None, keepdim: bool = False, dtype: 
 
 
 @rule([aten.mean.default, aten.mean.dim])
-def _mean(call: Call, x: Operand, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Answer:
+def _mean(call: Call, x: Operand, dim: Dim = None, keepdim: bool = False, dtype: DType = None) -> Answer:
     dims = dims_of(x.ndim, dim)
     if not x.is_split(*dims):
         return reduction(call, x, dims, keepdim, None)
@@ -89,7 +90,7 @@ def _mean(call: Call, x: Operand, dim: Any = None, keepdim: bool = False, dtype:
 
 
 @rule([aten.prod.default, aten.prod.dim_int])
-def _prod(call: Call, x: Operand, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Answer:
+def _prod(call: Call, x: Operand, dim: Dim = None, keepdim: bool = False, dtype: DType = None) -> Answer:
     dims, result = dims_of(x.ndim, dim), call.result.dtype
     # One worker's product may overflow where the whole does not.
     precise = wide(result, torch.float64)
@@ -99,7 +100,7 @@ def _prod(call: Call, x: Operand, dim: Any = None, keepdim: bool = False, dtype:
 
 
 @rule([aten.count_nonzero.default, aten.count_nonzero.dim_IntList])
-def _count(call: Call, x: Operand, dim: Any) -> Factors:
+def _count(call: Call, x: Operand, dim: Dim) -> Factors:
     return reduction(call, x, dims_of(x.ndim, dim), False, "sum")
 
 
@@ -114,7 +115,7 @@ _EXTREMES = {
 
 
 @rule(list(_EXTREMES))
-def _extreme(call: Call, x: Operand, dim: Any = None, keepdim: bool = False) -> Factors:
+def _extreme(call: Call, x: Operand, dim: Dim = None, keepdim: bool = False) -> Factors:
     return reduction(call, x, dims_of(x.ndim, dim), keepdim, _EXTREMES[call.op.func])
 
 
@@ -132,9 +133,9 @@ def _where_extreme(call: Call, x: Operand, dim: int | None, keepdim: bool) -> An
     if not crosses(x, dims):
         return reduction(call, x, dims, keepdim, None)
 
-    def first(x: torch.Tensor, *args: Any) -> Any:
+    def first(x: torch.Tensor, *args: object) -> torch.Tensor | Pair:
         dtypes = (x.dtype, torch.int64)
-        values, places = summarised(x, best, dims, dtypes, list(x.shape), largest)
+        values, places = summarised(x, first_extreme, dims, dtypes, list(x.shape), largest)
         extreme = (values.amax if largest else values.amin)(dims, keepdim=True)
         # A NaN beats every number.
         place = places.masked_fill_((values != extreme) & (values == values), x.numel()).amin(dims, keepdim)
@@ -144,7 +145,7 @@ def _where_extreme(call: Call, x: Operand, dim: int | None, keepdim: bool) -> An
 
 
 @rule([aten.any.default, aten.any.dim, aten.any.dims, aten.all.default, aten.all.dim, aten.all.dims])
-def _logical(call: Call, x: Operand, dim: Any = None, keepdim: bool = False) -> Answer:
+def _logical(call: Call, x: Operand, dim: Dim = None, keepdim: bool = False) -> Answer:
     dims = [] if dim == [] else dims_of(x.ndim, dim)
     if x.dtype == torch.uint8 and x.is_split(*dims):
         return Composite(lambda x, *args: call.op.func(x.bool(), *args))
@@ -152,7 +153,7 @@ def _logical(call: Call, x: Operand, dim: Any = None, keepdim: bool = False) -> 
 
 
 @rule(aten.logsumexp.default)
-def _logsumexp(call: Call, x: Operand, dim: Any, keepdim: bool) -> Answer:
+def _logsumexp(call: Call, x: Operand, dim: Dim, keepdim: bool) -> Answer:
     dims = dims_of(x.ndim, dim)
     if not crosses(x, dims):
         return reduction(call, x, dims, keepdim, None)
@@ -163,14 +164,16 @@ def _logsumexp(call: Call, x: Operand, dim: Any, keepdim: bool) -> Answer:
 
 
 @rule([aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction])
-def _variance(call: Call, x: Operand, dim: Any, correction: Any = None, keepdim: bool = False) -> Answer:
+def _variance(
+    call: Call, x: Operand, dim: Dim, correction: float | None = None, keepdim: bool = False
+) -> Answer:
     dims = dims_of(x.ndim, dim)
     if not crosses(x, dims):
         return reduction(call, x, dims, keepdim, None)
     count = math.prod(x.shape[dim] for dim in dims)
     freedom = max(count - (1 if correction is None else correction), 0)
 
-    def pooled(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def pooled(x: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor | Pair:
         """The pooling of Chan, Golub and LeVeque: no large sums are subtracted."""
         dtype = wide(x.dtype, torch.float64)
         dtypes = (torch.float64, dtype, torch.float64)
@@ -183,7 +186,9 @@ def _variance(call: Call, x: Operand, dim: Any, correction: Any = None, keepdim:
     return Composite(pooled)
 
 
-def _power_sum_rule(call: Call, x: Operand, order: float, dims: Any, keepdim: bool, dtype: Any) -> Factors:
+def _power_sum_rule(
+    call: Call, x: Operand, order: float, dims: Dims, keepdim: bool, *rest: object
+) -> Factors:
     return reduction(call, x, dims, keepdim, "sum")
 
 
@@ -191,7 +196,7 @@ _power_sum = define(power_sum, _power_sum_rule)
 
 
 @rule(aten.linalg_vector_norm.default)
-def _norm(call: Call, x: Operand, order: float, dim: Any, keepdim: bool, dtype: Any = None) -> Answer:
+def _norm(call: Call, x: Operand, order: float, dim: Dim, keepdim: bool, dtype: DType = None) -> Answer:
     dims = dims_of(x.ndim, dim)
     if not crosses(x, dims) or order in (0, math.inf, -math.inf):
         return reduction(call, x, dims, keepdim, {0: "sum", math.inf: "max", -math.inf: "min"}.get(order))
@@ -200,8 +205,10 @@ def _norm(call: Call, x: Operand, order: float, dim: Any, keepdim: bool, dtype: 
 
 
 @rule([aten.norm.Scalar, aten.norm.ScalarOpt_dtype, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype])
-def _old_norm(call: Call, *args: Any, **kwargs: Any) -> Composite:
-    def norm(x: torch.Tensor, p: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+def _old_norm(call: Call, *args: object, **kwargs: object) -> Composite:
+    def norm(
+        x: torch.Tensor, p: float | None, dim: Dim = None, keepdim: bool = False, dtype: DType = None
+    ) -> torch.Tensor:
         return torch.linalg.vector_norm(x, 2 if p is None else p, dim or None, keepdim, dtype=dtype)
 
     return Composite(norm)

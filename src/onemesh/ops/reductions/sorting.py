@@ -1,4 +1,7 @@
-"""Sorting, order statistics and searching. Rows are sorted where they lie; a lone row, by all workers."""
+"""Sorting, order statistics, searching and histograms. Rows are sorted where they lie; a lone row, by all workers.
+
+The kernels, which workers run, come first; the rules follow.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -7,10 +10,11 @@ from typing import Any
 import torch
 
 from onemesh import devices
+from onemesh.comm.communicator import Communicator
 from onemesh.layout.layout import Layout
 from onemesh.layout.placements import Shard
 from onemesh.layout.spans import Box
-from onemesh.ops.reductions.reductions import Dims, crosses, reduction
+from onemesh.ops.reductions.reductions import Answer, Dims, Pair, crosses, reduction
 from onemesh.ops.registry import define, dims_of, rule
 from onemesh.ops.results import blank
 from onemesh.ops.shares import beside, indices, placed, positions, reduced_layout, summarised
@@ -19,8 +23,10 @@ from onemesh.sharding.factors import Factors
 from onemesh.sharding.op_table import UNTRUSTED_META, aten
 from onemesh.tensors import spmd
 
+_INT64 = torch.iinfo(torch.int64)
 
-def top(x: torch.Tensor, box: Box, dims: Dims, k: int, largest: bool) -> tuple[torch.Tensor, torch.Tensor]:
+
+def local_topk(x: torch.Tensor, box: Box, dims: Dims, k: int, largest: bool) -> Pair:
     values, places = x.topk(min(k, x.shape[dims[0]]), dims[0], largest)
     return values, indices(box[dims[0]], x.device)[places]
 
@@ -29,10 +35,9 @@ def histogram(x: torch.Tensor, edges: torch.Tensor, weight: torch.Tensor | None)
     return torch.histogram(x, edges, weight=weight)[0]
 
 
-_INT64 = torch.iinfo(torch.int64)
-
-
-def sort(comm: Any, x: torch.Tensor, lengths: Sequence[int], descending: bool) -> Any:
+def parallel_sort(
+    comm: Communicator, x: torch.Tensor, lengths: Sequence[int], descending: bool
+) -> list[torch.Tensor]:
     """This worker's part of the sorted values and of their indices. Each element is sent at most once."""
     edges = [0, *itertools.accumulate(lengths)]
     keys, order = _keys(x, descending).sort(stable=True)
@@ -59,16 +64,16 @@ def _keys(x: torch.Tensor, descending: bool) -> torch.Tensor:
     return ~keys if descending else keys
 
 
-def _cuts(comm: Any, keys: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+def _cuts(comm: Communicator, keys: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     """For each worker and each of `places`: how many of its sorted keys come before that global place."""
     found = torch.full_like(places, _INT64.min)[:, None]
     digits = torch.arange(256, device=keys.device)
     # The key at each place, a byte at a time from the top.
     for shift in range(56, -8, -8):
-        trials = found + (digits << shift)
-        below = torch.searchsorted(keys, trials)
+        candidates = found + (digits << shift)
+        below = torch.searchsorted(keys, candidates)
         comm.all_reduce(below)
-        found = trials.gather(1, (below <= places[:, None]).sum(1, keepdim=True) - 1)
+        found = candidates.gather(1, (below <= places[:, None]).sum(1, keepdim=True) - 1)
     bounds = torch.stack([torch.searchsorted(keys, found[:, 0], right=right) for right in (False, True)])
     everyone = bounds.new_empty((comm.size, *bounds.shape))
     comm.all_gather(everyone.view(-1), bounds.view(-1))
@@ -78,31 +83,28 @@ def _cuts(comm: Any, keys: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     return below + wanted.clamp_(min=0).minimum(equal)
 
 
-Answer = Factors | Composite
-
-
-def _is_lone_row(x: Operand, dims: list[int]) -> bool:
+def _is_lone_row(x: Operand, dims: Dims) -> bool:
     """Whether the elements to order are all that there is, and lie on several workers."""
     others = (size for dim, size in enumerate(x.shape) if dim not in dims)
     return crosses(x, dims) and all(size == 1 for size in others) and not x.dtype.is_complex
 
 
-def _sorted(x: torch.Tensor, descending: bool = False) -> list[Any]:
+def _sorted(x: torch.Tensor, descending: bool = False) -> Sequence[torch.Tensor]:
     """The values and indices of the flattened tensor's stable sort."""
     mesh = reduced_layout(x).mesh
     layout = Layout.of(mesh, [x.numel()], [Shard(0)] * mesh.ndim)
     lengths = [shape[0] for shape in layout.local_shapes]
     outputs = [(layout, x.dtype), (layout, torch.int64)]
-    return spmd.launch(sort, mesh, placed(x.flatten(), layout), lengths, descending, outputs=outputs)
+    return spmd.launch(parallel_sort, mesh, placed(x.flatten(), layout), lengths, descending, outputs=outputs)
 
 
-def _by_rows(call: Call, x: Operand, dims: list[int]) -> Factors:
+def _by_rows(call: Call, x: Operand, dims: Dims) -> Factors:
     labels = [None if dim in dims else dim for dim in range(x.ndim)]
     return Factors({x: labels}, [labels] * 2)
 
 
 @rule([aten.sort.default, aten.sort.stable])
-def _sort(call: Call, x: Operand, *args: Any, **kwargs: Any) -> Answer:
+def _sort(call: Call, x: Operand, *args: object, **kwargs: object) -> Answer:
     dims, descending = dims_of(x.ndim, call.argument("dim")), call.argument("descending")
     if _is_lone_row(x, dims):
         return Composite(lambda x, *args, **kwargs: [part.view(x.shape) for part in _sorted(x, descending)])
@@ -113,8 +115,8 @@ def _sort(call: Call, x: Operand, *args: Any, **kwargs: Any) -> Answer:
 def _topk(call: Call, x: Operand, k: int, dim: int, largest: bool, ordered: bool) -> Answer:
     dims, shape = dims_of(x.ndim, dim), call.outputs[0].shape
 
-    def among_candidates(x: torch.Tensor, *args: Any) -> Any:
-        values, places = summarised(x, top, dims, (x.dtype, torch.int64), k, largest, most=k)
+    def among_candidates(x: torch.Tensor, *args: object) -> Pair:
+        values, places = summarised(x, local_topk, dims, (x.dtype, torch.int64), k, largest, most=k)
         values, chosen = values.topk(k, dim, largest)
         return values, places.gather(dim, chosen)
 
@@ -126,16 +128,16 @@ def _topk(call: Call, x: Operand, k: int, dim: int, largest: bool, ordered: bool
 
 
 @rule([aten.kthvalue.default, aten.median, aten.nanmedian, aten.mode.default])
-def _order_statistic(call: Call, x: Operand, *args: Any) -> Answer:
+def _order_statistic(call: Call, x: Operand, *args: object) -> Answer:
     along = "dim" in call.op.names
     dims, name = dims_of(x.ndim, call.argument("dim") if along else None), call.op.name
     shape = call.outputs[0].shape
     if not _is_lone_row(x, dims) or "mode" in name:
         return reduction(call, x, dims, along and call.argument("keepdim"), None)
 
-    def statistic(x: torch.Tensor, *rest: Any) -> Any:
+    def statistic(x: torch.Tensor, *rest: object) -> torch.Tensor | Pair:
         if "kthvalue" in name:
-            place = torch.tensor(args[0] - 1)
+            place = torch.tensor(call.argument("k") - 1)
         else:
             numbers = (x == x).sum()
             place = (numbers - 1).clamp(min=0) // 2
@@ -148,9 +150,9 @@ def _order_statistic(call: Call, x: Operand, *args: Any) -> Answer:
 
 
 @rule([aten.searchsorted.Tensor, aten.searchsorted.Scalar, aten.bucketize.Tensor, aten.bucketize.Scalar])
-def _search(call: Call, first: Any, second: Any, **options: Any) -> Answer:
+def _search(call: Call, *args: object, **options: object) -> Answer:
     """A place in a sorted row is a count of the entries before it, so the workers' places add up."""
-    row, values = (second, first) if "bucketize" in call.op.name else (first, second)
+    row = call.argument("boundaries" if "bucketize" in call.op.name else "sorted_sequence")
     if options.get("sorter") is not None:
 
         def in_order(row: torch.Tensor, values: Any, sorter: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -158,11 +160,13 @@ def _search(call: Call, first: Any, second: Any, **options: Any) -> Answer:
 
         return Composite(in_order)
     labels = range(call.result.ndim)
-    return Factors({row: [*labels[: row.ndim - 1], "row"], values: labels}, [labels])
+    return Factors({row: [*labels[: row.ndim - 1], "row"], call.argument("self"): labels}, [labels])
 
 
 @rule(aten.isin)
-def _isin(call: Call, elements: Any, tests: Any, *, invert: bool = False, **options: Any) -> Factors:
+def _isin(
+    call: Call, elements: Operand | float, tests: Operand | float, *, invert: bool = False, **options: object
+) -> Factors:
     labels = range(call.result.ndim)
     others = [("test", dim) for dim in range(getattr(tests, "ndim", 0))]
     return Factors({elements: labels, tests: others}, [labels], reduce="min" if invert else "max")
@@ -186,17 +190,17 @@ UNTRUSTED_META.update((*_UNIQUE, aten.bincount.default))
 
 
 @rule(list(_UNIQUE))
-def _unique(call: Call, x: Operand, *args: Any) -> Composite | None:
+def _unique(call: Call, x: Operand, *args: object) -> Composite | None:
     inverse, counts = call.argument("return_inverse"), call.argument("return_counts")
     adjacent = call.op.func is aten.unique_consecutive.default
     if not _is_lone_row(x, list(range(x.ndim))) or (adjacent and call.argument("dim") is not None):
         return None
 
-    def unique(x: torch.Tensor, *args: Any) -> Any:
+    def unique(x: torch.Tensor, *args: object) -> tuple[torch.Tensor, ...]:
         row, order = (x.flatten(), None) if adjacent else _sorted(x)
         values, places, lengths = _runs(row, inverse, counts)
         if inverse:
-            places = places if adjacent else torch.empty_like(places).scatter_(0, order, places)  # type: ignore[arg-type]
+            places = places if order is None else torch.empty_like(places).scatter_(0, order, places)
             places = places.view(x.shape)
         return values, places, lengths
 
@@ -209,7 +213,7 @@ def _bincount(call: Call, x: Operand, weights: Operand | None, least: int) -> Co
     if not (whole_numbers and x.ndim == 1 and x.numel() and least >= 0) or (weights or x).shape != x.shape:
         return None
 
-    def count(x: torch.Tensor, weights: Any, least: int) -> torch.Tensor:
+    def count(x: torch.Tensor, weights: torch.Tensor | None, least: int) -> torch.Tensor:
         low, high = torch.stack(x.aminmax()).tolist()
         if low < 0:
             raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
@@ -229,7 +233,7 @@ def _histc(call: Call, x: Operand, bins: int, low: float, high: float) -> Answer
     if low != high or not crosses(x, list(labels)):
         return Factors({x: labels}, [[None]], labels if low == high else ())
 
-    def over_its_range(x: torch.Tensor, *args: Any) -> torch.Tensor:
+    def over_its_range(x: torch.Tensor, *args: object) -> torch.Tensor:
         low, high = torch.stack(x.aminmax()).tolist()
         return x.histc(bins, low - (low == high), high + (low == high))
 
@@ -246,11 +250,11 @@ _counts = define(histogram, _counts_rule, needs="aten.histogram.bins_tensor")
 
 @rule([aten.histogram.bins_tensor, aten.histogram.bin_ct])
 def _histogram(
-    call: Call, x: Operand, bins: Any, weight: Operand | None = None, **options: Any
+    call: Call, x: Operand, bins: Operand | int, weight: Operand | None = None, **options: object
 ) -> Composite | None:
-    def histogram(
-        x: torch.Tensor, bins: Any, weight: Any = None, density: bool = False, **options: Any
-    ) -> Any:
+    def over_its_edges(
+        x: torch.Tensor, bins: Any, weight: torch.Tensor | None = None, density: bool = False, **options: Any
+    ) -> Pair:
         # The extremes alone have the same edges, and meet torch's checks of the arguments.
         extremes = torch.stack(x.aminmax()).detach().cpu()
         bins = bins.detach().cpu() if torch.is_tensor(bins) else bins
@@ -259,4 +263,4 @@ def _histogram(
         return counts / counts.sum() / edges.diff() if density else counts, beside(edges, x)
 
     fits = weight is None or (weight.shape, weight.dtype) == (x.shape, x.dtype)
-    return Composite(histogram) if fits and crosses(x, range(x.ndim)) else None
+    return Composite(over_its_edges) if fits and crosses(x, range(x.ndim)) else None

@@ -1,7 +1,6 @@
 """`cat` and `stack`. Joined along a split dimension, each worker keeps what it has of every input."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -17,15 +16,11 @@ from onemesh.sharding.op_table import aten
 def _usual_result(tensors: Sequence[Operand], dim: int) -> torch.Tensor | None:
     """torch's meta kernel imports Dynamo, which takes a second, and a growing cache would run it at every step."""
     first = tensors[0]
-    if not -first.ndim <= dim < first.ndim or any(
-        x.dtype != first.dtype or x.ndim != first.ndim for x in tensors
-    ):
+    if not -first.ndim <= dim < first.ndim or len({(x.dtype, x.ndim) for x in tensors}) > 1:
         return None
     dim %= first.ndim
-    # With channels innermost the result may be channels-last.
-    if len({(*x.shape[:dim], *x.shape[dim + 1 :]) for x in tensors}) > 1 or (
-        first.ndim > 3 and first.strides[1] <= first.strides[-1]
-    ):
+    maybe_channels_last = first.ndim > 3 and first.strides[1] <= first.strides[-1]
+    if maybe_channels_last or len({(*x.shape[:dim], *x.shape[dim + 1 :]) for x in tensors}) > 1:
         return None
     shape = (*first.shape[:dim], sum(x.shape[dim] for x in tensors), *first.shape[dim + 1 :])
     return blank(shape, first.dtype)
@@ -43,9 +38,8 @@ def _cat(call: Call, tensors: Sequence[Operand], dim: int) -> Factors | Local:
     if not axes:
         labels = [None if d == dim else d for d in range(ndim)]
         return Factors(dict.fromkeys(parts, labels), [labels], linear=len({x.dtype for x in tensors}) == 1)
-    pending = all(
-        (x.layout.partial, x.layout.op, x.dtype) == (lead.layout.partial, "sum", lead.dtype) for x in tensors
-    )
+    summed_alike = (lead.layout.partial, "sum", lead.dtype)
+    pending = all((x.layout.partial, x.layout.op, x.dtype) == summed_alike for x in tensors)
     base = lead.layout if pending else lead.layout.reduced()
     splits = {x: x.layout.splits[dim].over(call.mesh, axes) for x in parts}
     joined: list[list[tuple[int, int]]] = [[] for _ in splits[lead].parts]
@@ -60,5 +54,5 @@ def _cat(call: Call, tensors: Sequence[Operand], dim: int) -> Factors | Local:
 
 
 @composite(aten.stack.default)
-def _stack(tensors: Sequence[torch.Tensor], dim: int, *rest: Any) -> torch.Tensor:
+def _stack(tensors: Sequence[torch.Tensor], dim: int, *rest: object) -> torch.Tensor:
     return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)

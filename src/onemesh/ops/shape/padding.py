@@ -1,8 +1,10 @@
-"""Ops that shift, mirror or surround their input, and the gradients of slices, which do the same."""
+"""Padding, `flip` and `roll`, and the gradients of `slice` and `select`, which pad with zeros.
 
-from collections.abc import Sequence
+The kernels, which workers run, come first; the rules follow.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch.nn import functional
@@ -17,17 +19,17 @@ from onemesh.runtime.protocol.functions import resolve
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, Place
 from onemesh.sharding.op_table import aten
-from onemesh.tensors.tensor import layout_of
+from onemesh.tensors.tensor import Tensor, layout_of
 from onemesh.torch_compat import internals
 
 
-def padded(x: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int], fill: Any) -> torch.Tensor:
+def local_pad(x: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int], fill: float) -> torch.Tensor:
     frame = framed(x, offsets, sizes, fill)
     return frame.clone() if frame.numel() <= x.numel() else frame
 
 
-def extended(
-    function: Any, x: torch.Tensor, pad: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
+def local_border_pad(
+    function: str, x: torch.Tensor, pad: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
 ) -> torch.Tensor:
     """A part of what reflecting or replicating the border gives."""
     return framed(resolve(function)(x, pad), offsets, sizes)
@@ -38,12 +40,12 @@ def _sides(ndim: int, pad: Sequence[int]) -> dict[int, Range]:
     return {ndim - 1 - i: (pad[2 * i], pad[2 * i + 1]) for i in reversed(range(len(pad) // 2))}
 
 
-def _only(ndim: int, dim: int, low: int, high: int) -> list[int]:
+def _pad_along(ndim: int, dim: int, low: int, high: int) -> list[int]:
     return [0, 0] * (ndim - 1 - dim) + [low, high]
 
 
 @rule(aten.constant_pad_nd.default)
-def _constant_pad(call: Call, x: Operand, pad: Sequence[int], value: Any) -> Local:
+def _constant_pad(call: Call, x: Operand, pad: Sequence[int], value: float) -> Local:
     if max(pad, default=0) > 0:
         call.result = blank(call.result.shape, x.dtype, image_format(x))
     else:  # torch clones what is left
@@ -55,7 +57,7 @@ def _constant_pad(call: Call, x: Operand, pad: Sequence[int], value: Any) -> Loc
         offsets = [0] * x.ndim
         for dim, own in zip(lows, shares(place, list(lows))):
             offsets[dim] = windows[dim].reach(*own)[0] + lows[dim] - own[0]
-        return Kernel(padded, x, offsets, place.shapes[0], value)
+        return Kernel(local_pad, x, offsets, place.shapes[0], value)
 
     labels = range(x.ndim)
     return windowed(call, Factors({x: labels}, [labels], linear=value == 0, kernel=kernel), {x: windows})
@@ -85,12 +87,11 @@ def _slice_backward(call: Call, gradient: Operand, sizes: Sequence[int], dim: in
 def _select_backward(call: Call, gradient: Operand, sizes: Sequence[int], dim: int, index: int) -> Factors:
     labels: list[int | None] = [*range(gradient.ndim)]
     labels.insert(dim % call.result.ndim, None)
-    return Factors(
-        {gradient: range(gradient.ndim)},
-        [labels],
-        linear=True,
-        kernel=lambda place: call.kernel(input_sizes=place.shapes[0]),
-    )
+
+    def kernel(place: Place) -> Kernel:
+        return call.kernel(input_sizes=place.shapes[0])
+
+    return Factors({gradient: range(gradient.ndim)}, [labels], linear=True, kernel=kernel)
 
 
 class _Border(Window):
@@ -107,15 +108,18 @@ class _Border(Window):
     def reach(self, start: int, stop: int) -> Range:
         low, high = super().reach(start, stop)
         before, after = self.overhang(start, stop) if start < stop else (0, 0)
-        return (
-            min(low, self.source - 1 - after * self.mirror) if after else low,
-            max(high, 1 + before * self.mirror) if before else high,
-        )
+        low = min(low, self.source - 1 - after * self.mirror) if after else low
+        high = max(high, 1 + before * self.mirror) if before else high
+        return low, high
 
 
-@rule([getattr(aten, f"{kind}_pad{n}d").default for kind in ("reflection", "replication") for n in (1, 2, 3)])
+_BORDER_PADS = [f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)]
+
+
+@rule([getattr(aten, name).default for name in _BORDER_PADS])
 def _border_pad(call: Call, x: Operand, pad: Sequence[int]) -> Local:
-    call.result = blank(call.result.shape, x.dtype, _padded_format(x, pad))
+    order = image_format(x) if len(pad) // 2 == x.ndim - 2 else torch.contiguous_format
+    call.result = blank(call.result.shape, x.dtype, order)
     mirror = "reflection" in call.op.name
     windows = {
         dim: _Border(call.result.shape[dim], x.shape[dim], low, mirror)
@@ -129,22 +133,12 @@ def _border_pad(call: Call, x: Operand, pad: Sequence[int]) -> Local:
             amounts[:0] = window.overhang(*own)
             offsets.append(window.reach(*own)[0] - amounts[0] + window.low - own[0])
             sizes.append(own[1] - own[0])
-        return Kernel(extended, call.op.func, x, amounts, offsets, sizes)
+        return Kernel(local_border_pad, call.op.func, x, amounts, offsets, sizes)
 
     return windowed(call, Factors({x: range(x.ndim)}, [range(x.ndim)], kernel=kernel), {x: windows})
 
 
-def _padded_format(x: Operand, pad: Sequence[int]) -> torch.memory_format:
-    return image_format(x) if len(pad) // 2 == x.ndim - 2 else torch.contiguous_format
-
-
-@rule(
-    [
-        getattr(aten, f"{kind}_pad{n}d_backward").default
-        for kind in ("reflection", "replication")
-        for n in (1, 2, 3)
-    ]
-)
+@rule([getattr(aten, f"{name}_backward").default for name in _BORDER_PADS])
 def _border_pad_backward(
     call: Call, gradient: Operand, x: Operand, pad: Sequence[int]
 ) -> Factors | Composite | None:
@@ -153,9 +147,9 @@ def _border_pad_backward(
         labels = [None if dim in sides else dim for dim in range(x.ndim)]
         return Factors({gradient: labels, x: labels}, [labels])
 
-    def folded_in(gradient: torch.Tensor, *args: Any) -> torch.Tensor:
+    def folded_in(gradient: torch.Tensor, *args: object) -> torch.Tensor:
         for dim, (low, high) in sides.items():
-            inner = functional.pad(gradient, _only(gradient.ndim, dim, -low, -high))
+            inner = functional.pad(gradient, _pad_along(gradient.ndim, dim, -low, -high))
             for width, start, at in ((low, 0, 1), (high, -high, -1 - high)):
                 if width > 0 and mirror:
                     inner.narrow(dim, at, width).add_(gradient.narrow(dim, start, width).flip(dim))
@@ -170,7 +164,7 @@ def _border_pad_backward(
     return Composite(folded_in) if some_left else None
 
 
-def _circular_pad(usual: Any, x: Any, pad: Sequence[int]) -> torch.Tensor:
+def _circular_pad(usual: Callable[..., torch.Tensor], x: Tensor, pad: Sequence[int]) -> torch.Tensor:
     """torch's own starts from an empty tensor of the padded shape, which knows nothing of the split."""
     sides = _sides(x.ndim, pad)
     if min(sides, default=-1) < 0 or min(pad) < 0 or not any(layout_of(x).splits[d].axes for d in sides):
@@ -194,10 +188,8 @@ def _flip(call: Call, x: Operand, dims: Sequence[int]) -> Local:
     layout = x.layout
     for dim in dims_of(call.result.ndim, dims) if dims else ():
         split, size = layout.splits[dim], x.shape[dim]
-        parts = tuple(
-            tuple((size - stop, size - start) for start, stop in part[::-1]) for part in split.parts
-        )
-        layout = layout.with_split(dim, replace(split, parts=parts, skew=-split.skew))
+        parts = (tuple((size - stop, size - start) for start, stop in part[::-1]) for part in split.parts)
+        layout = layout.with_split(dim, replace(split, parts=tuple(parts), skew=-split.skew))
     return Local([x.layout], [layout])
 
 

@@ -1,7 +1,6 @@
 """Ops that lay elements out in a pattern: triangles, diagonals, tiles and shuffles."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -30,6 +29,7 @@ def _trace(x: torch.Tensor) -> torch.Tensor:
     return x[places, places].sum()
 
 
+@composite(aten.diagonal_scatter.default)
 def _onto_diagonal(
     x: torch.Tensor, source: torch.Tensor, offset: int, first: int, second: int
 ) -> torch.Tensor:
@@ -37,14 +37,10 @@ def _onto_diagonal(
     row, column = positions(x, -2), positions(x, -1)
     # Each row gets the one element that it may need.
     start = min(max(-offset, 0), x.shape[-2])
-    above, below = (
-        source.new_zeros(*source.shape[:-1], n) for n in (start, x.shape[-2] - start - source.shape[-1])
-    )
+    end = x.shape[-2] - start - source.shape[-1]
+    above, below = (source.new_zeros(*source.shape[:-1], n) for n in (start, end))
     source = torch.cat([above, source, below], -1).to(x.dtype)
     return torch.where(column - row == offset, source[..., None], x).movedim((-2, -1), (first, second))
-
-
-composite(aten.diagonal_scatter.default)(_onto_diagonal)
 
 
 @composite(aten.diagonal_backward.default)
@@ -64,9 +60,8 @@ def _block_diag(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     blocks = [torch.atleast_2d(beside(x, *tensors)) for x in tensors]
     rows, left, width = [], 0, sum(x.shape[1] for x in blocks)
     for x in blocks:
-        rows.append(
-            torch.cat([x.new_zeros(len(x), left), x, x.new_zeros(len(x), width - left - x.shape[1])], 1)
-        )
+        right = width - left - x.shape[1]
+        rows.append(torch.cat([x.new_zeros(len(x), left), x, x.new_zeros(len(x), right)], 1))
         left += x.shape[1]
     return torch.cat(rows)
 
@@ -79,7 +74,7 @@ def _select_scatter(x: torch.Tensor, source: torch.Tensor, dim: int, index: int)
 
 
 @composite(aten.slice_scatter.default)
-def _slice_scatter(x: torch.Tensor, source: torch.Tensor, *where: Any) -> torch.Tensor:
+def _slice_scatter(x: torch.Tensor, source: torch.Tensor, *where: int | None) -> torch.Tensor:
     result = beside(x, source).clone()
     aten.slice.Tensor(result, *where).copy_(source)
     return result
@@ -95,9 +90,7 @@ def _repeat(call: Call, x: Operand, repeats: Sequence[int]) -> Local:
     for dim, split in enumerate(before.splits):
         if split.axes:
             tiles = [tile * split.size for tile in range(repeats[new + dim])]
-            parts = (
-                spans.joined(pair for tile in tiles for pair in spans.shifted(p, tile)) for p in split.parts
-            )
+            parts = (spans.joined(pair for t in tiles for pair in spans.shifted(p, t)) for p in split.parts)
             splits[new + dim] = Split(split.axes, tuple(parts))
     return Local([before], [before.with_splits(splits)])
 

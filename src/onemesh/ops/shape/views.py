@@ -1,8 +1,10 @@
-"""Views. Each worker takes the same view of its own piece; where that cannot be, the parent moves first."""
+"""Views. Each worker takes the same view of its own piece; where that cannot be, the parent moves first.
 
-from collections.abc import Sequence
+The kernel, which workers run, comes first; the rules and handlers follow.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -21,7 +23,7 @@ from onemesh.tensors.viewing import alias, run_view
 from onemesh.torch_compat.internals import lazy_bits
 
 
-def view_with_bits(function: Any, bits: int, tensor: torch.Tensor, /, *args: Any) -> Any:
+def view_with_bits(function: str, bits: int, tensor: torch.Tensor, /, *args: object) -> torch.Tensor:
     """A view that depends on memory. Moves and copies resolve the lazy bits that the user's tensor still has."""
     if lazy_bits(tensor) != bits:
         tensor = tensor.resolve_conj().resolve_neg()
@@ -38,18 +40,15 @@ def _same(op: Op, x: Tensor) -> Tensor:
 
 
 @rule([aten.view.default, aten._unsafe_view, aten._reshape_alias])
-def _reshape(call: Call, x: Operand, *args: Any) -> Local | Composite:
+def _reshape(call: Call, x: Operand, *args: object) -> Local | Composite:
     shape = tuple(call.result.shape)
     before, after = reshaped(x.layout, shape)
-    if after.split_axes != x.layout.split_axes and (flat := common_shape(x.shape, shape)) not in (
-        x.shape,
-        shape,
-    ):
-        # The two shapes share no cut, but each shares one with this.
-        return Composite(lambda x, *args: aten.view.default(aten.view.default(x, flat), shape))
-    return Local(
-        [before], [after], lambda rank: Kernel(torch.reshape, x, after.local_shapes[rank]), may_copy=True
-    )
+    if after.split_axes != x.layout.split_axes:
+        flat = common_shape(x.shape, shape)
+        if flat not in (x.shape, shape):  # The two shapes share no cut, but each shares one with this.
+            return Composite(lambda x, *args: aten.view.default(aten.view.default(x, flat), shape))
+    shapes = after.local_shapes
+    return Local([before], [after], lambda rank: Kernel(torch.reshape, x, shapes[rank]), may_copy=True)
 
 
 def _permuted(call: Call, x: Operand, order: Sequence[int]) -> Local:
@@ -97,7 +96,7 @@ def _without(layout: Layout, dims: Sequence[int]) -> tuple[Layout, Layout]:
 
 
 @rule([aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims])
-def _squeeze(call: Call, x: Operand, dims: Any = None) -> Local:
+def _squeeze(call: Call, x: Operand, dims: int | Sequence[int] | None = None) -> Local:
     ones = [] if call.result.ndim == x.ndim else [dim for dim in dims_of(x.ndim, dims) if x.shape[dim] == 1]
     before, after = _without(x.layout, ones)
     return Local([before], [after], lambda rank: Kernel(aten.squeeze.dims, x, ones))
@@ -140,14 +139,10 @@ def _select_whole(call: Call, x: Operand, dim: int, index: int) -> Local:
     return Local([before], [after])
 
 
-def _stand_in(x: torch.Tensor) -> torch.Tensor:
-    return torch.empty(x.shape, device="meta")
-
-
 @handler(aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split, aten.unsafe_split_with_sizes)
-def _split(op: Op, x: Tensor, sizes: Any, dim: int = 0) -> list[torch.Tensor]:
+def _split(op: Op, x: Tensor, sizes: int | Sequence[int], dim: int = 0) -> list[torch.Tensor]:
     parts, start = [], 0
-    for part in op.func(_stand_in(x), sizes, dim):
+    for part in op.func(torch.empty(x.shape, device="meta"), sizes, dim):
         parts.append(aten.slice.Tensor(x, dim, start, start := start + part.shape[dim]))
     return parts
 
@@ -190,7 +185,7 @@ def _lazy(call: Call, x: Operand) -> Local:
 
 
 @rule([aten.view_as_real, aten.view_as_complex, aten.view.dtype])
-def _reinterpret(call: Call, x: Operand, *args: Any) -> Local:
+def _reinterpret(call: Call, x: Operand, *args: object) -> Local:
     """The last dimension may come, go or change its length."""
     shape = call.result.shape
     before = x.layout.reduced()
@@ -201,6 +196,6 @@ def _reinterpret(call: Call, x: Operand, *args: Any) -> Local:
     return Local([before], [after], _with_bits(call, x))
 
 
-def _with_bits(call: Call, x: Operand) -> Any:
+def _with_bits(call: Call, x: Operand) -> Callable[[int], Kernel]:
     bits = x.bits
     return lambda rank: Kernel(view_with_bits, call.op.function, bits, *call.args)

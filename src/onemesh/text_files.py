@@ -1,6 +1,5 @@
-"""A file as plain lines, without what a terminal or an editor added."""
+"""Reads a user's text file as plain lines, without what a terminal or an editor added."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator
@@ -30,6 +29,8 @@ def at(place: object) -> Iterator[None]:
 
 def read_lines(path: str | os.PathLike[str], prompts: bool = True) -> list[str]:
     """The lines of a file. With `prompts`, a shell prompt at either end becomes an empty line."""
+    import webencodings  # here, because every worker imports this module and few read a file
+
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -37,8 +38,8 @@ def read_lines(path: str | os.PathLike[str], prompts: bool = True) -> list[str]:
         raise InputError(error.strerror) from None
     if len(data) > MAX_BYTES:
         raise InputError(f"the file is larger than the limit of {MAX_BYTES >> 20} MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    # Follows a BOM, and replaces bad bytes. A detector would let one Latin-1 comment change all other lines.
+    text, _ = webencodings.decode(data, "utf-8", errors="replace")
     if "\0" in text:
         raise InputError("this is not a text file")
     lines = _ANSI.sub("", text).replace("\xa0", " ").splitlines()

@@ -175,6 +175,35 @@ def test_midside_nodes_do_not_make_a_shared_edge_a_face(tmp_path):
     assert read_graph(tmp_path / "a.vtu").adjacency.toarray().tolist() == [[0, 1, 0], [1, 0, 0], [0, 0, 0]]
 
 
+@pytest.mark.parametrize("bom", [b"", b"\xef\xbb\xbf"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "shift-jis"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.mtx", BANNER + "3 3 2\n1 2 1\n1 3 1\n"),
+        ("a.graph", "3 2\n2 3\n1\n1\n"),
+        ("a.msh", GMSH),
+        ("a.vtk", VTK),
+    ],
+    ids=["mtx", "metis", "gmsh", "vtk"],
+)
+def test_comments_may_be_in_any_encoding(saved, name, text, encoding, bom):
+    content = bom + f"{text}# 90° … 7\n".replace("\n", "\r\n").encode(encoding)
+    assert read_graph(saved(name, content)).adjacency.toarray().tolist() == [[0, 1, 1], [1, 0, 0], [1, 0, 0]]
+
+
+@pytest.mark.parametrize("file_format", ["gmsh22", "vtk"])
+def test_a_binary_mesh_keeps_its_bytes(tmp_path, file_format):
+    points, path = np.random.default_rng(0).random((300, 3)), tmp_path / "a"
+    cells = np.arange(300).reshape(-1, 3)
+    meshio.write(path, meshio.Mesh(points, [("triangle", cells)]), file_format, binary=True)
+    assert np.array_equal(read_graph(path).points, points[cells].mean(1))
+
+
+def test_a_matrix_may_end_in_a_space(saved):
+    assert read_matrix(saved("a.mtx", BANNER + "1 1 1\n1 1 2 ")).toarray().tolist() == [[2]]
+
+
 FAULTS = [
     ("a.mtx", "", "empty"),
     ("a.mtx", "2 2 1\n1 1 1\n", "line 1: expected the banner"),

@@ -1,4 +1,4 @@
-"""Reads METIS graphs, Matrix Market files and meshes."""
+"""Reads METIS graphs, Matrix Market files and meshes. Start with `read_graph`, here."""
 
 import os
 from pathlib import Path

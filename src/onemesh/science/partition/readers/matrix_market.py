@@ -1,10 +1,13 @@
 """Reads Matrix Market files. Memory follows what the file holds, never what its header claims."""
 
+# Not scipy.io.mmread: in SciPy 1.17 it is 3 times as fast, but reads 1.5D+1 as 1.5 and 1,5 as 1, allocates
+# what a header claims, and segfaults on a file that ends in a space with no newline.
+
 import itertools
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
@@ -12,8 +15,11 @@ from onemesh.errors import InputError
 from onemesh.science.partition.graphs import sparse
 from onemesh.science.partition.readers.text import content_lines, fault, header, opened, quoted
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 _VALUES = {"real": 1, "double": 1, "integer": 1, "unsigned-integer": 1, "complex": 2, "pattern": 0}
-_MIRRORS: dict[str, Any] = {
+_MIRRORS: dict[str, np.ufunc | None] = {
     "general": None,
     "symmetric": np.positive,
     "skew-symmetric": np.negative,
@@ -21,7 +27,7 @@ _MIRRORS: dict[str, Any] = {
 }
 
 
-def read_matrix(path: Path) -> Any:
+def read_matrix(path: Path) -> "csr_array":
     """A CSR array of float64 or complex128, with both triangles. Repeated entries are summed."""
     with opened(path) as text:
         banner_line, dense, field, symmetry = _banner(path, text)
@@ -30,9 +36,8 @@ def read_matrix(path: Path) -> Any:
         mirror, skew = _MIRRORS[symmetry], int(symmetry == "skew-symmetric")
         if mirror and height != width:
             raise fault(path, line, f"a {symmetry} matrix must be square, not {height} by {width}")
-        count = (
-            stated[0] if stated else (height - skew) * (height - skew + 1) // 2 if mirror else height * width
-        )
+        cells = (height - skew) * (height - skew + 1) // 2 if mirror else height * width
+        count = stated[0] if stated else cells
         if max(height, width) > min(2**21 + 100 * count, 2**31 - 1):
             raise fault(path, line, f"{height} by {width} is too large a matrix for {count} entries")
         table = _table(path, text, line, _VALUES[field] + 2 * (not dense))
@@ -49,8 +54,8 @@ def read_matrix(path: Path) -> Any:
     values: np.ndarray
     if not dense:
         for noun, size, indices in (("row", height, table[:, 0]), ("column", width, table[:, 1])):
-            sound = (indices >= 1) & (indices <= size) & (indices == np.floor(indices))
-            for bad in np.flatnonzero(~sound)[:1]:
+            valid = (indices >= 1) & (indices <= size) & (indices == np.floor(indices))
+            for bad in np.flatnonzero(~valid)[:1]:
                 raise entry_fault(bad, f"{noun} index {indices[bad]:.15g} is out of range: 1 to {size}")
         rows, columns = table[:, 0].astype(np.int32) - 1, table[:, 1].astype(np.int32) - 1
     elif mirror:
@@ -81,7 +86,7 @@ def _banner(path: Path, text: IO[str]) -> tuple[int, bool, str, str]:
     for line, content in enumerate(iter(lambda: text.readline(100_000), ""), 1):
         words = content.lower().replace("%", " ").split()
         if words[:1] == ["matrixmarket"]:
-            choices = (("matrix",), ("coordinate", "array"), _VALUES, _MIRRORS)
+            choices = (("matrix",), ("coordinate", "array"), tuple(_VALUES), tuple(_MIRRORS))
             for word, allowed in zip([*words[1:], "", "", "", ""], choices):
                 if word not in allowed:
                     raise fault(path, line, f"the banner has {quoted([word])} for {' or '.join(allowed)}")
@@ -89,9 +94,8 @@ def _banner(path: Path, text: IO[str]) -> tuple[int, bool, str, str]:
                 raise fault(path, line, "an array has values, so it cannot be a pattern")
             return line, words[2] == "array", words[3], words[4]
         if words and not content.lstrip().startswith(("%", "#")):
-            raise fault(
-                path, line, f"expected the banner `%%MatrixMarket`, but found {quoted(content.split())}"
-            )
+            found = quoted(content.split())
+            raise fault(path, line, f"expected the banner `%%MatrixMarket`, but found {found}")
     raise InputError(f"{path}: the file is empty, or has no `%%MatrixMarket` banner.")
 
 

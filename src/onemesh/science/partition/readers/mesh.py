@@ -76,9 +76,8 @@ def _load(path: Path, name: str) -> dict[str, np.ndarray]:
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
         loader = subprocess.run(command, capture_output=True, env=environment, stdin=subprocess.DEVNULL)
     if loader.returncode:
-        cause = (
-            loader.stderr.decode(errors="replace").strip().rpartition("\n")[2].replace(str(copy), path.name)
-        )
+        last_line = loader.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        cause = last_line.replace(str(copy), path.name)
         cause = "the reader never reached its end" if loader.returncode == -signal.SIGXCPU else cause
         cause = cause[:200].rstrip(".") or "no reason was given"
         raise InputError(f"{path}: the mesh is cut off, malformed or of a kind that meshio lacks: {cause}.")
@@ -87,7 +86,8 @@ def _load(path: Path, name: str) -> dict[str, np.ndarray]:
 
 def _tidied(path: Path, content: bytes) -> bytes:
     """meshio wants Gmsh's and VTK's text exactly as those programs write it."""
-    content = content.removeprefix(b"\xef\xbb\xbf").lstrip()
+    # The codec drops a BOM. All other bytes come back as they were, those of a binary mesh too.
+    content = content.decode("utf-8-sig", "surrogateescape").encode("utf-8", "surrogateescape").lstrip()
     gmsh = content.startswith(b"$")
     if gmsh and not re.search(rb"(?i)\$EndElements", content):
         raise InputError(f"{path}: the file is cut off: it ends before $EndElements.")

@@ -10,15 +10,17 @@ import resource
 import sys
 import time
 import warnings
-from typing import Any
+from typing import Any, BinaryIO
 
 import meshio
 import numpy as np
 
+_fromfile = np.fromfile
 
-def _read_all(file: Any, dtype: Any = float, count: int = -1, sep: str = "", read: Any = np.fromfile) -> Any:
+
+def _read_all(file: BinaryIO, dtype: np.dtype | type = float, count: int = -1, sep: str = "") -> np.ndarray:
     """NumPy returns what there is, and meshio would make a smaller mesh of it."""
-    values = read(file, dtype, count, sep)
+    values = _fromfile(file, dtype, count, sep)
     if len(values) < count:
         sys.exit(f"a list ends after {len(values)} of its {count} numbers")
     return values

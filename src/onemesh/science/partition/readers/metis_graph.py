@@ -68,9 +68,8 @@ def read_metis_graph(path: Path) -> Graph:
     refuse(repeated, "neighbour {} is listed twice")
     back = order[np.minimum(keys[order].searchsorted(mirrored), len(keys) - 1)]
     refuse(keys[back] != mirrored, "the graph is not symmetric: neighbour {} does not list this vertex")
-    refuse(
-        weights[back] != weights, "the graph is not symmetric: neighbour {} gives this edge another weight"
-    )
+    unequal = weights[back] != weights
+    refuse(unequal, "the graph is not symmetric: neighbour {} gives this edge another weight")
     if len(keys) != 2 * edges:
         raise fault(path, first, f"the header promises {edges} edges, but the file has {len(keys) // 2}")
     adjacency = sparse.csr_array((weights, (sources, targets)), shape=(size, size))

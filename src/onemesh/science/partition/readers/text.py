@@ -1,4 +1,4 @@
-"""Opens files that may be compressed, and words their faults."""
+"""Opens graph and matrix files, which may be compressed, and makes the errors that name a line in them."""
 
 import bz2
 import contextlib
@@ -43,11 +43,8 @@ def _matrix_in(path: Path, unpacked: IO[bytes]) -> IO[bytes]:
     archive = tarfile.TarFile(fileobj=unpacked)
     for member in archive:
         name = Path(member.name)
-        if (
-            member.isfile()
-            and name.name == f"{name.parent.name}.mtx"
-            and (file := archive.extractfile(member))
-        ):
+        is_matrix = member.isfile() and name.name == f"{name.parent.name}.mtx"
+        if is_matrix and (file := archive.extractfile(member)):
             return file
     raise InputError(f"{path}: this is an archive, and holds no NAME/NAME.mtx: unpack it, and name one file.")
 

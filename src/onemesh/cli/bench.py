@@ -17,17 +17,14 @@ _MOST_WORKERS = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "collective", choices=list(COLLECTIVES), metavar="COLLECTIVE", help=", ".join(COLLECTIVES)
-    )
-    parser.add_argument("--workers", type=int, help="local workers to start (2); under torchrun, its ranks")
-    parser.add_argument(
-        "--sizes", default="8,1KiB,64KiB,1MiB,16MiB", help="bytes of the whole buffer (%(default)s)"
-    )
-    parser.add_argument("--algorithm", metavar="NAME", help="force this one, rather than the cheapest")
-    parser.add_argument("--dtype", choices=list(_DTYPES), default="float32")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--json", action="store_true", help="print JSON: seconds, and GB/s")
+    add = parser.add_argument
+    add("collective", choices=list(COLLECTIVES), metavar="COLLECTIVE", help=", ".join(COLLECTIVES))
+    add("--workers", type=int, help="local workers to start (2); under torchrun, its ranks")
+    add("--sizes", default="8,1KiB,64KiB,1MiB,16MiB", help="bytes of the whole buffer (%(default)s)")
+    add("--algorithm", metavar="NAME", help="force this one, rather than the cheapest")
+    add("--dtype", choices=list(_DTYPES), default="float32")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--json", action="store_true", help="print JSON: seconds, and GB/s")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -38,10 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     from onemesh.comm.bench.ranks import is_launched
     from onemesh.comm.bench.sweeps import sweep
 
-    if is_launched() and arguments.workers not in (None, int(os.environ["WORLD_SIZE"])):
-        raise InputError(
-            f"--workers is {workers}, but the launcher started {os.environ['WORLD_SIZE']} ranks."
-        )
+    if is_launched() and arguments.workers not in (None, started := int(os.environ["WORLD_SIZE"])):
+        raise InputError(f"--workers is {workers}, but the launcher started {started} ranks.")
     dtype = getattr(torch, arguments.dtype)
     result = sweep(arguments.collective, sizes, workers, arguments.algorithm, dtype, arguments.device)
     if result is None:
@@ -103,8 +98,6 @@ def _table(summary: dict[str, Any]) -> str:
     for row in rows:
         use = "-" if row["utilisation"] is None else f"{row['utilisation']:.0%}"
         figures = (f"{value:.2f}" for value in (row["seconds"] * 1e6, row["algbw"], row["busbw"]))
-        kind = (summary["dtype"], op, root)
-        lines.append(
-            line("", row["bytes"], row["count"], *kind, *figures, row["wrong"], use, row["algorithm"])
-        )
+        call = (row["bytes"], row["count"], summary["dtype"], op, root)
+        lines.append(line("", *call, *figures, row["wrong"], use, row["algorithm"]))
     return "\n".join([*lines, f"# Avg bus bandwidth : {sum(row['busbw'] for row in rows) / len(rows):.3f}"])

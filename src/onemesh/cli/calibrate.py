@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 from onemesh.cli.cluster_options import count
 from onemesh.cli.output_file import check_output
@@ -36,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     calibration, ratios = fitted
     output.write_text(calibration.to_json())
-    fits: dict[str, dict[str, Any]] = {
+    fits = {
         name: {"points": len(found), "median_error": median(abs(ratio - 1) for ratio in found)}
         for name, found in ratios.items()
     }

@@ -47,9 +47,7 @@ def read_cluster(arguments: argparse.Namespace, otherwise: tuple[int, int]) -> C
     """`otherwise` is the number of hosts, and of devices in each, where nothing at all gives one."""
     topology, calibration = read_files(arguments)
     if not (topology.hosts or arguments.hosts):
-        racks = {
-            host: rack for sample in calibration.samples for host, rack in zip(sample.hosts, sample.racks)
-        }
+        racks = {host: rack for s in calibration.samples for host, rack in zip(s.hosts, s.racks)}
         topology = with_racks(topology, racks)
     measured = calibration.largest_run()
     hosts, devices = (measured[0], measured[1] // measured[0]) if measured else (1, 1)
@@ -59,9 +57,8 @@ def read_cluster(arguments: argparse.Namespace, otherwise: tuple[int, int]) -> C
     hosts = arguments.hosts or len(topology.hosts) or hosts
     if topology.hosts and hosts > len(topology.hosts):
         raise InputError(f"--hosts is {hosts}, but the topology has only {len(topology.hosts)}")
-    names = order_hosts(topology.hosts, topology)[:hosts] or [
-        f"host{i + 1}" for i in range(min(hosts, MAX_RANKS + 1))
-    ]
+    names = order_hosts(topology.hosts, topology)[:hosts]
+    names = names or [f"host{i + 1}" for i in range(min(hosts, MAX_RANKS + 1))]
     counts = [arguments.devices_per_host or devices_of(topology, name) or devices for name in names]
     if sum(counts) > MAX_RANKS:
         raise InputError(f"{hosts:,} hosts with their devices are past the limit of {MAX_RANKS:,} ranks")

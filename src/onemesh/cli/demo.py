@@ -73,11 +73,10 @@ def _sizes(text: str) -> dict[str, int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--mesh", type=_sizes, default="dp=2", help="such as dp=2,tp=2 (default: %(default)s)"
-    )
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--steps", type=int, default=30)
+    add = parser.add_argument
+    add("--mesh", type=_sizes, default="dp=2", help="such as dp=2,tp=2 (default: %(default)s)")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--steps", type=int, default=30)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -96,9 +95,8 @@ def run(arguments: argparse.Namespace) -> int:
     print("", *(line for line in plan if not line.startswith("layers.1") and ".bias" not in line), sep="\n")
     with torch.no_grad():
         logits = spread(batches[0][:, :-1])
-    print(
-        f"logits {tuple(logits.shape)} lie as {list(logits.placements)}: {[tuple(s) for s in logits.local_shapes]}"
-    )
+    pieces = [tuple(shape) for shape in logits.local_shapes]
+    print(f"logits {tuple(logits.shape)} lie as {list(logits.placements)}: {pieces}")
     print("\nstep  onemesh loss  one-process loss")
     seconds, worst = [], 0.0
     for step, (ours, theirs) in enumerate(zip(_train(spread, batches), _train(model, batches)), 1):
@@ -106,9 +104,7 @@ def run(arguments: argparse.Namespace) -> int:
         worst = max(abs(ours[0] / theirs[0] - 1), worst)
         if step % 5 == 0 or step in (1, arguments.steps):
             print(f"{step:4}  {ours[0]:12.5f}  {theirs[0]:16.5f}", flush=True)
-    speeds = _ROWS * _LENGTH / torch.tensor(seconds).median(0).values
+    speed, alone = _ROWS * _LENGTH / torch.tensor(seconds).median(0).values
     print(f"\nlargest relative difference in loss: {worst:.1e}")
-    print(
-        f"speed: {speeds[0]:,.0f} tokens/s on {mesh.label()}, and {speeds[1]:,.0f} in one process with all cores"
-    )
+    print(f"speed: {speed:,.0f} tokens/s on {mesh.label()}, and {alone:,.0f} in one process with all cores")
     return 0

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypedDict
 
 from onemesh.cli.cluster_options import Cluster, add_cluster_options, read_cluster
 from onemesh.collectives.choice import Pricer
@@ -21,6 +21,24 @@ _NAMES = {name.replace("_", ""): name for name in (*NCCL_COLLECTIVES, "barrier")
 _MOST_SIMULATED = 64  # ranks: the simulator follows every message, and `direct` has one for each pair
 
 
+class _Prediction(TypedDict, total=False):
+    """What --json prints. The tables are by algorithm, the cheapest first, but `uplinks` is by switch."""
+
+    algorithm: str
+    seconds: float
+    collective: str
+    bytes: int
+    hosts: int
+    ranks: int
+    candidates: dict[str, float]
+    latencies: dict[str, float]
+    segments: dict[str, int]
+    busiest_uplink: dict[str, int]
+    uplinks: dict[str, tuple[int, int]]
+    basis: str
+    simulation: dict[str, Any]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("collective", help=", ".join(_NAMES.values()))
     parser.add_argument("--size", default="64MiB", help="of the full buffer (default: 64MiB)")
@@ -33,9 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     collective = _NAMES.get(arguments.collective.lower().replace("_", "").replace("-", ""))
     if collective is None:
-        raise InputError(
-            f"{arguments.collective!r} is not a collective: choose from {', '.join(_NAMES.values())}"
-        )
+        choices = ", ".join(_NAMES.values())
+        raise InputError(f"{arguments.collective!r} is not a collective: choose from {choices}")
     nbytes = 1 if collective == "barrier" else parse_size(arguments.size)
     cluster = read_cluster(arguments, otherwise=(1, max(os.cpu_count() or 2, 2)))
     priced = "all_reduce" if collective == "barrier" else collective
@@ -48,13 +65,9 @@ def run(arguments: argparse.Namespace) -> None:
         result = _price_nccl(priced, nbytes, cluster)
     algorithm = _pick(result["candidates"], forced)
     seconds = result["candidates"][algorithm]
-    shape = {
-        "collective": collective,
-        "bytes": nbytes,
-        "hosts": cluster.group.hosts,
-        "ranks": cluster.group.size,
-    }
-    result = {"algorithm": algorithm, "seconds": seconds, **shape, **result}
+    hosts, ranks = cluster.group.hosts, cluster.group.size
+    call = _Prediction(collective=collective, bytes=nbytes, hosts=hosts, ranks=ranks)
+    result = {"algorithm": algorithm, "seconds": seconds, **call, **result}
     print(json.dumps(result) if arguments.json else _describe(result))
 
 
@@ -64,9 +77,9 @@ def _pick(candidates: Mapping[str, object], forced: str | None) -> str:
     return forced or next(iter(candidates))
 
 
-def _price_nccl(collective: str, nbytes: int, cluster: Cluster) -> dict[str, Any]:
+def _price_nccl(collective: str, nbytes: int, cluster: Cluster) -> _Prediction:
     fit, shape = cluster.calibration.nccl_fit(collective), (cluster.group.hosts, cluster.group.size)
-    times = fit.predict(collective, *shape, nbytes)
+    times, empty = fit.predict(collective, *shape, nbytes), fit.model(collective, *shape, 0)
     basis = "NCCL's algorithms, as fitted to nccl-tests logs"
     timed = {point[0] for point in fit.points if (point[0] > 1) == (shape[0] > 1)}
     if not timed:
@@ -76,23 +89,21 @@ def _price_nccl(collective: str, nbytes: int, cluster: Cluster) -> dict[str, Any
         basis += "; on 2 hosts a ring and a tree look alike, so add a log of 4 or more"
     return {
         "candidates": dict(sorted(times.items(), key=lambda item: item[1])),
-        "latencies": {
-            name: min(time, times[name]) for name, time in fit.model(collective, *shape, 0).items()
-        },
+        "latencies": {name: min(time, times[name]) for name, time in empty.items()},
         "basis": basis,
     }
 
 
 def _price_schedules(
     collective: str, nbytes: int, cluster: Cluster, forced: str | None, simulated: bool
-) -> dict[str, Any]:
+) -> _Prediction:
     if collective not in COLLECTIVES:
         raise InputError(f"{collective} has no schedule to choose: it is priced only from nccl-tests logs")
     costs = cluster.calibration.costs
     quotes = Pricer(collective, cluster.group, costs).quotes(nbytes)
     uplinks = {name: uplink_bytes(quote.traffic, cluster.group, nbytes) for name, quote in quotes.items()}
     algorithm = _pick(quotes, forced)
-    result: dict[str, Any] = {
+    result: _Prediction = {
         "candidates": {name: quote.seconds for name, quote in quotes.items()},
         "latencies": {name: quote.latency for name, quote in quotes.items()},
         "segments": {name: quote.schedule.segments for name, quote in quotes.items()},
@@ -107,7 +118,7 @@ def _price_schedules(
     return result
 
 
-def _describe(result: dict[str, Any]) -> str:
+def _describe(result: _Prediction) -> str:
     racked = bool(result.get("uplinks"))
     lines = [
         f"{result['collective']} of {format_size(result['bytes'])} on "
@@ -118,21 +129,18 @@ def _describe(result: dict[str, Any]) -> str:
     ]
     for name, seconds in result["candidates"].items():
         latency = result["latencies"][name]
-        times = "".join(
-            f"{format_duration(part):>11}" for part in (seconds, latency, max(seconds - latency, 0))
-        )
+        times = "".join(f"{format_duration(t):>11}" for t in (seconds, latency, max(seconds - latency, 0)))
         bus = result["bytes"] * bus_factor(result["collective"], result["ranks"]) / seconds / 1e9
         uplink = f"{format_size(result['busiest_uplink'][name]):>16}" if racked else ""
         lines.append(f"{name:<17}{times}{bus:>12.3f}{uplink}")
     lines.append(_reason(result))
     if played := result.get("simulation"):
-        lines.append(
-            f"Played message by message, {result['algorithm']} takes {format_duration(played['seconds'])}."
-        )
+        taken = format_duration(played["seconds"])
+        lines.append(f"Played message by message, {result['algorithm']} takes {taken}.")
     return "\n".join([*lines, f"Predicted with {result['basis']}."])
 
 
-def _reason(result: dict[str, Any]) -> str:
+def _reason(result: _Prediction) -> str:
     (best, seconds), *others = result["candidates"].items()
     if best != result["algorithm"]:
         ratio = result["seconds"] / seconds
@@ -143,9 +151,6 @@ def _reason(result: dict[str, Any]) -> str:
     if slower < 1.01 * seconds:
         return f"{best} is chosen; {second} is within 1% of it here."
     saved = result["latencies"][second] - result["latencies"][best]
-    cause = (
-        "waits for fewer messages in a row"
-        if saved > (slower - seconds) / 2
-        else "keeps its busiest link busy for less time"
-    )
+    by_latency = saved > (slower - seconds) / 2
+    cause = "waits for fewer messages in a row" if by_latency else "keeps its busiest link busy for less time"
     return f"{best} is chosen: it {cause} than {second}, which takes {slower / seconds:.3g} times as long."

@@ -29,9 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     topology, calibration = read_files(arguments)
     # Where hosts differ, each runs as many workers as the smallest.
-    devices = arguments.devices_per_host or min(
-        devices_of(topology, name) or 1 for name in topology.hosts or [""]
-    )
+    names = topology.hosts or [""]
+    devices = arguments.devices_per_host or min(devices_of(topology, name) or 1 for name in names)
     cluster = Cluster(topology, devices, calibration.costs)
     workers = arguments.workers or len(topology.hosts) * devices or 64
     if workers > MAX_RANKS:
@@ -43,9 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     problem = read_problem(arguments, (16384, 16384))
     measure = None
     if arguments.measure:
-        from onemesh.science.stencil.measuring import (
-            Stopwatch,
-        )  # It needs torch, which takes seconds to load.
+        from onemesh.science.stencil.measuring import Stopwatch  # imports torch, which takes seconds
 
         measure = Stopwatch(problem, workers, arguments.measure)
         problem = replace(problem, rate=measure.rate())
@@ -57,19 +54,18 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _describe(result: Study, dtype: str) -> str:
     problem = result.problem
-    return "\n".join(
-        [
-            f"{_times(problem.shape)} in {dtype}, halo {problem.halo}, on {result.workers:,} worker(s) "
-            f"at {problem.rate / 1e9:.3g} Gcell/s each",
-            "",
-            "One step; bytes and neighbours are those of the busiest worker, and times are simulated",
-            f"{'kind':<7}{'pieces':>12}{'halo':>12}{'all halos':>12}{'neighbours':>12}{'compute':>11}"
-            f"{'exchange':>11}{'ratio':>9}",
-            *map(_step_row, result.decompositions),
-            *_curve_rows("Strong", "Amdahl", result.strong),
-            *_curve_rows("Weak", "Gustafson", result.weak),
-        ]
-    )
+    lines = [
+        f"{_times(problem.shape)} in {dtype}, halo {problem.halo}, on {result.workers:,} worker(s) "
+        f"at {problem.rate / 1e9:.3g} Gcell/s each",
+        "",
+        "One step; bytes and neighbours are those of the busiest worker, and times are simulated",
+        f"{'kind':<7}{'pieces':>12}{'halo':>12}{'all halos':>12}{'neighbours':>12}{'compute':>11}"
+        f"{'exchange':>11}{'ratio':>9}",
+        *map(_step_row, result.decompositions),
+        *_curve_rows("Strong", "Amdahl", result.strong),
+        *_curve_rows("Weak", "Gustafson", result.weak),
+    ]
+    return "\n".join(lines)
 
 
 def _step_row(step: Step) -> str:

@@ -65,17 +65,13 @@ def _network(hosts: list[str], topology: Topology) -> Iterator[str]:
         for depth, name in enumerate(path, 1):
             if name not in shown:
                 speed = topology.switches[name].bandwidth
-                yield (
-                    "  " * depth
-                    + name
-                    + (f" (uplink {format_rate(speed)})" if speed and (depth > 1 or len(path) == 1) else "")
-                )
+                uplink = f" (uplink {format_rate(speed)})" if speed and (depth > 1 or len(path) == 1) else ""
+                yield "  " * depth + name + uplink
         shown.update(path)
         names = list(members)
         speed = topology.hosts[names[0]].bandwidth
-        note = (
-            f" ({format_rate(speed)} each)" if speed else " (under no switch)" if shown and not path else ""
-        )
+        unplaced = " (under no switch)" if shown and not path else ""
+        note = f" ({format_rate(speed)} each)" if speed else unplaced
         yield "  " * (len(path) + 1) + compress(names) + note
 
 
@@ -88,9 +84,8 @@ def _inside(machine: Machine) -> Iterator[str]:
         facts = [] if gpu.numa is None else [f"NUMA node {gpu.numa}"]
         if index in machine.switch_links:
             facts.append(f"{machine.switch_links[index]} links to NVSwitches")
-        if peers := [
-            f"{sum(pair) - index} (x{n})" for pair, n in sorted(machine.links.items()) if index in pair
-        ]:
+        peers = [f"{sum(pair) - index} (x{n})" for pair, n in sorted(machine.links.items()) if index in pair]
+        if peers:
             facts.append(f"linked to GPU {', '.join(peers)}")
         if nic := machine.nearest_nic(index):
             facts.append(f"nearest NIC {nic.name}")

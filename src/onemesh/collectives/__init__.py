@@ -1,1 +1,1 @@
-"""Schedules as data, their verifier, cost model and simulator."""
+"""Collective algorithms as data, with their cost model, and no torch. Start with `schedules/`, then `choice.py`."""

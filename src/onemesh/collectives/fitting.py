@@ -24,9 +24,8 @@ def fit_costs(samples: Sequence[Sample], topology: Topology | None = None) -> tu
     quotes = []
     for sample in samples:
         pricer = pricers[sample.collective, sample.hosts]
-        quotes.append(
-            pricer.quote(sample.algorithm or next(iter(pricer.quotes(sample.nbytes))), sample.nbytes)
-        )
+        algorithm = sample.algorithm or next(iter(pricer.quotes(sample.nbytes)))
+        quotes.append(pricer.quote(algorithm, sample.nbytes))
 
     # Each cost starts from its default, scaled so that the smallest and the largest samples are met.
     ratios = np.array([sample.seconds / quote.seconds for sample, quote in zip(samples, quotes)])

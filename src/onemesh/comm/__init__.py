@@ -1,1 +1,1 @@
-"""Runs schedules and transfers over shared memory, TCP or NCCL."""
+"""Collectives and transfers between processes, over shared memory, TCP or NCCL. Start with `communicator.py`."""

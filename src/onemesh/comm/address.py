@@ -1,16 +1,18 @@
-"""Where an endpoint is, and how this process finds and opens its own place on the network."""
+"""An endpoint's address, and the helpers that choose an IP address and open sockets on it."""
 
 import fcntl
 import os
 import resource
 import socket
 import struct
+import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
 
 _SIOCGIFADDR = 0x8915
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,8 @@ def address_towards(host: str) -> str:
     """The local IP address from which `host` is reached, or that of GLOO_SOCKET_IFNAME. Sends nothing."""
     if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, suppress(OSError):
-            return socket.inet_ntoa(
-                fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))[20:24]
-            )
+            reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
+            return socket.inet_ntoa(reply[20:24])
         raise OSError(
             f"GLOO_SOCKET_IFNAME names {interface!r}, but no interface of that name has an IPv4 address."
         )
@@ -55,3 +56,18 @@ def listening(host: str, port: int = 0) -> socket.socket:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     family, *_, where = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=itemgetter(0))
     return socket.create_server(where, family=family, backlog=socket.SOMAXCONN)
+
+
+def closed_on_fork(opened: socket.socket) -> socket.socket:
+    """A forked child, such as a data loader, must not keep the sockets of a dead parent open."""
+    _sockets.add(opened)
+    return opened
+
+
+def _close_all() -> None:
+    for opened in list(_sockets):
+        if opened.fileno() >= 0:
+            os.close(opened.detach())
+
+
+os.register_at_fork(after_in_child=_close_all)

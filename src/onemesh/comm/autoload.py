@@ -1,12 +1,15 @@
 """Registers the "onemesh" backend: through the `torch.backends` entry point, or by `import onemesh`."""
 
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onemesh.torch_compat.after_import import after_import
 
+if TYPE_CHECKING:
+    import torch.distributed as dist
 
-def _create(options: Any, _: Any) -> Any:
+
+def _create(options: Any, _: object) -> "dist.ProcessGroup":
     from onemesh.comm.backend.process_group import ProcessGroup
 
     ranks = tuple(options.global_ranks_in_group or range(options.group_size))

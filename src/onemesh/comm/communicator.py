@@ -1,8 +1,7 @@
 """The collectives of one group, on any tensor. A transport moves the bytes."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain
-from typing import Any
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
@@ -10,9 +9,12 @@ from torch import Tensor
 from onemesh.comm.dtypes import accumulator, divide
 from onemesh.comm.request import Request
 from onemesh.comm.transport import Transport
+from onemesh.comm.work import Work
 
 # Where a result was computed, and where the caller wants it.
 _Delivery = tuple[Tensor, Tensor]
+Counts = Sequence[int] | None
+Messages = Sequence[tuple[int, Tensor]]  # each with the peer's rank
 
 
 class Communicator:
@@ -30,7 +32,11 @@ class Communicator:
         self._transport = transport
         self._repeat = transport.repeatable
 
-    def all_reduce(self, tensor: Tensor, op: str = "sum", async_op: bool = False) -> Any:
+    @overload
+    def all_reduce(self, tensor: Tensor, op: str = ..., *, async_op: Literal[True]) -> Work: ...
+    @overload
+    def all_reduce(self, tensor: Tensor, op: str = ..., async_op: bool = ...) -> Work | None: ...
+    def all_reduce(self, tensor: Tensor, op: str = "sum", async_op: bool = False) -> Work | None:
         key = (tensor.numel(), tensor.dtype, op, self.algorithm)
         # Most of a small call's time would go on the checks below.
         repeat = self._repeat.get(key)
@@ -43,44 +49,52 @@ class Communicator:
             self._transport.make_repeatable(key, request)
         return self._run(request, flat, None, async_op, (flat, tensor))
 
+    @overload
     def reduce_scatter(
-        self,
-        output: Tensor,
-        input: Tensor,
-        op: str = "sum",
-        counts: Sequence[int] | None = None,
-        async_op: bool = False,
-    ) -> Any:
+        self, output: Tensor, input: Tensor, op: str = ..., counts: Counts = ..., *, async_op: Literal[True]
+    ) -> Work: ...
+    @overload
+    def reduce_scatter(
+        self, output: Tensor, input: Tensor, op: str = ..., counts: Counts = ..., async_op: bool = ...
+    ) -> Work | None: ...
+    def reduce_scatter(
+        self, output: Tensor, input: Tensor, op: str = "sum", counts: Counts = None, async_op: bool = False
+    ) -> Work | None:
         dtype = self._accumulator(input.dtype, op)
         counts = self._counts("reduce_scatter", input, output, counts)
         whole, part = self._readable(input, dtype), self._writable(output, dtype)
         in_place = self._is_own_slice(part, whole, counts)
         if not in_place and _overlap(part, whole):
             part = torch.empty_like(part)
-        request = Request(
-            "reduce_scatter", input.dtype, sum(counts), op, None, counts, in_place, self.algorithm
-        )
+        total = sum(counts)
+        request = Request("reduce_scatter", input.dtype, total, op, None, counts, in_place, self.algorithm)
         return self._run(request, whole, part, async_op, (part, output))
 
+    @overload
     def all_gather(
-        self, output: Tensor, input: Tensor, counts: Sequence[int] | None = None, async_op: bool = False
-    ) -> Any:
+        self, output: Tensor, input: Tensor, counts: Counts = ..., *, async_op: Literal[True]
+    ) -> Work: ...
+    @overload
+    def all_gather(
+        self, output: Tensor, input: Tensor, counts: Counts = ..., async_op: bool = ...
+    ) -> Work | None: ...
+    def all_gather(
+        self, output: Tensor, input: Tensor, counts: Counts = None, async_op: bool = False
+    ) -> Work | None:
         return self._gather("all_gather", output, input, None, counts, async_op)
 
-    def broadcast(self, tensor: Tensor, root: int = 0, async_op: bool = False) -> Any:
-        request = Request(
-            "broadcast", tensor.dtype, tensor.numel(), None, self._rank(root), None, True, self.algorithm
-        )
+    def broadcast(self, tensor: Tensor, root: int = 0, async_op: bool = False) -> Work | None:
+        root = self._rank(root)
+        request = Request("broadcast", tensor.dtype, tensor.numel(), root=root, algorithm=self.algorithm)
         if self.rank == root:
             return self._run(request, self._readable(tensor), None, async_op, None)
         flat = self._writable(tensor)
         return self._run(request, flat, None, async_op, (flat, tensor))
 
-    def reduce(self, tensor: Tensor, root: int = 0, op: str = "sum", async_op: bool = False) -> Any:
+    def reduce(self, tensor: Tensor, root: int = 0, op: str = "sum", async_op: bool = False) -> Work | None:
         """Only the root's tensor changes."""
-        request = Request(
-            "reduce", tensor.dtype, tensor.numel(), op, self._rank(root), None, True, self.algorithm
-        )
+        root = self._rank(root)
+        request = Request("reduce", tensor.dtype, tensor.numel(), op, root, algorithm=self.algorithm)
         flat = self._readable(tensor, self._accumulator(tensor.dtype, op))
         return self._run(request, flat, None, async_op, (flat, tensor) if self.rank == root else None)
 
@@ -89,9 +103,9 @@ class Communicator:
         output: Tensor | None,
         input: Tensor,
         root: int = 0,
-        counts: Sequence[int] | None = None,
+        counts: Counts = None,
         async_op: bool = False,
-    ) -> Any:
+    ) -> Work | None:
         """The root's `output` gets every rank's `input`, end to end. Other ranks may give None."""
         return self._gather("gather", self._at_root(output, root), input, root, counts, async_op)
 
@@ -100,9 +114,9 @@ class Communicator:
         output: Tensor,
         input: Tensor | None,
         root: int = 0,
-        counts: Sequence[int] | None = None,
+        counts: Counts = None,
         async_op: bool = False,
-    ) -> Any:
+    ) -> Work | None:
         """Each rank's `output` gets its part of the root's `input`. Other ranks may give None."""
         input = self._at_root(input, root)
         counts = self._counts("scatter", input, output, counts)
@@ -112,7 +126,9 @@ class Communicator:
         request = Request("scatter", output.dtype, sum(counts), None, root, counts, False, self.algorithm)
         return self._run(request, whole, part, async_op, (part, output))
 
-    def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], async_op: bool = False) -> Any:
+    def all_to_all(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], async_op: bool = False
+    ) -> Work | None:
         """`inputs[r]` goes to rank r, and `outputs[r]` comes from it. Sizes may differ from pair to pair."""
         if not len(outputs) == len(inputs) == self.size:
             raise ValueError(
@@ -121,18 +137,24 @@ class Communicator:
             )
         return self._exchange(list(enumerate(inputs)), list(enumerate(outputs)), True, async_op)
 
-    def barrier(self, async_op: bool = False) -> Any:
+    @overload
+    def barrier(self, *, async_op: Literal[True]) -> Work: ...
+    @overload
+    def barrier(self, async_op: bool = ...) -> Work | None: ...
+    def barrier(self, async_op: bool = False) -> Work | None:
         return self._run(Request("barrier"), None, None, async_op, None)
 
-    def send(self, tensor: Tensor, rank: int, async_op: bool = False) -> Any:
+    def send(self, tensor: Tensor, rank: int, async_op: bool = False) -> Work | None:
         return self._exchange([(rank, tensor)], [], False, async_op)
 
-    def recv(self, tensor: Tensor, rank: int, async_op: bool = False) -> Any:
+    def recv(self, tensor: Tensor, rank: int, async_op: bool = False) -> Work | None:
         return self._exchange([], [(rank, tensor)], False, async_op)
 
-    def exchange(
-        self, sends: Sequence[tuple[int, Tensor]], recvs: Sequence[tuple[int, Tensor]], async_op: bool = False
-    ) -> Any:
+    @overload
+    def exchange(self, sends: Messages, recvs: Messages, *, async_op: Literal[True]) -> Work: ...
+    @overload
+    def exchange(self, sends: Messages, recvs: Messages, async_op: bool = ...) -> Work | None: ...
+    def exchange(self, sends: Messages, recvs: Messages, async_op: bool = False) -> Work | None:
         """Sends and receives, all in flight at once, matched in order for each pair of ranks.
 
         Ranks with nothing to do need not call. A rank may send to itself, within one call.
@@ -164,26 +186,19 @@ class Communicator:
         output: Tensor | None,
         input: Tensor,
         root: int | None,
-        counts: Sequence[int] | None,
+        counts: Counts,
         async_op: bool,
-    ) -> Any:
+    ) -> Work | None:
         counts = self._counts(name, output, input, counts)
         whole, part = None if output is None else self._writable(output), self._readable(input)
         in_place = whole is not None and self._is_own_slice(part, whole, counts)
         if whole is not None and not in_place and _overlap(part, whole):
             part = part.clone()
         request = Request(name, input.dtype, sum(counts), None, root, counts, in_place, self.algorithm)
-        return self._run(
-            request, whole, part, async_op, None if whole is None or output is None else (whole, output)
-        )
+        result = None if whole is None or output is None else (whole, output)
+        return self._run(request, whole, part, async_op, result)
 
-    def _exchange(
-        self,
-        sends: Sequence[tuple[int, Tensor]],
-        recvs: Sequence[tuple[int, Tensor]],
-        collective: bool,
-        async_op: bool,
-    ) -> Any:
+    def _exchange(self, sends: Messages, recvs: Messages, collective: bool, async_op: bool) -> Work | None:
         outgoing = [(self._rank(peer), self._readable(tensor)) for peer, tensor in sends]
         incoming = [(self._rank(peer), self._writable(tensor)) for peer, tensor in recvs]
         own = [[t.nbytes for peer, t in side if peer == self.rank] for side in (outgoing, incoming)]
@@ -202,19 +217,18 @@ class Communicator:
         part: Tensor | None,
         async_op: bool,
         result: _Delivery | None,
-    ) -> Any:
+    ) -> Work | None:
         divisor = self.size if request.op == "mean" else 1
-        finish = (
-            _deliver([result], divisor) if result and (result[0] is not result[1] or divisor > 1) else None
-        )
+        finish = None
+        if result and (result[0] is not result[1] or divisor > 1):
+            finish = _deliver([result], divisor)
         return self._transport.run(request, whole, part, finish, async_op)
 
     def _readable(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         if self._usable(tensor, dtype):
             return tensor
-        return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=self.device).copy_(
-            tensor.detach()
-        )
+        flat = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=self.device)
+        return flat.copy_(tensor.detach())
 
     def _writable(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         if self._usable(tensor, dtype):
@@ -224,10 +238,8 @@ class Communicator:
     def _usable(self, tensor: Tensor, dtype: torch.dtype | None) -> bool:
         """Whether the tensor's memory holds its values, in order."""
         if tensor.device != self.device or tensor.layout != torch.strided:
-            raise ValueError(
-                f"This group takes dense tensors on {self.device}, "
-                f"not {tensor.layout} ones on {tensor.device}."
-            )
+            given = f"{tensor.layout} ones on {tensor.device}"
+            raise ValueError(f"This group takes dense tensors on {self.device}, not {given}.")
         return (
             tensor.is_contiguous()
             and (dtype is None or dtype == tensor.dtype)
@@ -245,9 +257,7 @@ class Communicator:
             raise ValueError(f"Rank {root} is the root, so it must give the whole tensor, not None.")
         return tensor if root == self.rank else None
 
-    def _counts(
-        self, name: str, whole: Tensor | None, part: Tensor, counts: Sequence[int] | None
-    ) -> tuple[int, ...]:
+    def _counts(self, name: str, whole: Tensor | None, part: Tensor, counts: Counts) -> tuple[int, ...]:
         counts = (part.numel(),) * self.size if counts is None else tuple(map(int, counts))
         if len(counts) != self.size or min(counts) < 0 or counts[self.rank] != part.numel():
             raise ValueError(
@@ -271,9 +281,7 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 
 def _any_overlap(these: list[Tensor], those: list[Tensor]) -> bool:
-    spans = chain.from_iterable(
-        ((t.data_ptr(), t.nbytes, i) for t in side) for i, side in enumerate((these, those))
-    )
+    spans = ((t.data_ptr(), t.nbytes, side) for side, tensors in enumerate((these, those)) for t in tensors)
     reach = [0, 0]
     for start, size, side in sorted(spans):
         if size and start < reach[1 - side]:

@@ -1,4 +1,4 @@
-"""How each dtype is reduced."""
+"""The dtype and the native kernel with which each dtype is reduced."""
 
 from functools import cache
 

@@ -1,4 +1,4 @@
-"""A process's door to the others: it makes and keeps its groups."""
+"""A process's endpoint: it knows its peers' addresses, and makes and keeps its groups."""
 
 import hashlib
 import math
@@ -7,11 +7,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any
 
 import torch
 
 from onemesh import devices
+from onemesh.collectives.calibration.file import Calibration
 from onemesh.comm.address import Address, machine_id
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.failure import LOST, CommError, Failure
@@ -20,7 +20,7 @@ from onemesh.comm.settings import complete
 from onemesh.comm.transport import Members, Transport
 from onemesh.comm.transports.cpu import CPU, CpuTransport
 from onemesh.comm.transports.mailbox import Mailbox
-from onemesh.comm.transports.multi_host import SpanningTransport
+from onemesh.comm.transports.multi_host import MultiHostTransport
 from onemesh.comm.transports.nccl import NcclTransport
 from onemesh.comm.transports.segments import SegmentServer, fetch_segment, is_served
 from onemesh.comm.transports.tcp import Network
@@ -44,13 +44,13 @@ class Endpoint:
         *,
         bind: str | None = None,
         topology: Topology | None = None,
-        calibration: Any = None,
+        calibration: Calibration | None = None,
         noun: str = "worker",
     ) -> None:
         self.worker_id = worker_id
         self.timeout = math.inf  # for a silent member: when a group is made, and in calls under a Watchdog
         # For a user that checks no `Work.check`: called before a GPU's call is aborted that a stream has waited for.
-        self.on_garbage: Callable[[CommError], None] | None = None
+        self.on_bad_result: Callable[[CommError], None] | None = None
         self._settings = complete(topology, calibration)
         self._noun = noun
         self._mailbox = None if bind is None else Mailbox(bind)
@@ -103,14 +103,14 @@ class Endpoint:
                     transport.fail(Failure(LOST, workers.index(worker)))
             return self._groups[key][0]
 
-    def drop(self, communicator: Communicator, patience: float = 0.0) -> None:
+    def drop(self, communicator: Communicator, grace: float = 0.0) -> None:
         """Forget a group. Once all its members have, asking for it again makes a new one."""
         with self._lock:
             found = [key for key, (known, _) in self._groups.items() if known is communicator]
             dropped = [self._groups.pop(key)[1] for key in found]
             self._sent_by_dropped += sum(transport.bytes_sent for transport in dropped)
         for transport in dropped:
-            transport.close(patience)
+            transport.close(grace)
 
     def mark_lost(self, worker_id: int) -> None:
         """Make present and later waits on groups with that worker raise CommError. From any thread."""
@@ -131,11 +131,11 @@ class Endpoint:
             return is_served(peer.segments)
         return self._mailbox is not None and self._mailbox.reachable(peer)
 
-    def close(self, patience: float = 0.0) -> None:
-        """Drop all groups, giving what was sent up to `patience` seconds to reach members that are behind."""
-        deadline = time.monotonic() + patience
+    def close(self, grace: float = 0.0) -> None:
+        """Drop all groups, giving what was sent up to `grace` seconds to reach members that are behind."""
+        deadline = time.monotonic() + grace
         unused = {_digest(*key) for key, (_, transport) in self._groups.items() if not transport.bytes_sent}
-        self._segments.linger(0.0 if self._lost else patience, unused)
+        self._segments.linger(0.0 if self._lost else grace, unused)
         for communicator, _ in list(self._groups.values()):
             self.drop(communicator, max(0.0, deadline - time.monotonic()))
         self._segments.close()
@@ -160,7 +160,7 @@ class Endpoint:
         if len(workers) > 1 and not torch.distributed.is_nccl_available():
             raise CommError("GPU groups need NCCL or RCCL, and this build of torch has neither.")
         side = self._connect_cpu(members, addresses, planner, key, False)
-        return NcclTransport(side, device, addresses, checked, on_garbage=self.on_garbage)
+        return NcclTransport(side, device, addresses, checked, on_bad_result=self.on_bad_result)
 
     def _connect_cpu(
         self, members: Members, addresses: list[Address], planner: Planner, key: bytes, checked: bool
@@ -175,28 +175,28 @@ class Endpoint:
         if len(local) < len(addresses) and not networked:
             raise ValueError(f"Workers {members.workers} span machines, so each one's Endpoint needs `bind`.")
         segment = self._segment(members.workers, members.workers[local[0]], key, len(local))
-        crowded = sum(peer.machine == own.machine for peer in self._peers.values()) > _cores()
+        oversubscribed = sum(peer.machine == own.machine for peer in self._peers.values()) > _cores()
         if len(local) == len(addresses) or self._mailbox is None:
-            return CpuTransport(members, planner, checked, local, segment, crowded)
+            return CpuTransport(members, planner, checked, local, segment, oversubscribed)
         self._times_made[key] += 1
-        box = hashlib.sha256(b"%s%d" % (key, self._times_made[key])).digest()
-        network = Network(self._mailbox, box, addresses, members.rank)
-        return SpanningTransport(members, planner, checked, local, segment, network)
+        group_id = hashlib.sha256(b"%s%d" % (key, self._times_made[key])).digest()
+        network = Network(self._mailbox, group_id, addresses, members.rank)
+        return MultiHostTransport(members, planner, checked, local, segment, network)
 
-    def _segment(self, workers: tuple[int, ...], first: int, key: bytes, seats: int) -> int:
+    def _segment(self, workers: tuple[int, ...], first: int, key: bytes, local_size: int) -> int:
         if first == self.worker_id:
-            return self._segments.take(key, self.worker_id, seats)
+            return self._segments.take(key, self.worker_id, local_size)
         deadline = time.monotonic() + self.timeout
 
         def give_up() -> bool:
             return not self._lost.isdisjoint(workers) or time.monotonic() > deadline
 
-        segment = fetch_segment(self._peers[first].segments, key, self.worker_id, seats, give_up)
+        segment = fetch_segment(self._peers[first].segments, key, self.worker_id, local_size, give_up)
         if segment is not None:
             return segment
         if self._lost.isdisjoint(workers):
             self.mark_lost(first)
-        return os.memfd_create("onemesh")  # the group is born failed
+        return os.memfd_create("onemesh")  # the group has already failed
 
 
 def _digest(workers: tuple[int, ...], device: torch.device, tag: Hashable, checked: bool) -> bytes:

@@ -1,4 +1,4 @@
-"""What a failed call raises."""
+"""Why a group failed, and the error that its calls then raise."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from onemesh.native import _lib
 
 # Why a group failed. native/engine.h has the first three too.
 ABORTED, LOST, OUT_OF_STEP, TIMED_OUT, CLOSED = range(1, 6)
-BY_RANK = 8  # marks a cause in the engine that names ranks, not seats
+BY_RANK = 8  # marks a cause in the engine that names ranks, not local ranks
 
 
 class CommError(RuntimeError):

@@ -1,4 +1,4 @@
-"""A call without its data: the key of its plan, and what all ranks must agree on."""
+"""A collective call without its data: the key of its plan, and what all ranks must agree on."""
 
 import struct
 import zlib
@@ -60,8 +60,8 @@ def _list(names: list[str]) -> str:
 
 def disagreement(signatures: bytes, names: Iterable[str]) -> str:
     """Say who asked for what, given every rank's signature and what to call that rank."""
-    camps: dict[tuple[int, ...], list[str]] = {}
+    callers: dict[tuple[int, ...], list[str]] = {}
     for words, name in zip(SIGNATURE.iter_unpack(signatures), names):
-        camps.setdefault(words, []).append(name)
-    parts = (f"{_list(camp)} called {_describe(words)}" for words, camp in camps.items())
+        callers.setdefault(words, []).append(name)
+    parts = (f"{_list(ranks)} called {_describe(words)}" for words, ranks in callers.items())
     return f"Ranks disagree: {'; '.join(parts)}. All must call the same collective, op, size and dtype."

@@ -1,4 +1,4 @@
-"""What decides the choice of schedule. It needs no torch, so a controller can read it before starting workers."""
+"""The settings that choose schedules. They need no torch, so a controller can read them before workers start."""
 
 import os
 from dataclasses import dataclass

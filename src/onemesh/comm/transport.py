@@ -1,4 +1,4 @@
-"""What a communicator needs of whatever moves its bytes."""
+"""The interface between a communicator and what moves its bytes: shared memory, TCP or NCCL."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -93,7 +93,7 @@ class Transport(ABC):
         """None if no call is in flight. Otherwise a number that grows as calls end, and a rank waited for."""
 
     @abstractmethod
-    def close(self, patience: float = 0.0) -> None:
+    def close(self, grace: float = 0.0) -> None:
         """Release the group without disturbing members that are still finishing."""
 
     def has_message(self, rank: int) -> bool:

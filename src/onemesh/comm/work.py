@@ -1,4 +1,4 @@
-"""A call in flight."""
+"""The handle of an asynchronous collective or transfer."""
 
 import threading
 from collections.abc import Callable

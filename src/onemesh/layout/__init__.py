@@ -1,1 +1,1 @@
-"""Meshes, placements, boxes and move planning."""
+"""Which part of a tensor each worker holds, and the moves between layouts; no torch. Start with `layout.py`."""

@@ -54,10 +54,8 @@ def shell(outer: Block, inner: Block) -> list[Block]:
         return [outer] if volume(outer) else []
     slabs = []
     for axis, (start, stop) in enumerate(inner):
-        slabs += [
-            with_range(outer, axis, outer[axis][0], start),
-            with_range(outer, axis, stop, outer[axis][1]),
-        ]
+        low, high = outer[axis]
+        slabs += [with_range(outer, axis, low, start), with_range(outer, axis, stop, high)]
         outer = with_range(outer, axis, start, stop)
     return [slab for slab in slabs if volume(slab)]
 

@@ -21,9 +21,8 @@ class Tiling(NamedTuple):
         mesh = layout.mesh
         others = [axis for axis in range(mesh.ndim) if axis not in layout.split_axes]
         pieces = tuple(tuple(span[0] if span else (0, 0) for span in box) for box in layout.boxes)
-        return Tiling(
-            layout.shape, pieces, tuple(index_along(mesh, rank, others) for rank in range(mesh.size))
-        )
+        copies = tuple(index_along(mesh, rank, others) for rank in range(mesh.size))
+        return Tiling(layout.shape, pieces, copies)
 
     @staticmethod
     def even(shape: Sequence[int], counts: Sequence[int]) -> "Tiling":
@@ -32,11 +31,8 @@ class Tiling(NamedTuple):
 
     def peers(self, rank: int) -> list[int]:
         """The other ranks that hold cells of the same copy."""
-        return [
-            peer
-            for peer, (piece, copy) in enumerate(zip(self.pieces, self.copies))
-            if peer != rank and copy == self.copies[rank] and blocks.volume(piece)
-        ]
+        same_copy = (peer for peer, copy in enumerate(self.copies) if copy == self.copies[rank])
+        return [peer for peer in same_copy if peer != rank and blocks.volume(self.pieces[peer])]
 
     def halo(self, sender: int, receiver: int, needed: Block, corners: bool) -> Iterator[tuple[Block, Block]]:
         """What `sender` holds of the block that `receiver` needs, as (where it is, where it goes)."""

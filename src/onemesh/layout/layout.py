@@ -208,11 +208,8 @@ class Layout:
         if self is target:
             return True
         pending = (target.partial, target.op) if isinstance(target, Layout) and target.partial else None
-        return (
-            self.mesh is target.mesh
-            and ((self.partial, self.op) if self.partial else None) == pending
-            and self.boxes == target.boxes
-        )
+        own = (self.partial, self.op) if self.partial else None
+        return self.mesh is target.mesh and own == pending and self.boxes == target.boxes
 
 
 def _checked(

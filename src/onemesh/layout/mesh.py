@@ -1,4 +1,4 @@
-"""A grid of workers."""
+"""DeviceMesh, a grid of workers, and the arithmetic of ranks along its dimensions."""
 
 import itertools
 import math
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 DEVICE_TYPES = ("cpu", "cuda")
 
@@ -16,7 +17,7 @@ class DeviceMesh:
     A mesh is immutable, and equal meshes are one object. A worker's rank is its row-major place.
     """
 
-    _interned: ClassVar[dict[tuple[Any, ...], "DeviceMesh"]] = {}
+    _interned: ClassVar[dict[tuple[object, ...], "DeviceMesh"]] = {}
 
     device_type: str
     shape: tuple[int, ...]
@@ -25,7 +26,7 @@ class DeviceMesh:
     coordinates: tuple[tuple[int, ...], ...]
 
     def __new__(
-        cls, device_type: str, worker_ids: Any, mesh_dim_names: Sequence[str] | None = None
+        cls, device_type: str, worker_ids: ArrayLike, mesh_dim_names: Sequence[str] | None = None
     ) -> "DeviceMesh":
         if device_type not in DEVICE_TYPES:
             raise ValueError(f'device_type is {device_type!r}, but must be "cpu" or "cuda".')
@@ -43,19 +44,14 @@ class DeviceMesh:
         if key not in cls._interned:
             coordinates = tuple(itertools.product(*map(range, ids.shape)))
             mesh = cls._interned[key] = super().__new__(cls)
-            mesh.__dict__.update(
-                device_type=device_type,
-                shape=ids.shape,
-                workers=workers,
-                mesh_dim_names=names,
-                coordinates=coordinates,
-            )
+            mesh.__dict__.update(device_type=device_type, shape=ids.shape, workers=workers)
+            mesh.__dict__.update(mesh_dim_names=names, coordinates=coordinates)
         return cls._interned[key]
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("A DeviceMesh cannot be changed: make a new one.")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return DeviceMesh, (self.device_type, self.worker_ids, self.mesh_dim_names)
 
     @property

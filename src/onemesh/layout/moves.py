@@ -156,10 +156,8 @@ def _gathered_axes(source: Layout, target: Layout | Region) -> list[int]:
     if not isinstance(target, Layout) or target.mesh is not source.mesh:
         return []
     for held, wanted in zip(source.splits, target.splits):
-        if (
-            not set(wanted.axes) <= set(held.axes)
-            or held.over(source.mesh, wanted.axes).parts != wanted.parts
-        ):
+        coarser = set(wanted.axes) <= set(held.axes)
+        if not coarser or held.over(source.mesh, wanted.axes).parts != wanted.parts:
             return []
     return [axis for axis in source.split_axes if axis not in target.split_axes]
 

@@ -32,9 +32,8 @@ class Picture:
         self.rows = [(_label(row), [self._holders(row, column) for column in columns]) for row in rows]
         self.notes = []
         if layout.partial:
-            self.notes.append(
-                f"Each value is the {layout.op} of what the workers hold, and is not yet reduced."
-            )
+            note = f"Each value is the {layout.op} of what the workers hold, and is not yet reduced."
+            self.notes.append(note)
         if idle := [w for w, shape in zip(layout.mesh.workers, layout.local_shapes) if 0 in shape]:
             self.notes.append(f"Nothing is on {_named(idle)}.")
 

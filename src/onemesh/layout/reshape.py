@@ -39,7 +39,7 @@ def reshaped(layout: Layout, shape: Sequence[int]) -> tuple[Layout, Layout]:
             result: list[Split] | None = splits
         else:
             flat = _merged(mesh, splits)
-            result = flat and _divided(mesh, flat, sizes)  # type: ignore[assignment]
+            result = _divided(mesh, flat, sizes) if flat else None
         if result is None:
             splits, result = _aligned(mesh, splits, sizes)
         before += splits

@@ -1,4 +1,4 @@
-"""Index sets along one dimension.
+"""Spans and boxes: the sets of indices that a worker holds, along one dimension and along all.
 
 A span is a tuple of (start, stop) ranges, none empty. A worker keeps a span's indices side by side, in
 the span's order. A box has one span for each dimension of a tensor.

@@ -1,4 +1,4 @@
-"""Which indices of its input each index of a result reads, along one dimension."""
+"""Which input indices each result of a convolution, pooling or padding reads, along one dimension."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class Window:
 
     @staticmethod
     def embedding(size: int, source: int, start: int, step: int = 1) -> "Window":
-        """The input lands on every `step`-th index from `start`, which may be negative."""
+        """The input goes to every `step`-th index from `start`, which may be negative."""
         skew = size - source - 2 * start if step == 1 else None
         return Window(size, source, lambda i: (-((start - i) // step), (i - start) // step + 1), skew)
 

@@ -1,1 +1,1 @@
-"""The HTML report. Each module gives the data of one section, and the script of the same name draws it."""
+"""The HTML report. A module gives one section's data, and the script of its name draws it. Start with `page.py`."""

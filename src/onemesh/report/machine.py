@@ -1,11 +1,9 @@
-"""The inside of a host: its GPUs, their links, and the NIC that is nearest to each."""
-
-from typing import Any
+"""The report's section on a host: its GPUs, their links, and the NIC that is nearest to each."""
 
 from onemesh.topology.machine import Machine
 
 
-def machine_section(machine: Machine | None) -> dict[str, Any] | None:
+def machine_section(machine: Machine | None) -> dict[str, object] | None:
     if not (machine and machine.gpus):
         return None
     nics = machine.nics or ()

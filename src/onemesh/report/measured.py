@@ -1,4 +1,4 @@
-"""Measured points, from the JSON that `onemesh bench` prints."""
+"""Reads measured times for the report, from the JSON that `onemesh bench` prints."""
 
 import json
 import os

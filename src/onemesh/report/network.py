@@ -1,6 +1,4 @@
-"""The cluster, with a ring and the trees over it: once by host name, and once by topology."""
-
-from typing import Any
+"""The report's cluster section: a ring and the trees over the hosts, ordered by name and by topology."""
 
 import numpy as np
 
@@ -21,14 +19,14 @@ def example_group() -> Group:
     return locate(list(hosts), Topology(hosts, {"spine": Node(), **racks}))
 
 
-def network_section(group: Group, costs: Costs | None, nbytes: int) -> dict[str, Any]:
+def network_section(group: Group, costs: Costs | None, nbytes: int) -> dict[str, object]:
     topology, hosts = group.topology, [name or "" for name in group.levels[0].names]
     paths = [topology.path(host) for host in hosts]
     switches = {name: index for index, name in enumerate(dict.fromkeys(s for path in paths for s in path))}
     pricer = Pricer("all_reduce", group, costs)
     blind = locate(group.rank_hosts, Topology(machine=group.machine))
 
-    def overlay(algorithm: str, ordered: Group) -> dict[str, Any]:
+    def overlay(algorithm: str, ordered: Group) -> dict[str, object]:
         forms = variants("all_reduce", algorithm, ordered)
         quote = cheapest([pricer.priced(s) for s in forms if algorithm == "ring" or s.channels == 2], nbytes)
         uplinks = uplink_bytes(quote.traffic, group, nbytes)

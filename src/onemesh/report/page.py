@@ -1,4 +1,4 @@
-"""Joins the data, the scripts and the style into one page that needs nothing else."""
+"""Joins the report's data, scripts and style into one self-contained HTML page."""
 
 import base64
 import hashlib
@@ -6,28 +6,16 @@ import json
 from collections.abc import Mapping
 from importlib.resources import files
 from string import Template
-from typing import Any
 
 from onemesh import __version__
 
-_SCRIPTS = (
-    "draw",
-    "chart",
-    "wheel",
-    "network",
-    "machine",
-    "buffers",
-    "ranks",
-    "player",
-    "times",
-    "grid",
-    "timeline",
-    "page",
-)
+_HELPERS = ("draw", "chart", "wheel")
+_SECTIONS = ("network", "machine", "buffers", "ranks", "player", "times", "grid", "timeline")
+_SCRIPTS = (*_HELPERS, *_SECTIONS, "page")
 _MARKUP = {ord(mark): f"\\u{ord(mark):04x}" for mark in "<>&"}
 
 
-def render(sections: Mapping[str, Any]) -> str:
+def render(sections: Mapping[str, object]) -> str:
     """Names reach the page only as JSON without markup characters, and the scripts only ever set text."""
     script = "\n".join(['"use strict";', *(_asset(f"{name}.js") for name in _SCRIPTS)])
     return Template(_asset("page.html")).substitute(

@@ -1,9 +1,8 @@
-"""The schedules that the page plays. It carries out their transfers itself, on small numbers."""
+"""The schedules that the report animates. The page carries out their transfers itself, on small numbers."""
 
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 from onemesh.collectives.schedules.algorithms import variants
 from onemesh.collectives.schedules.group import locate
@@ -14,7 +13,7 @@ SIDE_BY_SIDE = ("broadcast", "reduce", "all_reduce", "all_gather", "reduce_scatt
 
 
 @cache
-def player_section() -> dict[int, dict[str, Any]]:
+def player_section() -> dict[int, dict[str, object]]:
     return {
         ranks: {
             "tree": _script("all_reduce", "tree", ranks, segments=2),
@@ -24,7 +23,7 @@ def player_section() -> dict[int, dict[str, Any]]:
     }
 
 
-def _script(collective: str, algorithm: str, size: int, segments: int = 1) -> dict[str, Any]:
+def _script(collective: str, algorithm: str, size: int, segments: int = 1) -> dict[str, object]:
     """Each step lists its moves as source, target, chunk, and whether the target adds."""
     group = locate([f"host{rank}" for rank in range(size)])
     schedule = replace(next(variants(collective, algorithm, group)), segments=segments)

@@ -4,13 +4,13 @@ import json
 import os
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from onemesh.errors import InputError
 from onemesh.text_files import at
 
 _KINDS = ("compute", "communication", "wait")
-_MOST_BYTES = 256 << 20
+_MOST_MIB = 256
 _MOST_SPANS = 40_000  # in all; beyond that a page is slow to load and to zoom
 _LONGEST = 8
 
@@ -24,7 +24,7 @@ class Span(NamedTuple):
     name: str
 
 
-def timeline_section(path: str | os.PathLike[str]) -> dict[str, Any]:
+def timeline_section(path: str | os.PathLike[str]) -> dict[str, object]:
     with at(os.fspath(path)):
         workers = _read(Path(path))
     spans = [span for mine in workers.values() for span in mine]
@@ -58,13 +58,11 @@ def _read(path: Path) -> dict[int, list[Span]]:
     workers: dict[int, list[Span]] = defaultdict(list)
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+            data = file.read((_MOST_MIB << 20) + 1)
     except OSError as error:
         raise InputError(error.strerror) from None
-    if len(data) > _MOST_BYTES:
-        raise InputError(
-            f"the trace is larger than the limit of {_MOST_BYTES >> 20} MiB: profile fewer steps"
-        )
+    if len(data) > _MOST_MIB << 20:
+        raise InputError(f"the trace is larger than the limit of {_MOST_MIB} MiB: profile fewer steps")
     try:
         for event in json.loads(data)["traceEvents"]:
             if event.get("ph") == "X" and event.get("cat") in _KINDS:
@@ -73,9 +71,8 @@ def _read(path: Path) -> dict[int, list[Span]]:
                 if abs(span.start) < 1e18 and 0 <= span.length < 1e18:
                     workers[int(event["pid"])].append(span)
     except json.JSONDecodeError as error:
-        raise InputError(
-            f"line {error.lineno}, column {error.colno}: bad JSON: is the file cut off?"
-        ) from None
+        place = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{place}: bad JSON: is the file cut off?") from None
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError):
         workers.clear()
     if not workers:

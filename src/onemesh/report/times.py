@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
 
 from onemesh.collectives.calibration.file import Calibration
 from onemesh.collectives.calibration.sample import Sample
@@ -18,7 +17,9 @@ _SIZES = [round(2 ** (half / 2)) for half in range(6, 69)]  # 8 B to 16 GiB
 Prices = Callable[[float], dict[str, float]]  # from bytes to each algorithm's seconds, the cheapest first
 
 
-def times_section(group: Group, calibration: Calibration, measured: Sequence[Sample]) -> list[dict[str, Any]]:
+def times_section(
+    group: Group, calibration: Calibration, measured: Sequence[Sample]
+) -> list[dict[str, object]]:
     """A chart for each collective on this group, and one for each measured run on a group of another shape."""
     here = group.hosts, group.size
     runs: dict[tuple[str, int, int], list[Sample]] = defaultdict(list)
@@ -43,8 +44,8 @@ def _group_of(sample: Sample, cluster: Group) -> Group:
     return locate(sample.hosts, with_racks(cluster.topology, dict(zip(sample.hosts, sample.racks))))
 
 
-def _nccl_charts(usual: list[tuple[str, int, int]], calibration: Calibration) -> list[dict[str, Any]]:
-    def chart(key: tuple[str, int, int]) -> dict[str, Any]:
+def _nccl_charts(usual: list[tuple[str, int, int]], calibration: Calibration) -> list[dict[str, object]]:
+    def chart(key: tuple[str, int, int]) -> dict[str, object]:
         fit = calibration.nccl_fit(key[0])
         points = [(*point[2:], None) for point in fit.points if point[:2] == key[1:]]
         # A prediction is corrected by the measurements, so beside them only the bare model says anything.
@@ -59,7 +60,9 @@ def _nccl_charts(usual: list[tuple[str, int, int]], calibration: Calibration) ->
     return [chart(key) for key in dict.fromkeys([*usual, *logged])]
 
 
-def _chart(key: tuple[str, int, int], basis: str, prices: Prices, points: Sequence[object]) -> dict[str, Any]:
+def _chart(
+    key: tuple[str, int, int], basis: str, prices: Prices, points: Sequence[object]
+) -> dict[str, object]:
     def best(nbytes: float) -> str:
         return next(iter(prices(nbytes)))
 
@@ -73,21 +76,21 @@ def _chart(key: tuple[str, int, int], basis: str, prices: Prices, points: Sequen
         "bus_factor": bus_factor(key[0], key[2]),
         "sizes": _SIZES,
         "seconds": {name: [float(f"{row[name]:.4g}") for row in rows] for name in rows[0]},
-        "winners": _reigns(best),
-        "ring_or_tree": _reigns(ring_or_tree),
+        "winners": _winners(best),
+        "ring_or_tree": _winners(ring_or_tree),
         "points": points,
     }
 
 
-def _reigns(winner: Callable[[float], str]) -> list[tuple[int, str]]:
+def _winners(winner: Callable[[float], str]) -> list[tuple[int, str]]:
     """Each winner, with the size from which it wins."""
-    reigns = [(_SIZES[0], winner(_SIZES[0]))]
+    winners = [(_SIZES[0], winner(_SIZES[0]))]
     for low, end in pairwise(_SIZES):
-        while winner(end) != reigns[-1][1]:
+        while winner(end) != winners[-1][1]:
             high = end
             while high - low > max(1, low // 1000):
                 middle = (low + high) // 2
-                low, high = (middle, high) if winner(middle) == reigns[-1][1] else (low, middle)
-            reigns.append((high, winner(high)))
+                low, high = (middle, high) if winner(middle) == winners[-1][1] else (low, middle)
+            winners.append((high, winner(high)))
             low = high
-    return reigns
+    return winners

@@ -73,9 +73,8 @@ def _device(name: str, path: Path) -> Device:
     numa = _read(path / "numa_node")
     bridges = tuple(part for part in path.parent.parts if _BUS_ID.fullmatch(part))
     # The last bridge is the device's own port. Without it, devices on one PCIe switch have equal paths.
-    return Device(
-        name, int(numa) if numa.isdecimal() else None, parse_cpus(_read(path / "local_cpulist")), bridges[:-1]
-    )
+    cpus = parse_cpus(_read(path / "local_cpulist"))
+    return Device(name, int(numa) if numa.isdecimal() else None, cpus, bridges[:-1])
 
 
 def _nics(sysfs: Path) -> tuple[Device, ...]:

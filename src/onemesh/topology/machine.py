@@ -51,9 +51,7 @@ class Machine:
         nics = self.nics
 
         def best(gpu: int) -> list[int]:
-            costs = [
-                (PATHS.index(self.nic_path(gpu, i)), -(nic.bandwidth or 0)) for i, nic in enumerate(nics)
-            ]
+            costs = [(PATHS.index(self.nic_path(gpu, i)), -(n.bandwidth or 0)) for i, n in enumerate(nics)]
             least = min(costs)
             return [i for i, cost in enumerate(costs) if cost == least]
 
@@ -113,14 +111,8 @@ def _overlay(first: Machine, second: Machine) -> Machine:
         )
     with_nics = second if second.nics or first.nics is None else first
     with_links = second if second.links or second.switch_links else first
-    return Machine(
-        gpus,
-        with_nics.nics,
-        second.numa_nodes or first.numa_nodes,
-        with_links.links,
-        with_links.switch_links,
-        with_nics.nic_paths,
-    )
+    numa = second.numa_nodes or first.numa_nodes
+    return Machine(gpus, with_nics.nics, numa, with_links.links, with_links.switch_links, with_nics.nic_paths)
 
 
 def parse_cpus(text: str) -> tuple[int, ...]:

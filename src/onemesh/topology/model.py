@@ -51,9 +51,8 @@ class Topology:
         """These hosts alone, with the switches above them."""
         hosts = {name: self.hosts[name] for name in names}
         used = {switch for name in hosts for switch in self.path(name)}
-        return Topology(
-            hosts, {name: node for name, node in self.switches.items() if name in used}, self.machine
-        )
+        switches = {name: node for name, node in self.switches.items() if name in used}
+        return Topology(hosts, switches, self.machine)
 
     def machine_of(self, name: str) -> Machine | None:
         found = self.find(name)

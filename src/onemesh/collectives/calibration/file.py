@@ -26,7 +26,7 @@ class Calibration:
     nccl: Mapping[str, NcclFit] = field(default_factory=dict)
 
     def nccl_fit(self, collective: str) -> NcclFit:
-        """A collective that no log had borrows the hardware's parameters from one that was measured."""
+        """A collective that no log had takes the hardware's parameters from one that was measured."""
         if collective in self.nccl:
             return self.nccl[collective]
         return NcclFit(self.nccl[next(name for name in NCCL_COLLECTIVES if name in self.nccl)].parameters)
@@ -88,7 +88,7 @@ def _sample(entry: dict[str, Any]) -> Sample:
     return Sample(collective, algorithm, hosts, nbytes, seconds, racks)
 
 
-def _numbers(values: dict[str, Any], known: Collection[str]) -> dict[str, float]:
+def _numbers(values: dict[str, object], known: Collection[str]) -> dict[str, float]:
     if unknown := values.keys() - set(known):
         raise InputError(f"{min(unknown)!r:.40} is not a cost")
     names = [name for name, value in values.items() if value is not None]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from statistics import median
 
 import numpy as np
@@ -24,10 +25,8 @@ class NcclFit:
     points: Sequence[Point] = ()
 
     def model(self, collective: str, hosts: int, ranks: int, nbytes: float) -> dict[str, float]:
-        return {
-            name: float(time)
-            for name, time in times(collective, self.parameters, hosts, ranks, nbytes).items()
-        }
+        found = times(collective, self.parameters, hosts, ranks, nbytes)
+        return {name: float(time) for name, time in found.items()}
 
     def predict(self, collective: str, hosts: int, ranks: int, nbytes: float) -> dict[str, float]:
         """The model, corrected by how far it was off at this size in the most similar runs.
@@ -54,7 +53,7 @@ class NcclFit:
     def _excess(self, collective: str, run: tuple[int, int], nbytes: float) -> float:
         """The log of measured over modelled time. Outside the run's sizes it fades within a factor of 8."""
         sizes, measured = np.array(sorted(point[2:] for point in self.points if point[:2] == run)).T
-        modelled = np.min(list(times(collective, self.parameters, *run, sizes).values()), axis=0)
+        modelled = reduce(np.minimum, times(collective, self.parameters, *run, sizes).values())
         places = np.log([sizes[0] / 8, *sizes, sizes[-1] * 8])
         return float(np.interp(np.log(max(nbytes, 1)), places, [0, *np.log(measured / modelled), 0]))
 
@@ -62,9 +61,8 @@ class NcclFit:
 def fit_nccl(samples: Sequence[Sample]) -> dict[str, NcclFit]:
     repeats: dict[str, dict[tuple[int, int, int], list[float]]] = defaultdict(lambda: defaultdict(list))
     for sample in samples:
-        repeats[sample.collective][len(set(sample.hosts)), len(sample.hosts), sample.nbytes].append(
-            sample.seconds
-        )
+        key = len(set(sample.hosts)), len(sample.hosts), sample.nbytes
+        repeats[sample.collective][key].append(sample.seconds)
     return {
         collective: _fit(collective, [(*key, median(seconds)) for key, seconds in sorted(found.items())])
         for collective, found in repeats.items()
@@ -76,7 +74,7 @@ def _fit(collective: str, points: list[Point]) -> NcclFit:
 
     def predict(rows: Floats) -> Floats:
         parameters = dict(zip(PRIORS, rows.T[:, :, None]))
-        return np.min(list(times(collective, parameters, hosts, ranks, nbytes).values()), axis=0)
+        return np.asarray(reduce(np.minimum, times(collective, parameters, hosts, ranks, nbytes).values()))
 
     # The fastest bus bandwidths seen say more about this machine than any typical value.
     priors, bus = dict(PRIORS), nbytes * bus_factor(collective, ranks) / seconds

@@ -1,11 +1,14 @@
 """The cost model: a round takes its latency, plus the time of its busiest link, plus its additions."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
-from onemesh.collectives.cost.network import Costs, Network
+from onemesh.collectives.cost.network import Costs, Floats, Network
 from onemesh.collectives.cost.traffic import Load, Traffic
 from onemesh.collectives.schedules.schedule import Schedule
+
+Numbers = float | Floats
+_Ranks = TypeVar("_Ranks", float, Numbers)
 
 
 @dataclass(frozen=True)
@@ -31,17 +34,15 @@ def price_of(schedule: Schedule, traffic: Traffic, network: Network) -> Price:
 
 def _round(load: Load, network: Network, costs: Costs) -> tuple[float, float]:
     latency, slowest = 0.0, max(load.local / costs.local_bandwidth, load.remote / network.rank_bandwidth)
-    for level, (links, bandwidths, latencies) in enumerate(
-        zip(load.links, network.bandwidths, network.latencies)
-    ):
-        latency += float(((links > 0) * latencies).max(axis=1).sum())
+    for level, links in enumerate(load.links):
+        latency += float(((links > 0) * network.latencies[level]).max(axis=1).sum())
         crowding = 1 if level else 1 + costs.collision * load.far
-        slowest = max(slowest, float((links / bandwidths).max()) * crowding)
+        slowest = max(slowest, float((links / network.bandwidths[level]).max()) * crowding)
     fixed = (latency if load.remote else costs.local_latency) + load.messages * costs.message
     return fixed, float(slowest + load.reduced / costs.reduce_bandwidth)
 
 
-def bus_factor(collective: str, ranks: Any) -> Any:
+def bus_factor(collective: str, ranks: _Ranks) -> _Ranks:
     """Bus bandwidth over algorithm bandwidth, as nccl-tests defines them."""
     if collective in ("broadcast", "reduce", "send_recv"):
         return 1.0

@@ -5,13 +5,13 @@ full bandwidth, and a memory fence at each step. NCCL runs the pair that it expe
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from onemesh.collectives.cost.model import bus_factor
+from onemesh.collectives.cost.model import Numbers, bus_factor
 from onemesh.collectives.schedules.algorithms import COLLECTIVES
 
+Parameters = Mapping[str, Numbers]
 PROTOCOLS = ("ll", "ll128", "simple")
 NCCL_COLLECTIVES = (*COLLECTIVES, "send_recv")
 
@@ -46,7 +46,9 @@ PRIORS = {
 }
 
 
-def times(collective: str, p: Mapping[str, Any], hosts: Any, ranks: Any, nbytes: Any) -> dict[str, Any]:
+def times(
+    collective: str, p: Parameters, hosts: Numbers, ranks: Numbers, nbytes: Numbers
+) -> dict[str, Numbers]:
     """Seconds for each of NCCL's algorithms, under its best protocol. Arguments may be arrays."""
     gpus, several = ranks / hosts, hosts > 1
     network = p["network_bandwidth"] * gpus ** p["nic_scaling"]
@@ -76,13 +78,12 @@ def times(collective: str, p: Mapping[str, Any], hosts: Any, ranks: Any, nbytes:
 
 
 def _point_to_point(
-    collective: str, p: Mapping[str, Any], hosts: Any, ranks: Any, nbytes: Any, network: Any
-) -> Any:
+    collective: str, p: Parameters, hosts: Numbers, ranks: Numbers, nbytes: Numbers, network: Numbers
+) -> Numbers:
     """Grouped sends and receives: all at once, each rank through its own share of the host's NICs."""
     gpus = ranks / hosts
-    if collective == "send_recv":
-        peers, local, remote = 1, gpus > 1, hosts > 1
-    else:
-        peers, local, remote = ranks - 1, (gpus - 1) / ranks, (ranks - gpus) / ranks
+    ring = collective == "send_recv"
+    peers = 1 if ring else ranks - 1
+    local, remote = (gpus > 1, hosts > 1) if ring else ((gpus - 1) / ranks, (ranks - gpus) / ranks)
     latency = peers * p["simple_local_hop"] + (hosts > 1) * p["simple_network_hop"] * p["network_latency"]
     return p["launch"] + latency + nbytes * np.maximum(local / p["local_bandwidth"], remote * gpus / network)

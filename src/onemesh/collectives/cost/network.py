@@ -47,12 +47,8 @@ class Network:
         costs = self.costs
         if schedule.algorithm != "direct" or len(self.bandwidths[0]) > 1:
             return costs
-        return replace(
-            costs,
-            local_latency=costs.direct_latency,
-            local_bandwidth=costs.direct_bandwidth,
-            reduce_bandwidth=np.inf,
-        )
+        latency, bandwidth = costs.direct_latency, costs.direct_bandwidth
+        return replace(costs, local_latency=latency, local_bandwidth=bandwidth, reduce_bandwidth=np.inf)
 
 
 def network_of(group: Group, costs: Costs | None = None) -> Network:
@@ -81,9 +77,7 @@ def network_of(group: Group, costs: Costs | None = None) -> Network:
 
     hosts = [topology.hosts.get(topology.find(name or "") or "", Host()) for name in group.levels[0].names]
     bandwidths = [np.array([speed(host.bandwidth, costs.host_bandwidth) for host in hosts])]
-    latencies = [
-        np.array([costs.network_latency / 2 if host.latency is None else host.latency for host in hosts])
-    ]
+    latencies = [np.array([costs.network_latency / 2 if h.latency is None else h.latency for h in hosts])]
     typical = float(np.median(bandwidths[0]))
     for level in group.levels[1:]:
         speeds, delays = np.array([uplink(name, typical) for name in level.names]).T

@@ -34,17 +34,13 @@ def simulate(schedule: Schedule, group: Group, nbytes: int, costs: Costs | None 
     message, so it suits groups of up to a few hundred ranks."""
     run = _Run(schedule, group, network_of(group, costs), nbytes)
     seconds = run.play()
-    carried = [
-        {
-            name: (run.carried[depth, unit, 0], run.carried[depth, unit, 1])
-            for unit, name in enumerate(level.names)
-            if name
-        }
-        for depth, level in enumerate(group.levels)
-    ]
-    return Simulation(
-        seconds, carried[0], {name: both for level in carried[1:] for name, both in level.items()}
-    )
+    hosts: dict[str, tuple[int, int]] = {}
+    uplinks: dict[str, tuple[int, int]] = {}
+    for depth, level in enumerate(group.levels):
+        for unit, name in enumerate(level.names):
+            if name:
+                (uplinks if depth else hosts)[name] = run.carried[depth, unit, 0], run.carried[depth, unit, 1]
+    return Simulation(seconds, hosts, uplinks)
 
 
 class _Run:
@@ -124,9 +120,8 @@ class _Run:
                 users[link].add(flow)
                 weight[link] += share
         ports = {-1: self.network.rank_bandwidth, -2: self.costs.local_bandwidth}
-        room = {
-            link: ports.get(link[0]) or float(self.network.bandwidths[link[0]][link[1]]) for link in users
-        }
+        bandwidths = self.network.bandwidths
+        room = {link: ports.get(link[0]) or float(bandwidths[link[0]][link[1]]) for link in users}
         while users:
             rate = min(room[link] / weight[link] for link in users)
             full = [link for link in users if room[link] / weight[link] <= rate * (1 + 1e-9)]

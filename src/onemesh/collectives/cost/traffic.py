@@ -51,9 +51,8 @@ class _Sum:
     def load(self, cells: int) -> Load:
         local, remote, reduced, messages = self.ranks.max(axis=(1, 2)).tolist()
         far = self.far / max(self.links[0][0].sum(), 1e-9)
-        return Load(
-            local / cells, remote / cells, reduced / cells, messages, far, [x / cells for x in self.links]
-        )
+        links = [level / cells for level in self.links]
+        return Load(local / cells, remote / cells, reduced / cells, messages, far, links)
 
 
 def traffic_of(schedule: Schedule, group: Group) -> Traffic:
@@ -63,9 +62,8 @@ def traffic_of(schedule: Schedule, group: Group) -> Traffic:
         if stage.pattern not in sums:
             sums[stage.pattern] = _measure(stage.pattern, group, schedule.owners is not None)
         total.add(sums[stage.pattern], stage, 1)
-    for start, end in pairwise(
-        sorted({when for stage in schedule.stages for when in (stage.start, stage.end)})
-    ):
+    changes = sorted({when for stage in schedule.stages for when in (stage.start, stage.end)})
+    for start, end in pairwise(changes):
         one_round = _Sum(group)
         for stage in schedule.stages:
             if stage.start <= start < stage.end:
@@ -99,9 +97,8 @@ def _measure(pattern: Pattern, group: Group, blocked: bool) -> _Sum:
     result.ranks[1] = crossing[0]
     # The blocks of several ranks are seldom side by side in the buffer, so each travels alone.
     result.ranks[3] = crossing[0] if blocked else _crossing(pattern, np.minimum(widths, 1), hosts)
-    result.links = [
-        np.array([np.bincount(units, way) for way in both]) for units, both in zip(group.units, crossing)
-    ]
+    levels = zip(group.units, crossing)
+    result.links = [np.array([np.bincount(units, way) for way in both]) for units, both in levels]
     if isinstance(pattern, AllPairs):
         spread = len(set(hosts[pattern.members[0]].tolist()))
         result.far = crossing[0][0].sum() * max(spread - 3, 0) / max(spread - 1, 1)

@@ -1,4 +1,4 @@
-"""Makes every collective from a reduction.
+"""Builds the schedule of each collective, under each algorithm, from that algorithm's reduction.
 
 A reduction followed by one delivery is a reduce-scatter or a reduce. Played backwards, those are an
 all-gather and a broadcast. A reduction and its own mirror image are an all-reduce, in which each sum is
@@ -76,9 +76,8 @@ def assemble(collective: str, algorithm: str, reduction: Reduction, root: int = 
         stages = [Stage(edges(root, ranks, ranks, ranks + 1), reduce=False)]
     elif collective in ("reduce", "broadcast"):
         each = np.arange(cells)
-        stages = stages + [
-            Stage(edges(h, root, each, each + 1), end, False, c) for c, h in enumerate(holders)
-        ]
+        to_root = [Stage(edges(h, root, each, each + 1), end, False, c) for c, h in enumerate(holders)]
+        stages = stages + to_root
     elif collective in ("reduce_scatter", "all_gather"):
         # Cells must be ranks' blocks: each of the reduction's stands for those of the ranks nearest to it.
         cell = reduction.nearest[owners]

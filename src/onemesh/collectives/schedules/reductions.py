@@ -1,4 +1,4 @@
-"""Each algorithm, written once: as the half of an all-reduce that forms the sums."""
+"""Ring, tree and the other algorithms, each written once: as the half of an all-reduce that forms the sums."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

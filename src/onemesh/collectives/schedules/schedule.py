@@ -28,7 +28,7 @@ class Step(NamedTuple):
     """Transfers that start together. All end before the rank's next step starts.
 
     Messages between two ranks match in order. Receives are applied in the order listed, which fixes the
-    rounding. No chunk is both sent and received in a step, so a copy may land in the buffer directly.
+    rounding. No chunk is both sent and received in a step, so a copy may go straight into the buffer.
     """
 
     sends: tuple[Transfer, ...]

@@ -55,7 +55,7 @@ def verify(schedule: Schedule, steps: Sequence[Sequence[Step]] | None = None) ->
 def _run(programs: Sequence[Sequence[Step]]) -> list[tuple[str, int, Step]]:
     """An order of the starts and ends of all steps. A step ends once its peers have started theirs."""
     events = []
-    balance: dict[tuple[int, int], int] = defaultdict(int)  # for a pair, sends posted less receives posted
+    balance: dict[tuple[int, int], int] = defaultdict(int)  # for a pair, sends started less receives started
     place, unmatched = [-1] * len(programs), [0] * len(programs)
     ready = list(range(len(programs)))
     while ready:
@@ -78,9 +78,8 @@ def _run(programs: Sequence[Sequence[Step]]) -> list[tuple[str, int, Step]]:
                 balance[pair] += sign
         ready += [] if unmatched[rank] else [rank]
     if stuck := [rank for rank, program in enumerate(programs) if place[rank] < len(program)]:
-        raise ScheduleError(
-            f"deadlock: ranks {stuck} wait for ever, rank {stuck[0]} in step {place[stuck[0]]}"
-        )
+        first = stuck[0]
+        raise ScheduleError(f"deadlock: ranks {stuck} wait for ever, rank {first} in step {place[first]}")
     return events
 
 

@@ -1,1 +1,1 @@
-"""The torch.distributed backend "onemesh"."""
+"""The torch.distributed backend "onemesh". Start with `process_group.py`."""

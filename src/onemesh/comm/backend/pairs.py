@@ -1,4 +1,4 @@
-"""Send and receive for torch.distributed, whose rules differ from `exchange`."""
+"""torch.distributed's send and receive, which unlike `Communicator.exchange` have tags and any-source receives."""
 
 import threading
 import time
@@ -20,7 +20,7 @@ from onemesh.devices.device import Stream
 
 # Tags that differ by a multiple of this share a lane, and so must be received in the order sent.
 _TAG_LANES = 64
-_LONGEST_NAP = 0.01
+_LONGEST_SLEEP = 0.01
 
 
 class _Batch:
@@ -48,7 +48,7 @@ def release_held() -> None:
 class Pairs:
     def __init__(self, endpoint: Endpoint, ranks: tuple[int, ...], everyone: Communicator) -> None:
         self._endpoint, self._ranks, self._everyone = endpoint, ranks, everyone
-        self._meetings: dict[Communicator, Work | None] = {everyone: None}
+        self._barriers: dict[Communicator, Work | None] = {everyone: None}
         self._receiving = threading.RLock()
 
     def transfer(self, tensor: Tensor, peer: int, tag: int, sending: bool) -> Work | None:
@@ -58,13 +58,13 @@ class Pairs:
             raise ValueError(f"Rank {peer} is not another rank of this group of {len(self._ranks)}.")
         comm, there = self._lane(peer, tag)
         # A sender that ended before the receiver had joined their group would take its message with it.
-        if comm not in self._meetings:
-            self._meetings[comm] = comm.barrier(async_op=True)
+        if comm not in self._barriers:
+            self._barriers[comm] = comm.barrier(async_op=True)
         expected = [tag, zlib.crc32(str(tensor.dtype).encode())]
         label = torch.tensor(expected, device=CPU)
         both = [(there, label), (there, tensor)]
         if sending:
-            return joined([self._meetings[comm], comm.exchange(both, [], async_op=True)])
+            return joined([self._barriers[comm], comm.exchange(both, [], async_op=True)])
 
         def compare() -> None:
             sent, own = label.tolist(), self._endpoint.worker_id
@@ -73,9 +73,9 @@ class Pairs:
                 raise CommError(f"Ranks disagree: what rank {self._ranks[peer]} sent rank {own} has {what}.")
 
         with self._receiving:
-            return joined([self._meetings[comm], comm.exchange([], both, async_op=True)], compare)
+            return joined([self._barriers[comm], comm.exchange([], both, async_op=True)], compare)
 
-    def receive_from_any(self, tensor: Tensor, tag: int) -> tuple[Work, "Future[int]"]:
+    def receive_from_any(self, tensor: Tensor, tag: int) -> tuple[Work, Future[int]]:
         """The call, and the rank that it turns out to be from. A thread looks for the first to send."""
         if tensor.device != CPU:
             raise ValueError("A receive on a GPU needs its source: give `src`.")
@@ -97,25 +97,22 @@ class Pairs:
         return Work(source.done, wait), source
 
     def _first_sender(self, tensor: Tensor, tag: int) -> tuple[int, Work | None]:
-        lanes = {
-            peer: self._lane(peer, tag) for peer in range(len(self._ranks)) if peer != self._everyone.rank
-        }
-        nap, alone_since, deadline = 1e-5, None, time.monotonic() + self._endpoint.timeout
+        peers = [peer for peer in range(len(self._ranks)) if peer != self._everyone.rank]
+        lanes = {peer: self._lane(peer, tag) for peer in peers}
+        pause, alone_since, deadline = 1e-5, None, time.monotonic() + self._endpoint.timeout
         while True:
             with self._receiving:
                 for peer, (comm, there) in lanes.items():
                     if comm.has_message(there):
                         return peer, self.transfer(tensor, peer, tag, sending=False)
             now = time.monotonic()
-            if nap == _LONGEST_NAP and not any(self._endpoint.is_alive(self._ranks[peer]) for peer in lanes):
+            if pause == _LONGEST_SLEEP and not any(self._endpoint.is_alive(self._ranks[p]) for p in peers):
                 alone_since = alone_since or now
-            if alone_since and now > alone_since + 1:  # their last words have had time to come
-                raise CommError(
-                    f"The group lost ranks {[self._ranks[peer] for peer in lanes]}: none can send."
-                )
+            if alone_since and now > alone_since + 1:  # their last messages have had time to arrive
+                raise CommError(f"The group lost ranks {[self._ranks[p] for p in peers]}: none can send.")
             if now > deadline:
                 raise CommError(f"Rank {self._endpoint.worker_id} timed out waiting for any rank to send.")
-            time.sleep(nap := min(2 * nap, _LONGEST_NAP))
+            time.sleep(pause := min(2 * pause, _LONGEST_SLEEP))
 
     def _lane(self, peer: int, tag: int) -> tuple[Communicator, int]:
         """The group that carries this tag, and the peer's rank in it."""

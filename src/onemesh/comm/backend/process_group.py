@@ -1,4 +1,4 @@
-"""torch.distributed's calls, in terms of a Communicator."""
+"""A torch.distributed ProcessGroup whose collectives run on a Communicator."""
 
 # Torch's overloads cannot be spelt in one Python method.
 # mypy: disable-error-code="override, assignment"
@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,23 +21,18 @@ from onemesh.comm.backend.torch_work import Completer, TorchWork, joined
 from onemesh.comm.backend.watchdog import Watchdog
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.failure import CommError
+from onemesh.comm.request import OPS
 from onemesh.comm.transports.cpu import CPU
 from onemesh.comm.work import Work
 from onemesh.torch_compat.groups import PythonGroup
 
-_R: Any = dist.ReduceOp
-_OPS = {
-    int(_R.SUM): "sum",
-    int(_R.AVG): "mean",
-    int(_R.MIN): "min",
-    int(_R.MAX): "max",
-    int(_R.PRODUCT): "product",
-    int(_R.BAND): "and",
-    int(_R.BOR): "or",
-    int(_R.BXOR): "xor",
-}
+_TORCH_NAMES = {"mean": "AVG", "and": "BAND", "or": "BOR", "xor": "BXOR"}
+_OPS = {int(getattr(dist.ReduceOp, _TORCH_NAMES.get(op, op.upper()))): op for op in OPS}
 _EXIT_SECONDS = 10.0
+_Item = TypeVar("_Item")
 Tensors = Sequence[Tensor]
+One = Tensor | Tensors  # a tensor, or a list of one
+Parts = Tensors | Sequence[Tensors]  # a tensor for each rank, or a list of one such list
 
 
 def _op(options: Any) -> str:
@@ -53,21 +48,23 @@ def _root(options: Any) -> int:
     return int(getattr(options, "rootRank", options or 0))
 
 
-def _async(options: Any) -> bool:
+def _async(options: object) -> bool:
     return getattr(options, "asyncOp", True)
 
 
-def _one(tensors: Any) -> Any:
+def _one(tensors: One) -> Tensor:
+    return tensors if isinstance(tensors, Tensor) else _only(tensors)
+
+
+def _parts(lists: Sequence[Any]) -> Tensors:
+    return lists if not lists or isinstance(lists[0], Tensor) else _only(lists)
+
+
+def _only(items: Sequence[_Item]) -> _Item:
     """Torch wraps each argument in a list, from the days of several GPUs in one process."""
-    if isinstance(tensors, Tensor):
-        return tensors
-    if len(tensors) != 1:
-        raise ValueError(f"The onemesh backend takes one tensor for each process, not {len(tensors)}.")
-    return tensors[0]
-
-
-def _parts(lists: Any) -> Tensors:
-    return lists if not lists or isinstance(lists[0], Tensor) else _one(lists)
+    if len(items) != 1:
+        raise ValueError(f"The onemesh backend takes one tensor for each process, not {len(items)}.")
+    return items[0]
 
 
 def _concatenated(parts: Tensors, like: Tensor, fill: bool) -> tuple[Tensor, list[int]]:
@@ -106,82 +103,86 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
         atexit.register(self.shutdown)
         self._cpu.barrier()  # from here on, no rank needs the store or another's segment server
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
+    def allreduce(self, tensors: One, opts: object = None) -> TorchWork:
         tensor = _one(tensors)
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, _op(opts))
         return self._work(self._comm(tensor).all_reduce(tensor, _op(opts), _async(opts)), (tensor,))
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
-        return self._work(
-            joined([self._comm(t).all_reduce(t, _op(opts), _async(opts)) for t in tensors]), tensors
-        )
+    def allreduce_coalesced(self, tensors: Tensors, opts: object = None) -> TorchWork:
+        works = [self._comm(t).all_reduce(t, _op(opts), _async(opts)) for t in tensors]
+        return self._work(joined(works), tensors)
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> Any:
+    def broadcast(self, tensors: One, opts: object = None) -> TorchWork:
         tensor = _one(tensors)
         return self._work(self._comm(tensor).broadcast(tensor, _root(opts), _async(opts)), (tensor,))
 
-    def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Any:
+    def reduce(self, tensors: One, opts: object = None, op: object = None) -> TorchWork:
         tensor, op = _one(tensors), _op(opts if hasattr(opts, "reduceOp") else op)
         return self._work(self._comm(tensor).reduce(tensor, _root(opts), op, _async(opts)), (tensor,))
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+    def allgather(self, outputs: Parts, inputs: One, opts: object = None) -> TorchWork:
         return self._work(self._allgather(_parts(outputs), _one(inputs), _async(opts)), _parts(outputs))
 
-    def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Any:
-        works = [
-            self._allgather([of_rank[i] for of_rank in outputs], t, _async(opts))
-            for i, t in enumerate(inputs)
-        ]
-        return self._work(joined(works), [tensor for of_rank in outputs for tensor in of_rank])
+    def allgather_coalesced(
+        self, outputs: Sequence[Tensors], inputs: Tensors, opts: object = None
+    ) -> TorchWork:
+        works = [self._allgather([row[i] for row in outputs], t, _async(opts)) for i, t in enumerate(inputs)]
+        return self._work(joined(works), [tensor for row in outputs for tensor in row])
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: object = None) -> TorchWork:
         return self.all_gather_single_coalesced([output], [input], opts)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
-        works = [
-            self._comm(i).all_gather(o, i, None, _async(opts)) for o, i in zip(outputs, inputs, strict=True)
-        ]
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: object = None
+    ) -> TorchWork:
+        pairs = zip(outputs, inputs, strict=True)
+        works = [self._comm(i).all_gather(o, i, None, _async(opts)) for o, i in pairs]
         return self._work(joined(works), outputs)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+    def reduce_scatter(self, outputs: One, inputs: Parts, opts: object = None) -> TorchWork:
         output = _one(outputs)
         whole, counts = _concatenated(_parts(inputs), output, fill=True)
-        return self._work(
-            self._comm(output).reduce_scatter(output, whole, _op(opts), counts, _async(opts)), (output,)
-        )
+        work = self._comm(output).reduce_scatter(output, whole, _op(opts), counts, _async(opts))
+        return self._work(work, (output,))
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: object = None) -> TorchWork:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: object = None
+    ) -> TorchWork:
         pairs = zip(outputs, inputs, strict=True)
         works = [self._comm(i).reduce_scatter(o, i, _op(opts), None, _async(opts)) for o, i in pairs]
         return self._work(joined(works), outputs)
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+    def gather(self, outputs: Parts, inputs: One, opts: object = None) -> TorchWork:
         input, parts = _one(inputs), _parts(outputs)
         whole = _concatenated(parts, input, fill=False)[0] if parts else None
         work = self._comm(input).gather(whole, input, _root(opts), None, _async(opts))
         return self._work(joined([work], None if whole is None else _spread(whole, parts)), parts)
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+    def scatter(self, outputs: One, inputs: Parts, opts: object = None) -> TorchWork:
         output, parts = _one(outputs), _parts(inputs)
         whole, counts = _concatenated(parts, output, fill=True) if parts else (None, None)
-        return self._work(
-            self._comm(output).scatter(output, whole, _root(opts), counts, _async(opts)), (output,)
-        )
+        work = self._comm(output).scatter(output, whole, _root(opts), counts, _async(opts))
+        return self._work(work, (output,))
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: object = None) -> TorchWork:
         return self._work(self._comm(inputs[0]).all_to_all(outputs, inputs, _async(opts)), outputs)
 
     def all_to_all_single(
-        self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int], opts: Any = None
-    ) -> Any:
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_rows: list[int],
+        input_rows: list[int],
+        opts: object = None,
+    ) -> TorchWork:
         outputs, inputs = self._split(output, output_rows), self._split(input, input_rows)
         return self._work(self._comm(input).all_to_all(outputs, inputs, _async(opts)), (output,))
 
-    def barrier(self, opts: Any = None) -> Any:
+    def barrier(self, opts: object = None) -> TorchWork:
         """Also ends the calls before it, as Gloo's does."""
         release_held()
         earlier, self._in_flight = self._in_flight, deque()
@@ -189,15 +190,15 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
             device.current_stream().synchronize()
         return self._work(joined([*earlier, self._cpu.barrier(async_op=True)]), ())
 
-    def send(self, tensors: Any, peer: int, tag: int = 0) -> Any:
+    def send(self, tensors: One, peer: int, tag: int = 0) -> TorchWork:
         work = self._pairs.transfer(_one(tensors), peer, tag, sending=True)
         return TorchWork(work, [_one(tensors)], self._completer)
 
-    def recv(self, tensors: Any, peer: int, tag: int = 0) -> Any:
+    def recv(self, tensors: One, peer: int, tag: int = 0) -> TorchWork:
         work = self._pairs.transfer(_one(tensors), peer, tag, sending=False)
         return TorchWork(work, [_one(tensors)], self._completer, lambda: peer)
 
-    def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
+    def recv_anysource(self, tensors: One, tag: int = 0) -> TorchWork:
         work, source = self._pairs.receive_from_any(_one(tensors), tag)
         return TorchWork(work, [_one(tensors)], self._completer, source.result)
 
@@ -206,7 +207,7 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def calls_in_flight(self) -> Any:
+    def calls_in_flight(self) -> TorchWork:
         release_held()
         return TorchWork(joined(list(self._in_flight)), (), self._completer)
 

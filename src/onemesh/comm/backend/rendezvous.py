@@ -4,6 +4,7 @@ import hashlib
 import ipaddress
 import json
 import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,11 @@ def meet(store: dist.Store, rank: int, ranks: tuple[int, ...]) -> Endpoint:
     # The store outlives a destroyed group, and its keys with it.
     attempt = store.add(f"onemesh/{rank}", 1)
 
-    def swap(name: str, value: Any) -> list[Any]:
+    def swap(name: str, value: Mapping[str, object]) -> list[dict[str, Any]]:
         store.set(f"onemesh/{attempt}/{name}/{rank}", json.dumps(value))
         return [json.loads(store.get(f"onemesh/{attempt}/{name}/{other}")) for other in range(len(ranks))]
 
-    def swap_outcome(name: str, make: Any) -> list[Any]:
+    def swap_outcome(name: str, make: Callable[[], Mapping[str, object]]) -> list[dict[str, Any]]:
         """A rank that cannot go on says why, so that the others do not wait for it."""
         try:
             own = make()
@@ -49,7 +50,7 @@ def meet(store: dist.Store, rank: int, ranks: tuple[int, ...]) -> Endpoint:
         )
     made: list[Endpoint] = []
 
-    def open_endpoint() -> dict[str, Any]:
+    def open_endpoint() -> dict[str, object]:
         made.append(Endpoint(ranks[rank], bind=_bind(places, rank), noun="rank"))
         return asdict(made[0].address)
 
@@ -65,7 +66,7 @@ def meet(store: dist.Store, rank: int, ranks: tuple[int, ...]) -> Endpoint:
     return made[0]
 
 
-def _place(store: Any) -> dict[str, Any]:
+def _place(store: dist.Store) -> dict[str, object]:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     known_to_all = store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR")
@@ -78,13 +79,13 @@ def _place(store: Any) -> dict[str, Any]:
     }
 
 
-def _bind(places: list[dict[str, Any]], rank: int) -> str | None:
+def _bind(places: Sequence[Mapping[str, str | None]], rank: int) -> str | None:
     if len({(place["host"], place["machine"]) for place in places}) == 1:
         return None
     if len({place["machine"] for place in places}) == 1:
         return "127.0.0.1"
     # The store's own host may know it by a name that means loopback there.
     for place in (places[rank], *places):
-        if place["route"] and not ipaddress.ip_address(place["route"]).is_loopback:
-            return str(place["route"]) if place is places[rank] else address_towards(place["route"])
+        if (route := place["route"]) and not ipaddress.ip_address(route).is_loopback:
+            return route if place is places[rank] else address_towards(route)
     return address_towards(os.uname().nodename)

@@ -1,15 +1,14 @@
-"""Our calls in flight, as torch.distributed wants to see them."""
+"""Wraps our asynchronous calls as torch.distributed's Work objects and futures."""
 
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from queue import SimpleQueue
 from time import monotonic, sleep
-from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.futures import Future
 
 from onemesh.comm.work import Work
 from onemesh.torch_compat.groups import PythonWork
@@ -30,10 +29,10 @@ class Completer:
             self._thread = threading.Thread(target=self._run, name="onemesh-futures", daemon=True)
             self._thread.start()
 
-    def close(self, patience: float) -> None:
+    def close(self, grace: float) -> None:
         self._queue.put(None)
         if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(patience)
+            self._thread.join(grace)
 
     def _run(self) -> None:
         while (job := self._queue.get()) is not None:
@@ -51,16 +50,15 @@ class TorchWork(PythonWork, dist.Work):
     ) -> None:
         super().__init__()
         self._work, self._result, self._completer, self._source = work, list(result), completer, source
-        self._future: Any = None
+        self._future: Future[list[Tensor]] | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._work is not None:
             deadline = monotonic() + timeout.total_seconds() if timeout else None
             while deadline is not None and not self._work.done():
                 if monotonic() > deadline:
-                    raise dist.DistBackendError(
-                        f"The call did not finish within {timeout}; it is still in flight."
-                    )
+                    message = f"The call did not finish within {timeout}; it is still in flight."
+                    raise dist.DistBackendError(message)
                 sleep(0.0005)
             self._work.wait()
         return True
@@ -86,11 +84,11 @@ class TorchWork(PythonWork, dist.Work):
     def source_rank(self) -> int:
         return self._source()
 
-    def get_future(self) -> Any:
+    def get_future(self) -> Future[list[Tensor]]:
         if self._future is not None:
             return self._future
-        gpus: list[Any] = list({tensor.device for tensor in self._result if not tensor.is_cpu})
-        started: Any = torch.futures.Future(devices=gpus)
+        gpus = {tensor.device for tensor in self._result if not tensor.is_cpu}
+        started: Future[object] = Future(devices=list(gpus))
         work, result = self._work, self._result
 
         def outcome(_: object) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Notices dead members where no controller does: under torch.distributed."""
+"""Under torch.distributed, where there is no controller, notices lost and stalled ranks."""
 
 import os
 import threading
@@ -22,7 +22,7 @@ class Watchdog:
     """Looks only at groups whose oldest call has stood still."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint, endpoint.on_garbage = endpoint, _end_process
+        self._endpoint, endpoint.on_bad_result = endpoint, _end_process
         self._stalled: dict[Transport, tuple[int, float]] = {}
         self._stopped = threading.Event()
         threading.Thread(target=self._run, name="onemesh-watchdog", daemon=True).start()

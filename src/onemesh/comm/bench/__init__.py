@@ -1,1 +1,1 @@
-"""Times collectives on real ranks, for `onemesh bench` and `onemesh calibrate`."""
+"""Times collectives on real ranks, for `onemesh bench` and `onemesh calibrate`. Start with `sweeps.py`."""

@@ -1,4 +1,4 @@
-"""Runs one function on the ranks of a group that exists only for that: to time collectives."""
+"""Runs a benchmark's function on every rank: those of a launcher such as torchrun, or new local processes."""
 
 import multiprocessing
 import os
@@ -43,7 +43,7 @@ def _device(device_type: str, local_rank: int) -> torch.device:
 def _run_launched(job: Job[Result], device_type: str) -> Result | None:
     store, rank, size = next(dist.rendezvous("env://"))
     try:
-        endpoint = meet(dist.PrefixStore("crew", store), rank, tuple(range(size)))
+        endpoint = meet(dist.PrefixStore("bench", store), rank, tuple(range(size)))
     except CommError as error:
         raise WorkerError(str(error)) from error
     watchdog = Watchdog(endpoint)
@@ -54,11 +54,11 @@ def _run_launched(job: Job[Result], device_type: str) -> Result | None:
         raise WorkerError(str(error)) from error
     finally:
         watchdog.stop()
-        endpoint.close(patience=5)
+        endpoint.close(grace=5)
     return result if rank == 0 else None
 
 
-def _work(job: Job[Any], rank: int, size: int, device_type: str, pipe: Connection) -> None:
+def _work(job: Job[object], rank: int, size: int, device_type: str, pipe: Connection) -> None:
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
@@ -82,7 +82,7 @@ def _work(job: Job[Any], rank: int, size: int, device_type: str, pipe: Connectio
 def _run_local(job: Job[Result], size: int, device_type: str) -> Result:
     # A fork starts at once, but is safe only before there are threads or a GPU context.
     fresh = threading.active_count() == 1 and devices.get(device_type).is_host
-    context: Any = multiprocessing.get_context("fork" if fresh else "spawn")
+    context = multiprocessing.get_context("fork") if fresh else multiprocessing.get_context("spawn")
     pipes: list[Connection] = []
     processes = []
     try:

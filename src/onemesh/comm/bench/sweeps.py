@@ -48,33 +48,32 @@ def _sweep(
     size: int,
     device: torch.device,
 ) -> Sweep:
-    comm, talk = endpoint.group(tuple(range(size)), device), endpoint.group(tuple(range(size)), tag="talk")
-    comm.algorithm, talk.algorithm = algorithm or comm.algorithm, None
+    comm, side = endpoint.group(tuple(range(size)), device), endpoint.group(tuple(range(size)), tag="side")
+    comm.algorithm, side.algorithm = algorithm or comm.algorithm, None
     planner, rows = endpoint.transports()[0].planner, []
     for nbytes in sizes:
-        timing = time_collective(comm, talk, collective, nbytes, dtype, 0.2)
+        timing = time_collective(comm, side, collective, nbytes, dtype, 0.2)
         if not devices.get(device).is_host and comm.algorithm is None:
             rows.append(("nccl", timing))
         else:
             rows.append((planner.schedule(collective, timing.nbytes, 0, comm.algorithm).algorithm, timing))
-    peak = peak_rate(comm, talk, planner.ring(), max(sizes), 0.1) if size > 1 else None
+    peak = peak_rate(comm, side, planner.ring(), max(sizes), 0.1) if size > 1 else None
     return Sweep(planner.hosts, peak, rows)
 
 
 def _samples(endpoint: Endpoint, size: int, device: torch.device) -> list[Sample]:
-    comm, talk = endpoint.group(tuple(range(size)), device), endpoint.group(tuple(range(size)), tag="talk")
-    talk.algorithm = None
+    comm, side = endpoint.group(tuple(range(size)), device), endpoint.group(tuple(range(size)), tag="side")
+    side.algorithm = None
     planner, samples = endpoint.transports()[0].planner, []
-    for algorithm in ("ring", "tree", "direct" if len(set(planner.hosts)) == 1 else "hierarchical"):
+    hosts = planner.hosts
+    for algorithm in ("ring", "tree", "direct" if len(set(hosts)) == 1 else "hierarchical"):
         comm.algorithm = algorithm
         for nbytes in _CALIBRATION_SIZES:
-            timing = time_collective(comm, talk, "all_reduce", nbytes, torch.float32, 0.05)
+            timing = time_collective(comm, side, "all_reduce", nbytes, torch.float32, 0.05)
             if timing.wrong:
                 raise RuntimeError(f"{algorithm} gave {timing.wrong} wrong elements at {nbytes} bytes")
             ran = planner.schedule("all_reduce", nbytes, 0, algorithm).algorithm
-            samples.append(
-                Sample("all_reduce", ran, planner.hosts, timing.nbytes, timing.seconds, planner.racks)
-            )
+            samples.append(Sample("all_reduce", ran, hosts, timing.nbytes, timing.seconds, planner.racks))
             if timing.seconds > _SLOW_SECONDS:
                 break
     return samples

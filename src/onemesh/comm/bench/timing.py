@@ -24,18 +24,18 @@ class Timing(NamedTuple):
 
 
 def median_seconds(
-    call: Callable[[], object], talk: Communicator, device: torch.device, budget: float
+    call: Callable[[], object], side: Communicator, device: torch.device, budget: float
 ) -> float:
     """One call's time on the slowest rank: the median of batches that take about `budget` seconds in all."""
 
     def batch(calls: int) -> float:
-        talk.barrier()
+        side.barrier()
         start = time.perf_counter()
         for _ in range(calls):
             call()
         devices.get(device).synchronize()
         seconds = torch.tensor((time.perf_counter() - start) / calls, dtype=torch.float64, device=CPU)
-        talk.all_reduce(seconds, "max")  # so that all ranks also decide alike
+        side.all_reduce(seconds, "max")  # so that all ranks also decide alike
         return seconds.item()
 
     calls, seconds = 1, batch(1)
@@ -47,26 +47,26 @@ def median_seconds(
 
 
 def time_collective(
-    comm: Communicator, talk: Communicator, collective: str, nbytes: int, dtype: torch.dtype, budget: float
+    comm: Communicator, side: Communicator, collective: str, nbytes: int, dtype: torch.dtype, budget: float
 ) -> Timing:
-    """`talk` is a CPU group of the same ranks. Reductions are sums, and the root is rank 0."""
+    """`side` is a CPU group of the same ranks. Reductions are sums, and the root is rank 0."""
     count = nbytes // dtype.itemsize
     count = count // comm.size * comm.size if collective in BLOCKED else count
     call, output, expected = _case(comm, collective, count, dtype)
     call()
     wrong = torch.tensor(0 if expected is None else int((output != expected).sum()), device=CPU)
-    talk.all_reduce(wrong)
+    side.all_reduce(wrong)
     del expected
-    return Timing(count * dtype.itemsize, median_seconds(call, talk, comm.device, budget), int(wrong))
+    return Timing(count * dtype.itemsize, median_seconds(call, side, comm.device, budget), int(wrong))
 
 
-def peak_rate(comm: Communicator, talk: Communicator, order: list[int], largest: int, budget: float) -> float:
+def peak_rate(comm: Communicator, side: Communicator, order: list[int], largest: int, budget: float) -> float:
     """Bytes a second of the slowest link round the ring `order`, with all of them busy."""
     place, rates = order.index(comm.rank), []
     for nbytes in sorted({min(size, max(largest, 1 << 20)) for size in (1 << 20, 1 << 24)}):
         out, into = (torch.ones(nbytes, dtype=torch.uint8, device=comm.device) for _ in range(2))
         shift = partial(comm.exchange, [(order[(place + 1) % comm.size], out)], [(order[place - 1], into)])
-        rates.append(nbytes / median_seconds(shift, talk, comm.device, budget))
+        rates.append(nbytes / median_seconds(shift, side, comm.device, budget))
     return max(rates)
 
 

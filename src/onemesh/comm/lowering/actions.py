@@ -1,4 +1,4 @@
-"""From a schedule on one imagined buffer to actions on the buffers that a rank really has."""
+"""Turns one rank's transfers, given as ranges of the full buffer, into actions on the buffers that it has."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -28,7 +28,6 @@ class Action(NamedTuple):
 
 # A round's actions mean what they would if run in order. Its sends and receives must be in flight together.
 Round = list[Action]
-
 
 WHOLE, PART, SCRATCH = range(3)
 
@@ -78,9 +77,8 @@ def lower(request: Request, rank: int, itemsize: int, rounds: Sequence[Sequence[
         return result_buffer if result[0] <= start and stop <= result[1] else SCRATCH
 
     def collect(start: int, stop: int, buffer: int, actions: Round) -> None:
-        for source, run in groupby(
-            range(bisect_left(cuts, start), bisect_left(cuts, stop)), holder.__getitem__
-        ):
+        first, end = bisect_left(cuts, start), bisect_left(cuts, stop)
+        for source, run in groupby(range(first, end), holder.__getitem__):
             cells = list(run)
             low, high = cuts[cells[0]], cuts[cells[-1] + 1]
             if source != buffer:
@@ -122,11 +120,8 @@ def lower_exchange(rank: int, sends: Sequence[tuple[int, int]], recvs: Sequence[
     actions = [Action(size, peer, Place(i, 0)) for i, (peer, size) in enumerate(sends) if peer != rank]
     own = (Place(i, 0) for i, (peer, _) in enumerate(sends) if peer == rank)
     for i, (peer, size) in enumerate(recvs, len(sends)):
-        actions.append(
-            Action(size, None, next(own), Place(i, 0))
-            if peer == rank
-            else Action(size, peer, None, Place(i, 0))
-        )
+        sender, source = (None, next(own)) if peer == rank else (peer, None)
+        actions.append(Action(size, sender, source, Place(i, 0)))
     return Lowered([actions], 0, _sent(actions))
 
 

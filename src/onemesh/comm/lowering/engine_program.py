@@ -1,4 +1,4 @@
-"""Turns actions into a program for the native engine.
+"""Turns one rank's sends, receives and copies into a program for the native engine.
 
 Rounds do not survive this: a step waits only for the steps that touch the same bytes, and follows
 them slice by slice. That is what overlaps sending with reducing, and shared memory with the network.
@@ -23,14 +23,14 @@ def compile_program(
     actions: Sequence[Action],
     buffers: int,
     rank: int,
-    seats: Mapping[int, int],
+    local_ranks: Mapping[int, int],
     lane: int,
     kernel: str | None = None,
     stamp: int = 0,
     signature: bytes | None = None,
     check: Sequence[Action] = (),
 ) -> _lib.Program:
-    """`seats` maps the ranks on this host to their places in its shared memory.
+    """`local_ranks` maps the ranks on this host to their places in its shared memory.
 
     With a `signature`, no data moves unless all ranks have the same. On several hosts `check` gathers them.
     """
@@ -41,7 +41,7 @@ def compile_program(
     steps = [*(a._replace(source=in_table(a.source), target=in_table(a.target)) for a in check), *actions]
     queues: dict[tuple[int, int], list[int]] = defaultdict(list)
     for index, step in enumerate(steps):
-        queues[_route(step, seats)].append(index)
+        queues[_route(step, local_ranks)].append(index)
     position = {index: at for at, index in enumerate(chain.from_iterable(queues.values()))}
     hazards = list(_hazards(steps))
 
@@ -62,12 +62,12 @@ def compile_program(
     return _lib.Program(words, needs, bounds, buffers, lane, kernel, signature, table_bytes // SIGNATURE.size)
 
 
-def _route(action: Action, seats: Mapping[int, int]) -> tuple[int, int]:
-    """The kind of step, and its peer: a seat on this host, or a rank on another."""
+def _route(action: Action, local_ranks: Mapping[int, int]) -> tuple[int, int]:
+    """The kind of step, and its peer: a local rank on this host, or a rank on another."""
     if action.peer is None:
         return COPY, -1
-    if action.peer in seats:
-        return SEND if action.target is None else RECEIVE, seats[action.peer]
+    if action.peer in local_ranks:
+        return SEND if action.target is None else RECEIVE, local_ranks[action.peer]
     return SEND_FAR if action.target is None else RECEIVE_FAR, action.peer
 
 

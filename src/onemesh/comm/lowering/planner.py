@@ -1,6 +1,7 @@
-"""Picks the schedule for a request, and takes one rank's share of it."""
+"""Picks the schedule for a collective call, and takes one rank's share of it."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from onemesh.collectives.choice import choose
 from onemesh.collectives.schedules.group import locate
@@ -21,7 +22,7 @@ class Planner:
         self._pair_on_one_host = len(addresses) == 2 and len({(a.host, a.machine) for a in addresses}) == 1
         racks = {address.host: address.rack for address in addresses if address.rack}
         self._topology = with_racks(settings.topology, racks) if racks else settings.topology
-        self._calibration = settings.calibration
+        self._choose = partial(choose, topology=self._topology, calibration=settings.calibration)
         self._chosen: dict[tuple[object, ...], Schedule] = {}
 
     def ring(self) -> list[int]:
@@ -33,28 +34,17 @@ class Planner:
         nbytes = 1 << (nbytes * 181 >> 8).bit_length()
         key = (collective, nbytes, root, algorithm)
         if key not in self._chosen:
-            self._chosen[key] = choose(
-                collective,
-                self.hosts,
-                nbytes,
-                topology=self._topology,
-                calibration=self._calibration,
-                algorithm=algorithm,
-                root=root,
-            )
+            self._chosen[key] = self._choose(collective, self.hosts, nbytes, algorithm=algorithm, root=root)
         return self._chosen[key]
 
     def plan(self, request: Request, itemsize: int) -> Lowered:
         if request.count == 0 or len(self.hosts) == 1:
             return lower(request, self.rank, itemsize, [])
-        schedule = self.schedule(
-            request.collective, request.count * itemsize, request.root or 0, request.algorithm
-        )
+        nbytes = request.count * itemsize
+        schedule = self.schedule(request.collective, nbytes, request.root or 0, request.algorithm)
         if self._pair_on_one_host and (request.collective, schedule.algorithm) == ("all_reduce", "direct"):
             # Both halves of "direct" at once: the same bytes in one latency, and one pass over memory.
-            both = [
-                Leg(1 - self.rank, 0, request.count * itemsize, sending, True) for sending in (True, False)
-            ]
+            both = [Leg(1 - self.rank, 0, nbytes, sending, True) for sending in (True, False)]
             return lower(request, self.rank, itemsize, [both])
         at = [offset * itemsize for offset in schedule.offsets(request.counts or request.count)]
         rounds = [

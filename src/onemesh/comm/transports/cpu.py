@@ -22,7 +22,7 @@ from onemesh.native import _lib
 
 CPU = torch.device("cpu")
 _PLANS_KEPT = 512
-_SPIN_NS, _CROWDED_SPIN_NS = 300_000, 20_000
+_SPIN_NS, _OVERSUBSCRIBED_SPIN_NS = 300_000, 20_000
 
 
 class Plan(NamedTuple):
@@ -31,9 +31,9 @@ class Plan(NamedTuple):
     bytes_sent: int
 
 
-def _ring_bytes(seats: int) -> int:
+def _ring_bytes(local_size: int) -> int:
     """A power of two. A rank's rings have about 1 MiB in all, and only those in use take memory."""
-    return max(64 << 10, min(256 << 10, (1 << 20) >> max(seats - 2, 0).bit_length()))
+    return max(64 << 10, min(256 << 10, (1 << 20) >> max(local_size - 2, 0).bit_length()))
 
 
 @cache
@@ -52,18 +52,17 @@ class CpuTransport(Transport):
         checked: bool,
         local: Sequence[int],
         segment: int,
-        crowded: bool,
+        oversubscribed: bool,
     ) -> None:
-        """`local` are the ranks on this host, which share `segment`; `crowded`, if they share cores too."""
+        """`local` are the ranks on this host, which share `segment`; `oversubscribed`, if cores too."""
         super().__init__(members, CPU, planner, checked)
-        self._seats = {rank: seat for seat, rank in enumerate(local)}
+        self._local_ranks = {rank: index for index, rank in enumerate(local)}
         self._local = local
         self._closed = False
-        spin = _CROWDED_SPIN_NS if crowded else _SPIN_NS
+        spin = _OVERSUBSCRIBED_SPIN_NS if oversubscribed else _SPIN_NS
+        ring_bytes = _ring_bytes(len(local))
         try:
-            self._group = _lib.Group(
-                segment, self._seats[self.rank], len(local), _ring_bytes(len(local)), spin
-            )
+            self._group = _lib.Group(segment, local.index(self.rank), len(local), ring_bytes, spin)
         finally:
             os.close(segment)
         self._plan = lru_cache(_PLANS_KEPT)(self._plan_collective)
@@ -88,9 +87,8 @@ class CpuTransport(Transport):
         self, request: Request, whole: Tensor | None, part: Tensor | None, finish: Finish, async_op: bool
     ) -> Work | None:
         plan = self._plan(request, request.dtype if whole is None else whole.dtype)
-        scratch = (
-            torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=CPU) if plan.scratch_bytes else None
-        )
+        nbytes = plan.scratch_bytes
+        scratch = torch.empty(nbytes, dtype=torch.uint8, device=CPU) if nbytes else None
         return self._launch(plan, [whole, part, scratch], finish, async_op)
 
     def exchange(
@@ -112,7 +110,8 @@ class CpuTransport(Transport):
         group = self._group
         if (failure := self._failure(group)) is not None:
             raise self.members.error(failure)
-        return group.has_message(POINT_TO_POINT, self._seats.get(rank, rank), rank not in self._seats)
+        remote = rank not in self._local_ranks
+        return group.has_message(POINT_TO_POINT, rank if remote else self._local_ranks[rank], remote)
 
     def suspects(self) -> Sequence[int]:
         return self._local
@@ -124,14 +123,14 @@ class CpuTransport(Transport):
         return self._failure(self._group)
 
     def depart(self, rank: int) -> None:
-        if rank in self._seats and not self._closed:
-            self._group.depart(self._seats[rank])
+        if rank in self._local_ranks and not self._closed:
+            self._group.depart(self._local_ranks[rank])
 
     def waiting(self) -> tuple[int, int | None] | None:
         state = self._group.waiting()
         return state and (state[0], None if state[1] < 0 else self._local[state[1]])
 
-    def close(self, patience: float = 0.0) -> None:
+    def close(self, grace: float = 0.0) -> None:
         self._closed = True
         self.repeatable.clear()
         self._plan.cache_clear()
@@ -168,9 +167,8 @@ class CpuTransport(Transport):
         stamp: int = 0,
     ) -> Plan:
         actions, check = list(chain.from_iterable(lowered.rounds)), [] if signature is None else self._check()
-        program = compile_program(
-            actions, buffers, self.rank, self._seats, lane, kernel, stamp, signature, check
-        )
+        rank, local_ranks = self.rank, self._local_ranks
+        program = compile_program(actions, buffers, rank, local_ranks, lane, kernel, stamp, signature, check)
         self._reach(lane, {a.peer for a in (*check, *actions) if a.target is None and a.peer is not None})
         return Plan(program, lowered.scratch_bytes, lowered.bytes_sent)
 

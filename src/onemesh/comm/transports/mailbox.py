@@ -1,4 +1,4 @@
-"""A process's one TCP port. Other hosts open their streams through it, and bring word of failed groups."""
+"""A process's one TCP port, through which other hosts open their streams and report failed groups."""
 
 import hmac
 import secrets
@@ -11,17 +11,20 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+from enum import IntEnum
 from typing import NamedTuple
 
-from onemesh.comm.address import Address, listening
-from onemesh.comm.transports.forks import kept_from_children
+from onemesh.comm.address import Address, closed_on_fork, listening
 
-FAILURE, STREAM, ROLL_CALL, WAITING = range(4)
-_NOTE = struct.Struct("!32s32s4I")  # the receiver's secret, the box, the kind, and three numbers
+_NOTE = struct.Struct("!32s32s4I")  # the receiver's secret, the group's id, the kind, and three numbers
 _CONNECT_SECONDS = 20
-_CLOSED_BOXES_KEPT = 1024
+_CLOSED_GROUPS_KEPT = 1024
 # A host that vanishes is noticed after about 25 s. Its kernel answers these however busy the process is.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 3, socket.TCP_KEEPCNT: 5}
+
+
+class Kind(IntEnum):
+    FAILURE, STREAM, PROBE, WAITING = range(4)  # WAITING answers a PROBE
 
 
 class Note(NamedTuple):
@@ -30,8 +33,8 @@ class Note(NamedTuple):
     stream: socket.socket | None  # after a STREAM note, the connection carries a group's data
 
 
-def packed(to: Address, box: bytes, kind: int, *numbers: int) -> bytes:
-    return _NOTE.pack(to.secret.encode(), box, kind, *numbers, *[0] * (3 - len(numbers)))
+def packed(to: Address, group_id: bytes, kind: int, *numbers: int) -> bytes:
+    return _NOTE.pack(to.secret.encode(), group_id, kind, *numbers, *[0] * (3 - len(numbers)))
 
 
 def dial(to: Address) -> socket.socket:
@@ -56,7 +59,7 @@ def _tuned(connection: socket.socket) -> socket.socket:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
-    return kept_from_children(connection)
+    return closed_on_fork(connection)
 
 
 def discard(note: Note) -> None:
@@ -65,20 +68,20 @@ def discard(note: Note) -> None:
 
 
 class Mailbox:
-    """Has a box for each group. Notes may come before the group is made here."""
+    """Hands each note to the group that it names. Notes may come before the group is made here."""
 
     def __init__(self, bind: str) -> None:
-        self._listener = kept_from_children(listening(bind))
+        self._listener = closed_on_fork(listening(bind))
         self.address: tuple[str, int] = self._listener.getsockname()[:2]
         self.secret = secrets.token_hex(16)
         self._early: dict[bytes, list[Note]] = {}
         self._readers: dict[bytes, Callable[[Note], None]] = {}
-        self._closed_boxes: OrderedDict[bytes, None] = OrderedDict()
+        self._closed_groups: OrderedDict[bytes, None] = OrderedDict()
         self._lock = threading.Lock()
         self._outgoing: dict[Address, tuple[socket.socket, float]] = {}
         threading.Thread(target=self._serve, name="onemesh-mailbox", daemon=True).start()
 
-    def post(self, to: Address, note: bytes) -> None:
+    def send(self, to: Address, note: bytes) -> None:
         """Raises OSError if the other process is gone."""
         self.reachable(to)  # forgets a broken connection
         with self._lock:
@@ -96,19 +99,19 @@ class Mailbox:
             self._outgoing.pop(to)[0].close()
         return False
 
-    def open_box(self, box: bytes, read: Callable[[Note], None]) -> None:
+    def subscribe(self, group_id: bytes, read: Callable[[Note], None]) -> None:
         with self._lock:
-            self._readers[box] = read
-            early = self._early.pop(box, [])
+            self._readers[group_id] = read
+            early = self._early.pop(group_id, [])
         for note in early:
             read(note)
 
-    def close_box(self, box: bytes) -> None:
+    def unsubscribe(self, group_id: bytes) -> None:
         with self._lock:
-            del self._readers[box]
-            self._closed_boxes[box] = None
-            if len(self._closed_boxes) > _CLOSED_BOXES_KEPT:
-                self._closed_boxes.popitem(last=False)
+            del self._readers[group_id]
+            self._closed_groups[group_id] = None
+            if len(self._closed_groups) > _CLOSED_GROUPS_KEPT:
+                self._closed_groups.popitem(last=False)
 
     def close(self) -> None:
         with suppress(OSError):
@@ -150,21 +153,21 @@ class Mailbox:
         pending.extend(received)
         if received and len(pending) < _NOTE.size:
             return True
-        secret, box, kind, *numbers = _NOTE.unpack(pending.ljust(_NOTE.size))
+        secret, group_id, kind, *numbers = _NOTE.unpack(pending.ljust(_NOTE.size))
         pending.clear()
         trusted = bool(received) and hmac.compare_digest(secret, self.secret.encode())
-        if kind == STREAM or not trusted:
+        if kind == Kind.STREAM or not trusted:
             selector.unregister(connection)
         if trusted:
-            self._file(box, Note(kind, tuple(numbers), connection if kind == STREAM else None))
+            self._deliver(group_id, Note(kind, tuple(numbers), connection if kind == Kind.STREAM else None))
         else:
             connection.close()
         return True
 
-    def _file(self, box: bytes, note: Note) -> None:
+    def _deliver(self, group_id: bytes, note: Note) -> None:
         with self._lock:
-            read = discard if box in self._closed_boxes else self._readers.get(box)
+            read = discard if group_id in self._closed_groups else self._readers.get(group_id)
             if read is None:
-                self._early.setdefault(box, []).append(note)
+                self._early.setdefault(group_id, []).append(note)
                 return
         read(note)

@@ -3,10 +3,10 @@
 The native engine runs all of it, without the GIL. A thread here wakes only when the group fails or ends.
 """
 
-import threading
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain
+from threading import Thread
 
 from onemesh.comm.lowering.actions import Action
 from onemesh.comm.lowering.planner import Planner
@@ -17,7 +17,7 @@ from onemesh.comm.transports.tcp import Network
 from onemesh.native import _lib
 
 
-class SpanningTransport(CpuTransport):
+class MultiHostTransport(CpuTransport):
     def __init__(
         self,
         members: Members,
@@ -28,12 +28,10 @@ class SpanningTransport(CpuTransport):
         network: Network,
     ) -> None:
         # Spinning would take the core from the thread that serves the streams.
-        super().__init__(members, planner, checked, local, segment, crowded=True)
+        super().__init__(members, planner, checked, local, segment, oversubscribed=True)
         self._network = network
         network.open(self._group)
-        self._thread = threading.Thread(
-            target=self._watch, args=(self._group,), name="onemesh-network", daemon=True
-        )
+        self._thread = Thread(target=self._watch, args=(self._group,), name="onemesh-network", daemon=True)
         self._thread.start()
 
     def waiting(self) -> tuple[int, int | None] | None:
@@ -50,13 +48,13 @@ class SpanningTransport(CpuTransport):
     def depart(self, rank: int) -> None:
         """A process that ends breaks its streams at once. One that had opened none does not."""
         super().depart(rank)
-        if rank not in self._seats and (group := self._group).awaited():
+        if rank not in self._local_ranks and (group := self._group).awaited():
             group.depart_far(rank)
 
-    def close(self, patience: float = 0.0) -> None:
+    def close(self, grace: float = 0.0) -> None:
         self._group.dismiss()
         super().close()
-        self._thread.join(patience)
+        self._thread.join(grace)
 
     def _check(self) -> list[Action]:
         return self._gathering
@@ -69,7 +67,7 @@ class SpanningTransport(CpuTransport):
 
     def _reach(self, lane: int, ranks: Iterable[int]) -> None:
         for rank in ranks:
-            if rank not in self._seats:
+            if rank not in self._local_ranks:
                 self._network.connect(lane, rank)
 
     def _awaited(self) -> list[int]:

@@ -1,6 +1,6 @@
 """One call on an NCCL group: the library's own collective, or our schedule on its send and receive."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ _FLOATS = (torch.bfloat16, torch.float32, torch.float64)
 _MOST_PADDED = 1.5
 _INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-_COMBINE: dict[str, Any] = {
+_COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "mean": torch.add,
     "product": torch.mul,
@@ -44,10 +44,10 @@ def library_has(request: Request, dtype: torch.dtype) -> bool:
     return request.op is None or (request.op == "product" and dtype in _FLOATS + _INTEGERS)
 
 
-def library_call(group: Any, request: Request, whole: Tensor, part: Tensor | None) -> None:
+def library_call(group: dist.ProcessGroup, request: Request, whole: Tensor, part: Tensor | None) -> None:
     """The current stream is ordered behind it."""
     op = "sum" if request.op == "mean" else request.op
-    reduce_op = op and getattr(dist.ReduceOp, op.upper())
+    reduce_op, root = getattr(dist.ReduceOp, (op or "sum").upper()), request.root or 0
     dtype = torch.uint8 if op is None else whole.dtype.to_real() if whole.is_complex() else whole.dtype
     data = as_bytes(whole).view(dtype)
     if part is not None:
@@ -57,14 +57,14 @@ def library_call(group: Any, request: Request, whole: Tensor, part: Tensor | Non
         else:
             _reduce_scatter(group, as_bytes(part).view(dtype), data, counts, reduce_op)
     elif request.collective == "broadcast":
-        group.broadcast(data, request.root).wait()
+        group.broadcast(data, root).wait()
     elif request.collective == "all_reduce":
         group.allreduce(data, reduce_op).wait()
     else:
-        group.reduce(data if group.rank() == request.root else data.clone(), request.root, reduce_op).wait()
+        group.reduce(data if group.rank() == root else data.clone(), root, reduce_op).wait()
 
 
-def _all_gather(group: Any, whole: Tensor, part: Tensor, counts: list[int]) -> None:
+def _all_gather(group: dist.ProcessGroup, whole: Tensor, part: Tensor, counts: list[int]) -> None:
     gather, rank, most = flat_collective(group, "all_gather"), group.rank(), max(counts)
     if min(counts) == most:
         gather(whole, part).wait()
@@ -74,13 +74,15 @@ def _all_gather(group: Any, whole: Tensor, part: Tensor, counts: list[int]) -> N
         gather(rows.view(-1), rows[rank]).wait()
         torch.cat([row[:count] for row, count in zip(rows, counts)], out=whole)
     else:
-        rooms = whole.split(counts)
-        rooms[rank].copy_(part)
-        for work in [group.broadcast(room, root) for root, room in enumerate(rooms) if len(room)]:
+        blocks = whole.split(counts)
+        blocks[rank].copy_(part)
+        for work in [group.broadcast(block, root) for root, block in enumerate(blocks) if len(block)]:
             work.wait()
 
 
-def _reduce_scatter(group: Any, part: Tensor, whole: Tensor, counts: list[int], op: Any) -> None:
+def _reduce_scatter(
+    group: dist.ProcessGroup, part: Tensor, whole: Tensor, counts: list[int], op: dist.ReduceOp
+) -> None:
     scatter, rank, most = flat_collective(group, "reduce_scatter"), group.rank(), max(counts)
     options = dist.ReduceScatterOptions()
     options.reduceOp = op
@@ -92,16 +94,13 @@ def _reduce_scatter(group: Any, part: Tensor, whole: Tensor, counts: list[int], 
         scatter(rows[rank], rows.view(-1), options).wait()
         part.copy_(rows[rank, : len(part)])
     else:
-        terms = [
-            part.copy_(term) if root == rank else term.clone()
-            for root, term in enumerate(whole.split(counts))
-        ]
+        terms = [part.copy_(t) if root == rank else t.clone() for root, t in enumerate(whole.split(counts))]
         for work in [group.reduce(term, root, op) for root, term in enumerate(terms) if len(term)]:
             work.wait()
 
 
 def run_rounds(
-    group: Any,
+    group: dist.ProcessGroup | None,
     device: torch.device,
     lowered: Lowered,
     whole: Tensor | None,
@@ -126,7 +125,7 @@ def run_rounds(
                     afterwards.append((at(target, size), [at(source, size)]))
                 else:
                     at(target, size).copy_(at(source, size))
-            elif target is not None:
+            elif target is not None and peer is not None and group is not None:
                 staged = operand is not None or afterwards
                 incoming = scratch.new_empty(size) if staged else at(target, size)
                 transfers.append((False, peer, incoming))

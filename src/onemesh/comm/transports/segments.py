@@ -15,7 +15,7 @@ from collections.abc import Callable, Set
 from contextlib import suppress
 from dataclasses import dataclass
 
-from onemesh.comm.transports.forks import kept_from_children
+from onemesh.comm.address import closed_on_fork
 
 _REQUEST = struct.Struct("32sqq")  # the group's key, who asks, and how many members this host has
 _CREDENTIALS = struct.Struct("iII")
@@ -39,7 +39,7 @@ class SegmentServer:
         self.name = f"\0onemesh-{secrets.token_hex(12)}"
         self._segments: dict[bytes, list[_Segment]] = {}  # several, if a group is dropped and made anew
         self._changed = threading.Condition()
-        self._listener = kept_from_children(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        self._listener = closed_on_fork(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         self._listener.bind(self.name)
         self._listener.listen(socket.SOMAXCONN)
         threading.Thread(target=self._serve, name="onemesh-segments", daemon=True).start()

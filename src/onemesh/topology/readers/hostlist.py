@@ -33,9 +33,7 @@ class Expander:
         if self.left < 0:
             raise InputError(f"{item[:60]!r} takes the file past the limit of {MAX_NAMES:,} names")
         choices = [[piece] for piece in pieces]
-        choices[1::2] = [
-            [str(n).zfill(width) for numbers, width in parts for n in numbers] for parts in ranges
-        ]
+        choices[1::2] = [[str(n).zfill(width) for run, width in parts for n in run] for parts in ranges]
         return ["".join(parts) for parts in itertools.product(*choices)]
 
 

@@ -26,9 +26,8 @@ def read(lines: list[str]) -> Topology:
         raise InputError(f"line {number}: the table has more devices than the limit of {MAX_DEVICES}")
     body = rows[start + 1 : start + 1 + len(names)]
     if len(body) < len(names):
-        raise InputError(
-            f"line {rows[-1][0]}: the row of {names[len(body)]} is missing: is the file cut off?"
-        )
+        with at(rows[-1][0]):
+            raise InputError(f"the row of {names[len(body)]} is missing: is the file cut off?")
     cells = []
     for index, (number, words) in enumerate(body):
         with at(number):

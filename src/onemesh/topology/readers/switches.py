@@ -38,9 +38,8 @@ def build_tree(declared: list[Switch]) -> Topology:
             parents.setdefault(name, switch.name)
         for name in switch.hosts:
             hosts.setdefault(name, host)
-    return Topology(
-        hosts, {name: Node(parents.get(name), *switch.uplink) for name, switch in switches.items()}
-    )
+    nodes = {name: Node(parents.get(name), *switch.uplink) for name, switch in switches.items()}
+    return Topology(hosts, nodes)
 
 
 def _heights(switches: dict[str, Switch]) -> dict[str, int]:

@@ -1,6 +1,6 @@
-"""Grids, sparse matrices, particles, partitioners and tasks: a folder each, with the user's side and the worker's.
+"""Stencils, sparse matrices, particles, partitioners and tasks: a folder each. Start with `stencil/`.
 
-Their kernels are generated from one language, in `expressions/`. Start with `stencil/`.
+A folder has both the controller's side and the workers'. `expressions/` generates their kernels.
 """
 
 import lazy_loader

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from onemesh.science.tasks.messages import Post
+from onemesh.science.tasks.messages import Messenger
 from onemesh.science.tasks.stealing import batch_size, victims, work
 from tests.ranks import Ranks
 
@@ -30,10 +30,10 @@ def two_hosts():
 def test_only_holders_of_the_key_are_heard(two_hosts):
     def run(endpoint, keys):
         comm = endpoint.group((0, 1), tag=keys)
-        post = Post(comm, keys[comm.rank].encode())
-        post.send(1 - comm.rank, [comm.rank] * 500_000)  # too large to lie in a buffer
+        messenger = Messenger(comm, keys[comm.rank].encode())
+        messenger.send(1 - comm.rank, [comm.rank] * 500_000)  # too large to lie in a buffer
         try:
-            while not (arrived := list(post.arrivals())):
+            while not (arrived := list(messenger.arrivals())):
                 time.sleep(0.001)
         except ConnectionError as error:
             return str(error)

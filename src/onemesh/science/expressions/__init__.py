@@ -1,1 +1,1 @@
-"""Generates the C and CUDA kernels of stencils, solvers and particles."""
+"""Turns pointwise Python functions into C and CUDA kernels. Start with `program.py`, then `tracing.py`."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from onemesh.science.expressions.program import BINARY, UNARY, Node, Offset, Program
+from onemesh.science.expressions.program import BINARY, UNARY, Offset, Program
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _SYMBOLS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
@@ -43,9 +43,8 @@ typedef int truth;
 class Printer:
     """Collects the statements of one block. What several `emit` calls have in common is computed once."""
 
-    def __init__(self, prefix: str = "v") -> None:
+    def __init__(self) -> None:
         self.lines: list[str] = []
-        self._prefix = prefix
         self._names: dict[str, str] = {}
 
     def emit(
@@ -54,21 +53,17 @@ class Printer:
         """Add `program`, given the source text of its loads and scalars. Returns its outputs' names."""
         names: list[str] = []
         for node in program.nodes:
-            names.append(self.define(self._text(node, names, load, scalar), node.is_truth))
+            if node.op == "load":
+                text = load(node.index, node.offset)
+            elif node.op == "scalar":
+                text = scalar(node.index)
+            else:
+                text = _TEMPLATES[node.op].format(*(names[operand] for operand in node.operands))
+            names.append(self._define(text, node.is_truth))
         return [names[output] for output in program.outputs]
 
-    def define(self, text: str, is_truth: bool = False) -> str:
+    def _define(self, text: str, is_truth: bool) -> str:
         if text not in self._names:
-            name = self._names[text] = f"{self._prefix}{len(self._names)}"
+            name = self._names[text] = f"v{len(self._names)}"
             self.lines.append(f"const {'truth' if is_truth else 'value'} {name} = {text};")
         return self._names[text]
-
-    @staticmethod
-    def _text(
-        node: Node, names: list[str], load: Callable[[int, Offset], str], scalar: Callable[[int], str]
-    ) -> str:
-        if node.op == "load":
-            return load(node.index, node.offset)
-        if node.op == "scalar":
-            return scalar(node.index)
-        return _TEMPLATES[node.op].format(*(names[operand] for operand in node.operands))

@@ -6,8 +6,8 @@ meets a symbol becomes a scalar of the program: a new value needs no new kernel.
 
 import math
 import numbers
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ import torch
 from onemesh.science.expressions.program import BINARY, COMPARISONS, LOGICAL, UNARY, Node, Offset, Program
 
 Scalar = float | torch.Tensor
+Expression: TypeAlias = "Symbol | Scalar"
+Keywords = Mapping[str, object] | None  # as `__torch_function__` gets them
 
 
 class CannotCompile(TypeError):
@@ -22,30 +24,32 @@ class CannotCompile(TypeError):
 
 
 class Tracer:
+    """Records the nodes of one program, each distinct node once."""
+
     def __init__(self) -> None:
-        self._numbers: dict[Node, int] = {}
+        self._places: dict[Node, int] = {}
         self._scalars: list[Scalar] = []
-        self._scalar_numbers: dict[Hashable, int] = {}
+        self._scalar_places: dict[Hashable, int] = {}
 
     def load(self, field: int, offset: Offset = ()) -> "Symbol":
         return self._record(Node("load", (), field, offset))
 
-    def apply(self, op: str, *operands: Any) -> "Symbol":
+    def apply(self, op: str, *operands: Expression) -> "Symbol":
         truths = len(operands) if op in LOGICAL else int(op == "where")
         symbols = [self._truth(x) if at < truths else self.number(x) for at, x in enumerate(operands)]
         return self._record(Node(op, tuple(symbol.at for symbol in symbols)))
 
-    def number(self, value: Any) -> "Symbol":
+    def number(self, value: object) -> "Symbol":
         if not isinstance(value, Symbol):
             return self._scalar(value)
         if value.tracer is not self:
             raise CannotCompile("a value was kept from an earlier call: compute it from the arguments.")
         return self._record(Node("number", (value.at,))) if value.is_truth else value
 
-    def finish(self, results: Sequence[Any]) -> tuple[Program, list[Scalar]]:
+    def finish(self, results: Sequence[object]) -> tuple[Program, list[Scalar]]:
         """The program for `results`, without what they do not use, and the values of its scalars."""
         outputs = [self.number(result).at for result in results]
-        recorded, live = list(self._numbers), set(outputs)
+        recorded, live = list(self._places), set(outputs)
         for at in reversed(range(len(recorded))):
             if at in live:
                 live.update(recorded[at].operands)
@@ -60,12 +64,14 @@ class Tracer:
         return Program(tuple(nodes), tuple(places[output] for output in outputs)), scalars
 
     def _record(self, node: Node) -> "Symbol":
-        return Symbol(self, self._numbers.setdefault(node, len(self._numbers)), node.is_truth)
+        return Symbol(self, self._places.setdefault(node, len(self._places)), node.is_truth)
 
-    def _truth(self, value: Any) -> "Symbol":
-        return value if _is_truth(value) and value.tracer is self else self.apply("ne", value, 0)
+    def _truth(self, value: Expression) -> "Symbol":
+        if isinstance(value, Symbol) and value.is_truth and value.tracer is self:
+            return value
+        return self.apply("ne", value, 0)
 
-    def _scalar(self, value: Any) -> "Symbol":
+    def _scalar(self, value: object) -> "Symbol":
         key: Hashable
         if isinstance(value, torch.Tensor):
             if value.numel() != 1 or value.is_complex():
@@ -79,10 +85,10 @@ class Tracer:
             key = value.hex()
         else:
             raise CannotCompile(f"cannot compile arithmetic on {value!r}: it is not a real number.")
-        if key not in self._scalar_numbers:
-            self._scalar_numbers[key] = len(self._scalars)
+        if key not in self._scalar_places:
+            self._scalar_places[key] = len(self._scalars)
             self._scalars.append(value)
-        return self._record(Node("scalar", (), self._scalar_numbers[key]))
+        return self._record(Node("scalar", (), self._scalar_places[key]))
 
 
 class Symbol:
@@ -93,11 +99,19 @@ class Symbol:
     def __init__(self, tracer: Tracer, at: int, is_truth: bool) -> None:
         self.tracer, self.at, self.is_truth = tracer, at, is_truth
 
+    if TYPE_CHECKING:  # The operators are set at the end of this file.
+
+        def __add__(self, other: Expression) -> "Symbol": ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __add__
+
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Symbol":
+    def __torch_function__(
+        cls, func: object, types: object, args: Sequence[object] = (), kwargs: Keywords = None
+    ) -> "Symbol":
         return call(getattr(func, "__name__", str(func)), args, kwargs or {})
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> "Symbol":
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> "Symbol":
         return call(ufunc.__name__, args, kwargs)
 
     def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
@@ -121,7 +135,7 @@ class Symbol:
         raise CannotCompile("cannot compile a field's value as an integer or an index.")
 
 
-def call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Symbol:
+def call(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Symbol:
     """Record the torch function `name`."""
     function = _function(name)
     tracer = next(x.tracer for x in (*args, *kwargs.values()) if isinstance(x, Symbol))
@@ -140,15 +154,15 @@ def _function(name: str) -> Callable[..., Symbol]:
     raise CannotCompile(f"cannot compile `{name}`: only arithmetic and pointwise functions have kernels.")
 
 
-def _is_truth(value: Any) -> bool:
+def _is_truth(value: object) -> bool:
     return isinstance(value, Symbol) and value.is_truth
 
 
-def _is_integer(value: Any, integer: int) -> bool:
+def _is_integer(value: object, integer: int) -> bool:
     return type(value) is int and value == integer
 
 
-def _add(t: Tracer, x: Any, other: Any, *, alpha: Any = 1) -> Symbol:
+def _add(t: Tracer, x: Expression, other: Expression, *, alpha: Expression = 1) -> Symbol:
     if _is_integer(x, 0) and _is_integer(alpha, 1):  # Python's `sum` starts so.
         return t.number(other)
     if not _is_integer(alpha, 1):
@@ -156,18 +170,18 @@ def _add(t: Tracer, x: Any, other: Any, *, alpha: Any = 1) -> Symbol:
     return t.apply("or" if _is_truth(x) and _is_truth(other) else "add", x, other)
 
 
-def _sub(t: Tracer, x: Any, other: Any, *, alpha: Any = 1) -> Symbol:
+def _sub(t: Tracer, x: Expression, other: Expression, *, alpha: Expression = 1) -> Symbol:
     return t.apply("sub", x, other if _is_integer(alpha, 1) else alpha * other)
 
 
-def _div(t: Tracer, x: Any, other: Any) -> Symbol:
+def _div(t: Tracer, x: Expression, other: Expression) -> Symbol:
     # A power of two has an exact reciprocal, and multiplying is several times quicker.
     if isinstance(other, int | float) and 1e-30 < abs(other) < 1e30 and abs(math.frexp(other)[0]) == 0.5:
         return t.apply("mul", x, 1 / other)
     return t.apply("div", x, other)
 
 
-def _pow(t: Tracer, x: Any, exponent: Any) -> Symbol:
+def _pow(t: Tracer, x: Expression, exponent: Expression) -> Symbol:
     if not isinstance(exponent, int | float) or abs(exponent) not in (0.5, *range(1, 9)):
         return t.apply("pow", x, exponent)
     if exponent < 0:
@@ -180,7 +194,7 @@ def _pow(t: Tracer, x: Any, exponent: Any) -> Symbol:
     return t.apply("mul", half, half)
 
 
-def _clamp(t: Tracer, x: Any, min: Any = None, max: Any = None) -> Symbol:
+def _clamp(t: Tracer, x: Symbol, min: "Expression | None" = None, max: "Expression | None" = None) -> Symbol:
     # Not by `maximum`, which halves the gradient at a tie. A bound that is NaN gives NaN, as in torch.
     for bound, beyond in ((min, "lt"), (max, "gt")):
         if bound is not None:
@@ -191,23 +205,22 @@ def _clamp(t: Tracer, x: Any, min: Any = None, max: Any = None) -> Symbol:
     return x
 
 
-def _remainder(t: Tracer, x: Any, other: Any) -> Symbol:
+def _remainder(t: Tracer, x: Expression, other: Expression) -> Symbol:
     rest = t.apply("fmod", x, other)
     signs_differ = t.apply("xor", t.apply("lt", rest, 0), t.apply("lt", other, 0))
     return t.apply("where", t.apply("and", rest, signs_differ), rest + other, rest)
 
 
-def _floor_divide(t: Tracer, x: Any, other: Any) -> Symbol:
+def _floor_divide(t: Tracer, x: Expression, other: Expression) -> Symbol:
     # The quotient alone may round up to an integer that the remainder does not allow: 1 // 0.1 is 9.
     whole = t.apply("round", (x - _remainder(t, x, other)) / other)
     return t.apply("where", t.apply("eq", other, 0), t.apply("div", x, other), whole)
 
 
 def _unless_nan(beats: str) -> Callable[..., Symbol]:
-    def choose(t: Tracer, x: Any, other: Any) -> Symbol:
-        return t.apply(
-            "where", t.apply("or", t.apply(beats, x, other), t.apply("ne", other, other)), x, other
-        )
+    def choose(t: Tracer, x: Expression, other: Expression) -> Symbol:
+        keeps_x = t.apply("or", t.apply(beats, x, other), t.apply("ne", other, other))
+        return t.apply("where", keeps_x, x, other)
 
     return choose
 
@@ -229,15 +242,8 @@ def _binary(op: str) -> Callable[..., Symbol]:
 _FUNCTIONS: dict[str, Callable[..., Symbol]] = {
     **{op: _unary(op) for op in (*UNARY, "neg", "abs", "sign", "round", "sigmoid", "detach", "not")},
     **{op: _binary(op) for op in (*BINARY, *COMPARISONS, "minimum", "maximum", "and", "or", "xor")},
-    **{
-        "add": _add,
-        "sub": _sub,
-        "div": _div,
-        "pow": _pow,
-        "clamp": _clamp,
-        "remainder": _remainder,
-        "to": _to,
-    },
+    **{"add": _add, "sub": _sub, "div": _div, "pow": _pow, "remainder": _remainder},
+    **{"floor_divide": _floor_divide, "clamp": _clamp, "to": _to},
     "mul": lambda t, x, other: t.apply("and" if _is_truth(x) and _is_truth(other) else "mul", x, other),
     "where": lambda t, condition, input, other: t.apply("where", condition, input, other),
     "clamp_min": lambda t, x, min: _clamp(t, x, min),
@@ -255,7 +261,6 @@ _FUNCTIONS: dict[str, Callable[..., Symbol]] = {
     "frac": lambda t, x: x - x.trunc(),
     "fmin": _unless_nan("le"),
     "fmax": _unless_nan("ge"),
-    "floor_divide": _floor_divide,
     "square": lambda t, x: _pow(t, x, 2),
     "rsqrt": lambda t, x: _pow(t, x, -0.5),
     "reciprocal": lambda t, x: _pow(t, x, -1),
@@ -274,14 +279,8 @@ _OPERATORS |= {op: op for op in ("add", "sub", "mul", "pow", "and", "or", "xor",
 _UNARY_OPERATORS = {"neg": "neg", "pos": "positive", "abs": "abs", "invert": "not"}
 _ALIASES = {
     **{"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "power": "pow"},
-    **{
-        "negative": "neg",
-        "absolute": "abs",
-        "sgn": "sign",
-        "clip": "clamp",
-        "min": "minimum",
-        "max": "maximum",
-    },
+    **{"negative": "neg", "absolute": "abs", "sgn": "sign"},
+    **{"clip": "clamp", "min": "minimum", "max": "maximum"},
     **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne"},
     **{f"arc{name[1:]}": name for name in (*UNARY, "atan2") if name.startswith("a")},
     **{f"{kind}_{op}": op for kind in ("logical", "bitwise") for op in LOGICAL},

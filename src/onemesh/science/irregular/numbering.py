@@ -1,4 +1,4 @@
-"""Which of the user's rows each worker holds, when they form no ranges."""
+"""Which of the user's rows each worker holds, when a partition or migration has scattered them."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import onemesh.ops  # noqa: F401  (The tensors made here may be a script's first, and need `__torch_dispatch__`.)
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.spans import even_counts
@@ -45,15 +46,15 @@ class Numbering:
     def layout(self, trailing: Sequence[int] = ()) -> Layout:
         return row_layout(self.mesh, self.counts, trailing)
 
-    def placed(self, stored: torch.Tensor) -> torch.Tensor:
+    def placed(self, stored: torch.Tensor) -> Tensor:
         """Stored rows at their owners. Ops are free to leave their results elsewhere."""
         return in_layout(stored, self.layout(stored.shape[1:]))
 
-    def stored(self, rows: torch.Tensor) -> torch.Tensor:
+    def stored(self, rows: torch.Tensor) -> Tensor:
         """A new tensor of stored rows, from rows in the user's order."""
         return _Renumber.apply(rows, self, False)
 
-    def user_order(self, stored: torch.Tensor) -> torch.Tensor:
+    def user_order(self, stored: torch.Tensor) -> Tensor:
         return _Renumber.apply(stored, self, True)
 
     def fetch(self, stored: Tensor) -> torch.Tensor:
@@ -70,20 +71,20 @@ class Numbering:
 
 class _Renumber(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, rows: torch.Tensor, numbering: Numbering, homeward: bool) -> torch.Tensor:
-        context.numbering, context.homeward = numbering, homeward
-        context.plain = rows.device if type(rows) in (torch.Tensor, torch.nn.Parameter) else None
+    def forward(ctx: Any, rows: torch.Tensor, numbering: Numbering, to_user: bool) -> torch.Tensor:
+        ctx.numbering, ctx.to_user = numbering, to_user
+        ctx.plain = rows.device if type(rows) in (torch.Tensor, torch.nn.Parameter) else None
         if numbering.in_order:
             return numbering.placed(rows.detach()).clone()
         counts = even_counts(numbering.size, numbering.mesh.size)
         source, target = row_layout(numbering.mesh, counts, rows.shape[1:]), numbering.layout(rows.shape[1:])
-        source, target = (target, source) if homeward else (source, target)
-        shuffle = shuffles.to_user_order if homeward else shuffles.from_user_order
+        source, target = (target, source) if to_user else (source, target)
+        shuffle = shuffles.to_user_order if to_user else shuffles.from_user_order
         starts = list(itertools.accumulate(counts[:-1], initial=0))
         arguments = (in_layout(rows.detach(), source), numbering.ids, starts)
         return launch(shuffle, numbering.mesh, *arguments, outputs=[(target, rows.dtype)])[0]
 
     @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        gradient = _Renumber.apply(gradients[0], context.numbering, not context.homeward)
-        return gradient if context.plain is None else as_plain(gradient, context.plain), None, None
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        gradient = _Renumber.apply(gradients[0], ctx.numbering, not ctx.to_user)
+        return gradient if ctx.plain is None else as_plain(gradient, ctx.plain), None, None

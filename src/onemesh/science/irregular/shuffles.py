@@ -1,4 +1,4 @@
-"""Moves of rows that form no boxes: ghosts, migration, and changes of numbering."""
+"""Sends arbitrary rows between workers: for ghosts, migration, and changes of numbering."""
 
 from collections.abc import Sequence
 
@@ -50,16 +50,16 @@ def transfer(comm: Communicator, outgoing: Tensor, sent: Sequence[int], received
 
 def to_user_order(comm: Communicator, rows: Tensor, ids: Tensor, starts: Sequence[int]) -> list[Tensor]:
     """From rows numbered by `ids` to ranges in the user's order, which begin at `starts`."""
-    shuffle, places = _homeward(comm, ids, starts)
+    shuffle, places = _to_ranges(comm, ids, starts)
     return [shuffle.send(comm, rows).index_select(0, inverse(places))]
 
 
 def from_user_order(comm: Communicator, rows: Tensor, ids: Tensor, starts: Sequence[int]) -> list[Tensor]:
-    shuffle, places = _homeward(comm, ids, starts)
+    shuffle, places = _to_ranges(comm, ids, starts)
     return [shuffle.answer(comm, rows.index_select(0, places))]
 
 
-def _homeward(comm: Communicator, ids: Tensor, starts: Sequence[int]) -> tuple[Shuffle, Tensor]:
+def _to_ranges(comm: Communicator, ids: Tensor, starts: Sequence[int]) -> tuple[Shuffle, Tensor]:
     shuffle = Shuffle(comm, torch.searchsorted(ids.new_tensor(starts), ids.contiguous(), right=True) - 1)
     return shuffle, shuffle.send(comm, ids) - starts[comm.rank]
 

@@ -2,15 +2,19 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, DTypeLike
 
 from onemesh.nested import mapped
-from onemesh.science.irregular.mirror import mirrored
+from onemesh.science.expressions.tracing import Keywords
 from onemesh.science.irregular.numbering import Numbering
+from onemesh.tensors.storage import Storage, View
+from onemesh.tensors.tensor import Tensor, wrap
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _OPERATORS = (
@@ -41,7 +45,7 @@ class IrregularTensor:
 
     def __init__(self, stored: Any, numbering: Numbering) -> None:
         self._stored, self._numbering = stored, numbering
-        self._mirror: Any = None
+        self._mirror: weakref.ref[_Mirror] | None = None
 
     def to_tensor(self) -> torch.Tensor:
         """A copy in the user's order, split into ranges over the same mesh."""
@@ -51,13 +55,13 @@ class IrregularTensor:
         """The whole value as a plain CPU tensor."""
         return self._numbering.fetch(self._stored)
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: Any) -> object:
         """Spares `torch.as_tensor` a fetch for each element."""
         if options.get("copy") is False:
             raise BufferError("These rows have no memory in this process to share: use .to_torch().")
         return self.to_torch().__dlpack__(**options)
 
-    def __dlpack_device__(self) -> Any:
+    def __dlpack_device__(self) -> tuple[int, int]:
         return torch.empty(0).__dlpack_device__()
 
     def __getattr__(self, name: str) -> Any:
@@ -72,15 +76,21 @@ class IrregularTensor:
         return _call(name, operator.attrgetter(name), (self,), {})
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Keywords = None,
+    ) -> object:
         return _call(getattr(function, "__name__", ""), function, args, kwargs or {})
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         if _keeps_rows(key, self._stored.ndim):
             return _RowView(self, operator.itemgetter(key))
-        return mirrored(self)[_in_user_order(key)]
+        return _mirrored(self)[_in_user_order(key)]
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: ArrayLike) -> None:
         if _keeps_rows(key, self._stored.ndim):
             self[key].copy_(value if isinstance(value, _ARRAYS) else torch.as_tensor(value, dtype=self.dtype))
             return
@@ -91,7 +101,7 @@ class IrregularTensor:
     def __len__(self) -> int:
         return self._numbering.size
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[torch.Tensor]:
         return iter(self.to_torch())
 
     def __bool__(self) -> bool:
@@ -100,10 +110,12 @@ class IrregularTensor:
     def __float__(self) -> float:
         return float(self._stored)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.to_torch().numpy(), dtype)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Callable[..., object], types: object, args: object, kwargs: object
+    ) -> object:
         """NumPy would call `sum` and the like as methods, with arguments that torch's do not have."""
         return function(*mapped(args, _as_array), **mapped(kwargs, _as_array))
 
@@ -115,10 +127,10 @@ class IrregularTensor:
             raise ValueError(f"the saved values have shape {tuple(values.shape)}, not {tuple(self.shape)}.")
         self.copy_(values)
 
-    def __deepcopy__(self, memo: Any) -> "IrregularTensor":
+    def __deepcopy__(self, memo: object) -> "IrregularTensor":
         return IrregularTensor(self._stored.detach().clone(), self._numbering)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.to_torch().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
@@ -128,34 +140,83 @@ class IrregularTensor:
 class _RowView(IrregularTensor):
     """A view that has every row, such as a column. It follows its base when that migrates."""
 
-    __slots__ = ("_base", "_recipe", "_source", "_view")
+    __slots__ = ("_base", "_make_view", "_source", "_view")
 
-    def __init__(self, base: IrregularTensor, recipe: Callable[[Any], Any]) -> None:
-        self._base, self._recipe, self._mirror = base, recipe, None
-        self._source, self._view = base._stored, recipe(base._stored)
+    def __init__(self, base: IrregularTensor, make_view: Callable[[Tensor], Tensor]) -> None:
+        self._base, self._make_view, self._mirror = base, make_view, None
+        self._source, self._view = base._stored, make_view(base._stored)
 
     @property
     def _numbering(self) -> Numbering:  # type: ignore[override]
         return self._base._numbering
 
     @property
-    def _stored(self) -> Any:
+    def _stored(self) -> Tensor:
         if self._source is not (source := self._base._stored):
-            self._source, self._view = source, self._recipe(source)
+            self._source, self._view = source, self._make_view(source)
         return self._view
 
 
+class _Mirror(Storage):
+    """A copy of the rows in the user's order, whose writes go back to the rows."""
+
+    __slots__ = ("_rows", "_sentinel", "_source")
+
+    def __init__(self, rows: IrregularTensor) -> None:
+        super().__init__(rows._numbering.user_order(rows._stored)._node.current())
+        self._rows = rows
+        self._catch_up()
+
+    @property
+    def is_current(self) -> bool:
+        return self._sentinel.value is not None and self._rows._stored is self._source
+
+    def drop_views(self) -> None:
+        """Every write ends with this."""
+        super().drop_views()
+        if not self.is_current:
+            raise RuntimeError(
+                "This slice is out of date: its vector or field has changed, or migrated, since it was taken. "
+                "Take it again to write through it, or clone it to have a tensor of your own."
+            )
+        self._source.copy_(self._rows._numbering.stored(wrap(self)))
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        # A write to a storage drops the pieces of its views, so a view that nobody reads shows any change.
+        self._source: Tensor = self._rows._stored
+        node = self._source._node
+        self._sentinel = View(node, lambda view: None)
+        self._sentinel.value = node.current()
+        node.storage.track(self._sentinel)
+
+
+def _mirrored(rows: IrregularTensor) -> torch.Tensor:
+    """The rows in the user's order. While they do not change, all such tensors share their memory."""
+    if rows._stored.requires_grad:
+        return rows._numbering.user_order(rows._stored)
+    mirror = rows._mirror() if rows._mirror else None
+    if mirror is None or not mirror.is_current:
+        rows._mirror = weakref.ref(mirror := _Mirror(rows))
+    return wrap(mirror)
+
+
+_Array = IrregularTensor | torch.Tensor | np.ndarray
 _ARRAYS = (IrregularTensor, torch.Tensor, np.ndarray)
 
 
-def stored_in(numbering: Numbering, rows: Any) -> torch.Tensor:
+def stored_in(numbering: Numbering, rows: ArrayLike) -> Tensor:
     """Any kind of array as stored rows of `numbering`: an IrregularTensor's own memory, if that will do."""
     if isinstance(rows, IrregularTensor) and rows._numbering is numbering:
         return numbering.placed(rows._stored)
     return numbering.stored(as_tensor(rows))
 
 
-def as_tensor(values: Any) -> torch.Tensor:
+def as_rows(values: ArrayLike) -> IrregularTensor | torch.Tensor:
+    return values if isinstance(values, IrregularTensor) else as_tensor(values)
+
+
+def as_tensor(values: ArrayLike) -> torch.Tensor:
     if isinstance(values, IrregularTensor):
         return values.to_tensor()
     if isinstance(values, torch.Tensor):
@@ -166,7 +227,9 @@ def as_tensor(values: Any) -> torch.Tensor:
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
 
 
-def _call(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _call(
+    name: str, function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
+) -> object:
     if (out := kwargs.get("out")) is not None and isinstance(out, IrregularTensor):
         return out.copy_(_call(name, function, args, {k: v for k, v in kwargs.items() if k != "out"}))
     args = [as_tensor(x) if isinstance(x, np.ndarray) else x for x in args]
@@ -188,11 +251,12 @@ def _call(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: 
         first._stored.copy_(first._numbering.stored(result))
         return first
 
-    def stored(x: Any) -> Any:
+    def stored(x: object) -> object:
         if isinstance(x, IrregularTensor) and x._numbering is first._numbering:
             return x._stored
-        has_rows = isinstance(x, _ARRAYS) and x.ndim == first.ndim and len(x) == len(first)
-        return stored_in(first._numbering, x) if has_rows else _in_user_order(x)
+        if isinstance(x, _ARRAYS) and x.ndim == first.ndim and len(x) == len(first):
+            return stored_in(first._numbering, x)
+        return _in_user_order(x)
 
     result = function(*map(stored, args), **{key: stored(value) for key, value in kwargs.items()})
     if not keeps_rows or result is NotImplemented:
@@ -205,7 +269,7 @@ def _call(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: 
 
 
 def _effect_on_rows(
-    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], arrays: Sequence[Any], first: IrregularTensor
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], arrays: list[_Array], first: IrregularTensor
 ) -> bool | None:
     """True if the op keeps the rows, False if it reduces them away, None if it depends on their order."""
     ndim, size = first.ndim, len(first)
@@ -235,12 +299,9 @@ def _is_elementwise(name: str) -> bool:
     if name in _ELEMENTWISE or name.startswith("_") or not hasattr(torch.ops.aten, name):
         return name in _ELEMENTWISE
     packet = getattr(torch.ops.aten, name)
-    tags = [getattr(packet, overload).tags for overload in packet.overloads()]
-    return (
-        name not in ("min", "max")
-        and any(torch.Tag.pointwise in some for some in tags)
-        and not any(torch.Tag.nondeterministic_seeded in some for some in tags)
-    )
+    tags = [tag for overload in packet.overloads() for tag in getattr(packet, overload).tags]
+    is_random = torch.Tag.nondeterministic_seeded in tags
+    return torch.Tag.pointwise in tags and not is_random and name not in ("min", "max")
 
 
 def _is_in_place(name: str) -> bool:
@@ -249,7 +310,7 @@ def _is_in_place(name: str) -> bool:
     return name.endswith("_")
 
 
-def _keeps_rows(key: Any, ndim: int) -> bool:
+def _keeps_rows(key: object, ndim: int) -> bool:
     """Whether indexing by `key` gives a view that has every row."""
     first, *rest = key if isinstance(key, tuple) and key else (key,)
     if not all(item is None or item is ... or type(item) in (int, slice) for item in rest):
@@ -259,16 +320,16 @@ def _keeps_rows(key: Any, ndim: int) -> bool:
     return isinstance(first, slice) and first == slice(None)
 
 
-def _in_user_order(values: Any) -> Any:
-    def convert(leaf: Any) -> Any:
+def _in_user_order(values: object) -> Any:
+    def convert(leaf: object) -> object:
         if isinstance(leaf, IrregularTensor):
-            return mirrored(leaf)
+            return _mirrored(leaf)
         return as_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
 
     return mapped(values, convert)
 
 
-def _as_array(leaf: Any) -> Any:
+def _as_array(leaf: object) -> object:
     if not isinstance(leaf, IrregularTensor):
         return leaf
     array = np.asarray(leaf)
@@ -276,8 +337,8 @@ def _as_array(leaf: Any) -> Any:
     return array
 
 
-def _method(name: str) -> Callable[..., Any]:
-    def on_tensor(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _method(name: str) -> Callable[..., object]:
+    def on_tensor(tensor: torch.Tensor, *args: object, **kwargs: object) -> object:
         return getattr(tensor, name)(*args, **kwargs)
 
     return lambda *args, **kwargs: _call(name, on_tensor, args, kwargs)

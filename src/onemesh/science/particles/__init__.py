@@ -1,1 +1,1 @@
-"""The local half of particles."""
+"""`om.Particles`. Start with `particles.py`, the controller's side; workers run `cloud.py` and `pairs.py`."""

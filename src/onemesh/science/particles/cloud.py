@@ -1,4 +1,4 @@
-"""What a worker remembers of a set of particles: who owns which place, and its ghosts and neighbour lists."""
+"""A worker's side of `Particles`: migration, the halo of ghost particles, and forces."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 from onemesh.comm.communicator import Communicator
 from onemesh.science.expressions.program import Program
 from onemesh.science.irregular.shuffles import Shuffle, start_transfer, transfer
-from onemesh.science.particles.owners import Planes, Stretches
+from onemesh.science.particles.owners import Planes, Segments
 from onemesh.science.particles.pairs import Neighbours, cell_numbers, find_neighbours, sum_forces
 
 
@@ -26,9 +26,9 @@ class Space(NamedTuple):
         return self.cutoff + self.skin
 
 
-class Survey(NamedTuple):
-    drifted: bool
-    stray: tuple[int, list[float]] | None  # a particle that is not finite, or outside a closed box
+class PositionCheck(NamedTuple):
+    drifted: bool  # too far for the neighbour lists
+    invalid: tuple[int, list[float]] | None  # a particle that is not finite, or outside a closed box
 
 
 class Halo(NamedTuple):
@@ -40,7 +40,7 @@ class Halo(NamedTuple):
 class Cloud:
     def __init__(self, comm: Communicator, space: Space) -> None:
         self.space = space
-        self.owners: Planes | Stretches | None = None
+        self.owners: Planes | Segments | None = None
         self.anchors: Tensor | None = None  # the positions at the last migration
         self.halo: Halo | None = None
         self.planned: tuple[Shuffle, Tensor] | None = None
@@ -52,29 +52,27 @@ class Cloud:
         return sum(tensor.nbytes for tensor in (self.anchors, *lists) if tensor is not None)
 
 
-def survey(comm: Communicator, cloud: Cloud, positions: Tensor, ids: Tensor) -> Survey:
+def check_positions(comm: Communicator, cloud: Cloud, positions: Tensor, ids: Tensor) -> PositionCheck:
     space = cloud.space
     if not len(positions):
-        return Survey(cloud.anchors is None, None)
+        return PositionCheck(cloud.anchors is None, None)
     drift = math.inf
     if cloud.anchors is not None:
         drift = (positions - cloud.anchors).square_().sum(1).max().item()
     if not math.isfinite(drift) or not all(space.periodic):
-        low, high, periodic = (
-            torch.tensor(x, device=positions.device, dtype=positions.dtype) for x in space[:3]
-        )
-        sound = (positions.isfinite() & (periodic.bool() | ((positions >= low) & (positions <= high)))).all(1)
-        for row in (~sound).nonzero()[:1, 0]:
-            return Survey(True, (int(ids[row]), positions[row].tolist()))
-    return Survey(not drift <= (space.skin / 2) ** 2, None)
+        low, high, periodic = (positions.new_tensor(x) for x in space[:3])
+        valid = (positions.isfinite() & (periodic.bool() | ((positions >= low) & (positions <= high)))).all(1)
+        for row in (~valid).nonzero()[:1, 0]:
+            return PositionCheck(True, (int(ids[row]), positions[row].tolist()))
+    return PositionCheck(not drift <= (space.skin / 2) ** 2, None)
 
 
 def plan_migration(
-    comm: Communicator, cloud: Cloud, positions: Tensor, rebalance: bool | Tensor | Stretches
+    comm: Communicator, cloud: Cloud, positions: Tensor, rebalance: bool | Tensor | Segments
 ) -> int:
     """The number of particles that this worker will own. `rebalance` may be weights, or the new owners."""
     positions = wrapped(positions, cloud.space)
-    if isinstance(rebalance, Stretches):
+    if isinstance(rebalance, Segments):
         cloud.owners = rebalance
     elif rebalance is not False or cloud.owners is None:
         weights = rebalance if isinstance(rebalance, Tensor) else positions.new_ones(len(positions))

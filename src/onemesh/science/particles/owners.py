@@ -1,4 +1,4 @@
-"""Rules that give every place in space an owner."""
+"""Two ways to give every place in space an owning rank: by planes, and by segments of a curve."""
 
 from dataclasses import dataclass
 
@@ -30,9 +30,8 @@ class Planes:
 
     def _descend(self, positions: Tensor, first: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:
         middle = (first + stop) // 2
-        above = (positions.gather(1, self.axes[middle, None])[:, 0] >= self.places[middle]) | (
-            middle == first
-        )
+        along = positions.gather(1, self.axes[middle, None])[:, 0]
+        above = (along >= self.places[middle]) | (middle == first)
         return torch.where(above, middle, first), torch.where(above, stop, middle)
 
     @staticmethod
@@ -82,8 +81,8 @@ def _quantiles(
 
 
 @dataclass(frozen=True)
-class Stretches:
-    """Extends any labelling of the particles to all of space: stretches of the Z-order curve, each with an owner."""
+class Segments:
+    """Extends any labelling of the particles to all of space: segments of the Z-order curve, each with an owner."""
 
     low: Tensor
     lengths: Tensor
@@ -95,12 +94,12 @@ class Stretches:
         return ranks[torch.searchsorted(starts, _z_order(positions, low, lengths), right=True)]
 
     @staticmethod
-    def fitting(positions: Tensor, labels: Tensor, low: Tensor, lengths: Tensor) -> "Stretches":
+    def fitting(positions: Tensor, labels: Tensor, low: Tensor, lengths: Tensor) -> "Segments":
         keys, order = _z_order(positions, low, lengths).sort()
         labels = labels[order]
         changes = labels.diff().nonzero()[:, 0]
         starts = keys[changes + 1] - (keys[changes + 1] - keys[changes]) // 2
-        return Stretches(low, lengths, starts, torch.cat([labels[:1], labels[changes + 1]]))
+        return Segments(low, lengths, starts, torch.cat([labels[:1], labels[changes + 1]]))
 
 
 def _z_order(positions: Tensor, low: Tensor, lengths: Tensor) -> Tensor:

@@ -105,10 +105,8 @@ def sum_forces(
     )
     results = [table.new_empty((owned, dimensions)), table.new_empty(owned)][: len(names)]
     arrays = {"table": table, "starts": neighbours.starts, "others": neighbours.others}
-    arrays |= {
-        "scalars": table.new_tensor([cutoff**2, *scalars]),
-        **dict(zip(("forces", "energies"), results)),
-    }
+    arrays["scalars"] = table.new_tensor([cutoff**2, *scalars])
+    arrays.update(zip(("forces", "energies"), results))
     totals = [f"f{a}" for a in axes] + ["energy"]
     body = f"""const long long own = rows[i];
         {"".join(f"const real s{k} = scalars[{k}];" for k in range(len(scalars) + 1))}

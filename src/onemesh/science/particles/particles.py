@@ -1,23 +1,27 @@
-"""Particles in a box, each owned by the worker in whose region it lies."""
+"""`om.Particles`: particles in a box, each owned by the worker in whose region it lies."""
 
 import contextlib
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.spans import even_counts
-from onemesh.science.expressions.tracing import CannotCompile, Tracer
+from onemesh.science.expressions.tracing import CannotCompile, Symbol, Tracer
 from onemesh.science.irregular.numbering import Numbering, row_layout
-from onemesh.science.irregular.tensor import IrregularTensor, as_tensor, stored_in
+from onemesh.science.irregular.tensor import IrregularTensor, as_rows, as_tensor, stored_in
 from onemesh.science.particles import cloud
-from onemesh.science.particles.owners import Stretches
+from onemesh.science.particles.owners import Segments
 from onemesh.science.proximity import hosts_of
 from onemesh.tensors.spmd import collect, keep, launch
+
+if TYPE_CHECKING:
+    from onemesh.science.partition import Partition
 
 _TOLERANCE = 1.1  # the imbalance above which the regions are moved
 
@@ -31,12 +35,12 @@ class Particles:
 
     def __init__(
         self,
-        positions: Any,
+        positions: ArrayLike,
         mesh: DeviceMesh,
-        box: Any,
+        box: ArrayLike,
         cutoff: float,
         periodic: bool | Sequence[bool] = True,
-        fields: Mapping[str, Any] | None = None,
+        fields: Mapping[str, ArrayLike] | None = None,
         *,
         skin: float | None = None,
     ) -> None:
@@ -62,7 +66,7 @@ class Particles:
         return self["positions"]
 
     @positions.setter
-    def positions(self, values: Any) -> None:
+    def positions(self, values: ArrayLike) -> None:
         self["positions"] = values
 
     def __getitem__(self, name: str) -> IrregularTensor:
@@ -70,13 +74,13 @@ class Particles:
             raise KeyError(f"there is no field {name!r}: the fields are {', '.join(self._fields)}.")
         return self._fields[name]
 
-    def __setitem__(self, name: str, values: Any) -> None:
+    def __setitem__(self, name: str, values: ArrayLike) -> None:
         """Add a field, or replace one, with a copy of `values`."""
         if not isinstance(name, str):
             raise TypeError(f"a field's name is a string, not {name!r}.")
         if values is self._fields.get(name, self):  # as after `+=`
             return
-        values = values if isinstance(values, IrregularTensor) else as_tensor(values)
+        values = as_rows(values)
         shape = (len(self), len(self._space.low)) if name == "positions" else (len(self), *values.shape[1:])
         if values.shape != shape:
             raise ValueError(f"{name} has shape {tuple(values.shape)}, but the particles need {shape}.")
@@ -113,7 +117,7 @@ class Particles:
     def imbalance(self) -> float:
         return max(self.counts) * len(self.counts) / len(self) if len(self) else 1.0
 
-    def pair_forces(self, force: Callable[..., Any]) -> Any:
+    def pair_forces(self, force: Callable[..., object]) -> Any:
         """The force on each particle from all others within the cutoff. Migrates first, if it is time to.
 
         `force(r)` gives the size of the force at distance r, positive if it repels. `force(r, a, b)` also sees
@@ -121,7 +125,7 @@ class Particles:
         is `(forces, energies)`, where each particle has half the energy of each of its pairs.
         """
         tracer, columns = Tracer(), {"positions": 0}
-        sides = [_Side(tracer, field, self._fields, columns) for field in (1, 2)]
+        sides = [_PairMember(tracer, field, self._fields, columns) for field in (1, 2)]
         result = force(tracer.load(0), *(sides if _wants_fields(force) else ()))
         results = list(result) if isinstance(result, tuple | list) else [result]
         if len(results) not in (1, 2):
@@ -150,7 +154,7 @@ class Particles:
                 inside = low + torch.where(back, 2 * (high - low) - folded, folded)
                 x.copy_(torch.where(outside, inside.clamp(low, high), x))
 
-    def migrate(self, partition: Any = None) -> None:
+    def migrate(self, partition: "Partition | ArrayLike | None" = None) -> None:
         """Wrap the positions into a periodic box, and take each particle with its fields to its owner.
 
         A partitioner's result, or a rank for each particle, sets the regions until the next `rebalance`.
@@ -164,17 +168,17 @@ class Particles:
         positions = cloud.wrapped(self.positions.to_torch(), self._space)
         low, high = (torch.tensor(ends, dtype=torch.float64) for ends in self._space[:2])
         self._limit = math.inf
-        self._migrate(Stretches.fitting(positions, torch.tensor(labels), low, high - low))
+        self._migrate(Segments.fitting(positions, torch.tensor(labels), low, high - low))
 
-    def rebalance(self, weights: Any = None) -> None:
+    def rebalance(self, weights: ArrayLike | None = None) -> None:
         """Move the regions so that each has the same number of particles, or the same weight, and migrate.
 
         Balancing by number also happens unasked as particles clump, except after `weights` were given.
         """
         self._has_drifted()
         if weights is not None:
-            weights = weights if isinstance(weights, IrregularTensor) else as_tensor(weights)
-            if weights.shape != (len(self),) or not bool((weights.isfinite() & (weights >= 0)).all()):
+            weights = as_rows(weights)
+            if weights.shape != (len(self),) or not bool((weights.isfinite() & weights.ge(0)).all()):
                 raise ValueError(f"weights must be {len(self)} finite numbers, none of them negative.")
         self._limit = math.inf
         self._migrate(True if weights is None else stored_in(self._numbering, weights))
@@ -197,15 +201,15 @@ class Particles:
     def _has_drifted(self) -> bool:
         """Raises, with nothing changed, if a particle is where none can be."""
         arguments = (self._cloud, self._stored("positions"), self._numbering.ids)
-        surveys = collect(cloud.survey, self.device_mesh, *arguments).result()
-        if strays := [survey.stray for survey in surveys if survey.stray]:
-            index, place = min(strays)
+        checks = collect(cloud.check_positions, self.device_mesh, *arguments).result()
+        if invalid := [check.invalid for check in checks if check.invalid]:
+            index, place = min(invalid)
             finite = all(map(math.isfinite, place))
             cause = "outside the closed box: `bounce` brings it back" if finite else "which is not finite"
             raise ValueError(f"particle {index} is at {place}, {cause}.")
-        return any(survey.drifted for survey in surveys)
+        return any(check.drifted for check in checks)
 
-    def _migrate(self, regions: bool | torch.Tensor | Stretches) -> None:
+    def _migrate(self, regions: bool | torch.Tensor | Segments) -> None:
         mesh, (positions, *others) = self.device_mesh, map(self._stored, self._fields)
         counts = collect(cloud.plan_migration, mesh, self._cloud, positions, regions).result()
         if regions is False and max(counts) > self._limit:
@@ -222,7 +226,7 @@ class Particles:
             field._stored, field._numbering = stored, self._numbering
 
 
-class _Side:
+class _PairMember:
     """One particle of a pair. A field is a symbol, or a tuple of them if its rows are vectors."""
 
     def __init__(
@@ -230,7 +234,7 @@ class _Side:
     ) -> None:
         self._tracer, self._side, self._fields, self._columns = tracer, side, fields, columns
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Symbol | tuple[Symbol, ...]:
         field = self._fields.get(name)
         if field is None or field.ndim > 2 or field.is_complex():
             raise CannotCompile(
@@ -238,15 +242,13 @@ class _Side:
             )
         used = sum(math.prod(self._fields[known].shape[1:]) for known in self._columns)
         start = self._columns.setdefault(name, used)
-        symbols = tuple(
-            self._tracer.load(self._side, (start + k,)) for k in range(math.prod(field.shape[1:]))
-        )
-        return symbols if field.ndim == 2 else symbols[0]
+        symbols = [self._tracer.load(self._side, (start + k,)) for k in range(math.prod(field.shape[1:]))]
+        return tuple(symbols) if field.ndim == 2 else symbols[0]
 
     __getattr__ = __getitem__
 
 
-def _wants_fields(force: Callable[..., Any]) -> bool:
+def _wants_fields(force: Callable[..., object]) -> bool:
     try:
         signature = inspect.signature(force)
     except ValueError:  # a builtin, such as torch.exp
@@ -259,7 +261,7 @@ def _wants_fields(force: Callable[..., Any]) -> bool:
 
 
 def _checked_space(
-    dimensions: int, box: Any, cutoff: float, periodic: Any, skin: float | None
+    dimensions: int, box: ArrayLike, cutoff: float, periodic: bool | Sequence[bool], skin: float | None
 ) -> cloud.Space:
     ends = as_tensor(box).double().numpy(force=True)
     if ends.shape == (2, dimensions) != (2, 2) or (ends.shape == (2,) and dimensions == 1):

@@ -1,4 +1,4 @@
-"""Splits graphs, meshes and points into balanced parts. Needs neither workers nor torch."""
+"""Splits graphs, meshes and points into balanced parts, without workers or torch. Start with `result.py`."""
 
 from onemesh.science.partition.geometric import hilbert, rcb
 from onemesh.science.partition.metis import graph

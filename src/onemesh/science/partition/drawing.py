@@ -27,9 +27,8 @@ def draw(graph: Graph, labels: np.ndarray, title: str, path: str) -> None:
         polygons = require("matplotlib.collections", "plot").PolyCollection
         width = min(8 / len(labels) ** 0.5, 0.5)
         for cells, corners in graph.outlines:
-            axes.add_collection(
-                polygons(corners, facecolors=colours[cells], edgecolors="w", linewidths=width)
-            )
+            drawn = polygons(corners, facecolors=colours[cells], edgecolors="w", linewidths=width)
+            axes.add_collection(drawn)
         if not graph.outlines:
             flat = np.column_stack([graph.points[:, extents > 0], np.zeros((len(labels), 2))])
             axes.scatter(*flat.T[:2], c=colours, s=area, linewidths=0)

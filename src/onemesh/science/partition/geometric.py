@@ -1,21 +1,20 @@
 """Partitions of points: recursive coordinate bisection, and cuts along the Hilbert curve."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from onemesh.science.partition.result import Partition, checked_parts, checked_points, checked_weights
 
 
-def rcb(points: Any, parts: int, weights: Any = None) -> Partition:
+def rcb(points: ArrayLike, parts: int, weights: ArrayLike | None = None) -> Partition:
     """Halve the points' weight across their longest extent, again and again. The parts are boxes."""
     points = checked_points(points)
     parts, weights = checked_parts(parts, len(points), "points"), checked_weights(weights, len(points))
     return Partition(bisection_labels(points, parts, weights), parts, weights, points, bisection_labels)
 
 
-def hilbert(points: Any, parts: int, weights: Any = None) -> Partition:
-    """Order the points along a Hilbert curve, and cut it into stretches of equal weight."""
+def hilbert(points: ArrayLike, parts: int, weights: ArrayLike | None = None) -> Partition:
+    """Order the points along a Hilbert curve, and cut it into segments of equal weight."""
     points = checked_points(points)
     parts, weights = checked_parts(parts, len(points), "points"), checked_weights(weights, len(points))
     return Partition(curve_labels(points, parts, weights), parts, weights, points, curve_labels)
@@ -45,7 +44,7 @@ def curve_labels(points: np.ndarray, parts: int, weights: np.ndarray) -> np.ndar
 
 
 def chain_labels(weights: np.ndarray, parts: int) -> np.ndarray:
-    """Cuts a sequence into stretches, none empty, so that the heaviest is as light as it can be."""
+    """Cuts a sequence into segments, none empty, so that the heaviest is as light as it can be."""
     total, size = _running_total(weights), len(weights)
 
     def earliest_cuts(limit: float) -> list[int]:

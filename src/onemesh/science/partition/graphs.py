@@ -1,13 +1,20 @@
 """An undirected graph with weights, and the graphs of matrices and of points."""
 
+import os
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from onemesh.errors import InputError, require
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array, sparray, spmatrix
+
 sparse = require("scipy.sparse", "sparse")
+CsrArray: TypeAlias = "csr_array"
+MatrixLike: TypeAlias = "sparray | spmatrix | ArrayLike | os.PathLike[str]"
 
 # A column of k entries would join k² pairs of rows, and says little about where any of them belongs.
 _LONGEST_COLUMN = 64
@@ -15,7 +22,7 @@ _LONGEST_COLUMN = 64
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    adjacency: Any  # a symmetric CSR array of positive edge weights, with no diagonal
+    adjacency: CsrArray  # symmetric, of positive edge weights, with no diagonal
     weights: np.ndarray | None = None  # vertices by constraints
     points: np.ndarray | None = None
     outlines: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # of a flat mesh: (vertices, their polygons)
@@ -25,12 +32,12 @@ class Graph:
         return self.adjacency.shape[0]
 
 
-def of_matrix(matrix: Any, edge_weights: bool = False) -> Graph:
+def of_matrix(given: MatrixLike, edge_weights: bool = False) -> Graph:
     """A vertex for each row. Rows i and j are joined if entry (i, j) or (j, i) is not zero.
 
     The rows of a matrix that is not square are joined if they share a column.
     """
-    matrix = as_csr(matrix)
+    matrix = as_csr(given)
     if edge_weights:
         if matrix.shape[0] != matrix.shape[1] or matrix.dtype.kind == "c":
             raise InputError("edge weights need a square, real matrix.")
@@ -55,19 +62,19 @@ def of_points(points: np.ndarray) -> Graph:
     return Graph(symmetrised(links), points=points)
 
 
-def symmetrised(links: Any) -> Any:
+def symmetrised(links: CsrArray) -> CsrArray:
     links = sparse.csr_array(links.maximum(links.T))
     links.data[links.indices == row_of_each_entry(links)] = 0
     links.eliminate_zeros()
     return links.astype(np.int32) if links.dtype == bool else links
 
 
-def row_of_each_entry(matrix: Any) -> np.ndarray:
+def row_of_each_entry(matrix: CsrArray) -> np.ndarray:
     return np.repeat(np.arange(matrix.shape[0], dtype=matrix.indices.dtype), np.diff(matrix.indptr))
 
 
-def as_csr(matrix: Any) -> Any:
-    """A sound CSR array with sorted, distinct entries. It may share memory with `matrix`: do not write."""
+def as_csr(matrix: Any) -> CsrArray:
+    """A valid CSR array with sorted, distinct entries. It may share memory with `matrix`: do not write."""
     if hasattr(matrix, "to_sparse_coo"):  # a torch tensor, told without importing torch
         entries = matrix.detach().cpu().to_sparse_coo().coalesce()
         places = tuple(entries.indices().numpy())

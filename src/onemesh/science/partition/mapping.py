@@ -9,9 +9,8 @@ def ranks_of_parts(traffic: np.ndarray, distances: np.ndarray) -> np.ndarray:
     traffic = (traffic + traffic.T) * (1.0 - np.eye(size))
     if len(np.unique(distances[~np.eye(size, dtype=bool)])) <= 1:
         return np.arange(size)
-    improved = [
-        _swapped(start, traffic, distances) for start in (np.arange(size), _grown(traffic, distances))
-    ]
+    starts = (np.arange(size), _grown(traffic, distances))
+    improved = [_swapped(start, traffic, distances) for start in starts]
     return min(improved, key=lambda ranks: (traffic * distances[np.ix_(ranks, ranks)]).sum())
 
 

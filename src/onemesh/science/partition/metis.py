@@ -7,13 +7,13 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from onemesh.errors import InputError, MissingExtra, require
 from onemesh.science.partition.geometric import chain_labels
-from onemesh.science.partition.graphs import Graph, of_matrix
+from onemesh.science.partition.graphs import Graph, MatrixLike, of_matrix
 from onemesh.science.partition.readers import read_graph
 from onemesh.science.partition.repair import fill_empty_parts, shed_excess
 from onemesh.science.partition.result import Partition, checked_parts, checked_weights, edge_cut, imbalance
@@ -23,7 +23,9 @@ TOLERANCE = 1.03  # METIS's own, for k-way partitions
 _EFFORT = 2_000_000
 
 
-def graph(graph: Any, parts: int, weights: Any = None, *, edge_weights: bool = False) -> Partition:
+def graph(
+    graph: "Graph | MatrixLike", parts: int, weights: ArrayLike | None = None, *, edge_weights: bool = False
+) -> Partition:
     """Split a graph so that the parts weigh the same and few edges are cut.
 
     `graph` is a SciPy matrix, or the path of a METIS graph, a Matrix Market file or a mesh, whose cells are

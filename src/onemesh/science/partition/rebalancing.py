@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 from graphlib import TopologicalSorter
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from onemesh.errors import InputError, require
 from onemesh.science.partition.graphs import Graph, of_points, sparse
@@ -22,7 +22,9 @@ _ROUNDS = 6
 _FEW = 0.15  # when more than this share of the items must move anyway, a fresh partition is tried too
 
 
-def rebalance(result: Partition, weights: Any, *, points: Any = None, tolerance: float = 1.05) -> Partition:
+def rebalance(
+    result: Partition, weights: ArrayLike | None, *, points: ArrayLike | None = None, tolerance: float = 1.05
+) -> Partition:
     """A partition near `result` whose imbalance under the new `weights` is at most `tolerance`.
 
     `points` gives the new coordinates, if the partition is of points and they have moved. Items that are too

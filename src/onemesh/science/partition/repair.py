@@ -1,4 +1,4 @@
-"""Mends a partition in place, one vertex at a time."""
+"""Fills a partition's empty parts and lightens its heaviest, in place, one vertex at a time."""
 
 import numpy as np
 

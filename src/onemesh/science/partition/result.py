@@ -4,12 +4,12 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from onemesh.errors import InputError
-from onemesh.science.partition.graphs import Graph, row_of_each_entry, sparse
+from onemesh.science.partition.graphs import CsrArray, Graph, row_of_each_entry, sparse
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,7 +20,7 @@ class Partition:
     parts: int
     _weights: np.ndarray
     _source: Graph | np.ndarray  # the graph, or the points
-    _method: Callable[[Any, int, np.ndarray], np.ndarray]  # (source, parts, weights) -> fresh labels
+    _method: Callable[..., np.ndarray]  # (source, parts, weights) -> fresh labels
     moved: int = 0
 
     @property
@@ -70,13 +70,12 @@ def edge_cut(graph: Graph, labels: np.ndarray) -> int | float:
     return links.data[np.repeat(labels, np.diff(links.indptr)) < labels[links.indices]].sum().item()
 
 
-def ghost_counts(matrix: Any, row_labels: np.ndarray, column_labels: np.ndarray, parts: int) -> Any:
+def ghost_counts(matrix: CsrArray, row_labels: np.ndarray, column_labels: np.ndarray, parts: int) -> CsrArray:
     """A sparse array: entry (i, j) counts the distinct columns of part j that the rows of part i read."""
     readers = row_labels[row_of_each_entry(matrix)]
     foreign = readers != column_labels[matrix.indices]
-    columns, readers = np.divmod(
-        np.unique(matrix.indices[foreign] * np.int64(parts) + readers[foreign]), parts
-    )
+    pairs = np.unique(matrix.indices[foreign] * np.int64(parts) + readers[foreign])
+    columns, readers = np.divmod(pairs, parts)
     ones = np.ones(len(columns), np.int64)
     return sparse.csr_array((ones, (readers, column_labels[columns])), shape=(parts, parts))
 
@@ -87,7 +86,7 @@ def checked_parts(parts: int, items: int, noun: str) -> int:
     return int(parts)
 
 
-def checked_labels(partition: Any, items: int, workers: int) -> np.ndarray:
+def checked_labels(partition: Partition | ArrayLike, items: int, workers: int) -> np.ndarray:
     """The labels of a partitioner's result, or labels as they are given."""
     if isinstance(partition, Partition):
         if (len(partition.labels), partition.parts) != (items, workers):
@@ -102,17 +101,13 @@ def checked_labels(partition: Any, items: int, workers: int) -> np.ndarray:
     return labels.astype(np.int64)
 
 
-def checked_weights(weights: Any, items: int, several: bool = False) -> np.ndarray:
+def checked_weights(weights: ArrayLike | None, items: int, several: bool = False) -> np.ndarray:
     """Items by constraints."""
     if weights is None:
         return np.ones((items, 1))
     array = _real_array(weights, "weights")
-    if (
-        array.shape[:1] != (items,)
-        or array.ndim > 2
-        or not array.size
-        or (array.size > items and not several)
-    ):
+    too_many = array.ndim > 2 or (array.size > items and not several)
+    if array.shape[:1] != (items,) or not array.size or too_many:
         raise InputError(f"weights has shape {array.shape}, but there are {items} items: give one for each.")
     array = array.reshape(items, -1)
     if (bad := np.argwhere(~(np.isfinite(array) & (array >= 0)))).size:
@@ -120,7 +115,7 @@ def checked_weights(weights: Any, items: int, several: bool = False) -> np.ndarr
     return array if array.any() else np.ones((items, 1))
 
 
-def checked_points(points: Any) -> np.ndarray:
+def checked_points(points: ArrayLike) -> np.ndarray:
     array = _real_array(points, "points")
     array = array[:, None] if array.ndim == 1 else array
     if array.ndim != 2 or not array.shape[1]:
@@ -130,7 +125,7 @@ def checked_points(points: Any) -> np.ndarray:
     return array
 
 
-def _real_array(values: Any, name: str) -> np.ndarray:
+def _real_array(values: ArrayLike, name: str) -> np.ndarray:
     array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} must be real numbers, not {array.dtype}.")

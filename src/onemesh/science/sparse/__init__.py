@@ -1,6 +1,6 @@
-"""Sparse matrices whose rows are split among workers, and iterative solvers for them."""
+"""Sparse matrices whose rows are split among workers, and iterative solvers. Start with `matrix.py`."""
 
-from onemesh.science.sparse.matrix import Matrix, distribute
-from onemesh.science.sparse.solvers import ConvergenceWarning, Solution, bicgstab, cg
+import lazy_loader
 
-__all__ = ["ConvergenceWarning", "Matrix", "Solution", "bicgstab", "cg", "distribute"]
+# Workers import this package to reach `worker/`, and must not need SciPy, as the names in `__init__.pyi` do.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

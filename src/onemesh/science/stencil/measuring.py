@@ -4,7 +4,6 @@ import functools
 import math
 import statistics
 import time
-from typing import Any
 
 import torch
 
@@ -12,20 +11,20 @@ from onemesh import devices
 from onemesh.errors import InputError
 from onemesh.ops.creation.factories import ones
 from onemesh.runtime.controller.api import init_device_mesh, synchronize
+from onemesh.science.expressions.tracing import Expression
 from onemesh.science.stencil.decompose import decompose
 from onemesh.science.stencil.decomposition.scaling import Problem
 from onemesh.science.stencil.stencil import stencil
+from onemesh.science.stencil.trace import Field
 
 # A timing lasts about this long, so that starting it is a small part.
 _SECONDS = 0.2
 
 
-def star(u: Any, radius: int) -> Any:
+def star(u: Field, radius: int) -> Expression:
     """The mean of the cells up to `radius` away along each axis."""
     axes, distances = range(u.ndim), range(-radius, radius + 1)
-    offsets = dict.fromkeys(
-        tuple(by * (other == axis) for other in axes) for axis in axes for by in distances
-    )
+    offsets = dict.fromkeys(tuple(by * (at == axis) for at in axes) for axis in axes for by in distances)
     return sum(u[offset] for offset in offsets) * (1 / len(offsets))
 
 

@@ -1,8 +1,8 @@
-"""Reductions that are read late, so that a time loop never waits for them."""
+"""`om.Monitor`: reductions that are read one sample late, so that a time loop never waits for them."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -119,7 +119,7 @@ class Monitor:
         return self._readings[index]()
 
 
-def sample(reductions: Mapping[str, tuple[Any, torch.Tensor | None, str]]) -> Reading:
+def sample(reductions: Mapping[str, tuple[torch.Tensor, torch.Tensor | None, str]]) -> Reading:
     """Start to reduce each (tensor, what to subtract from it, reduction). Returns what waits for them."""
     for name, (tensor, _, how) in reductions.items():
         if not isinstance(tensor, torch.Tensor) or tensor.is_complex():

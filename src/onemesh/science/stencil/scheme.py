@@ -28,7 +28,7 @@ class Scheme:
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> tuple[type, tuple]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         # Without the cached hash, which differs between processes.
         return Scheme, (self.program, self.shape, self.dtype, self.boundaries)
 
@@ -51,7 +51,7 @@ class Scheme:
         for field, boundary in enumerate(self.boundaries):
             if offsets := self.program.offsets(field):
                 pairs = [(max(0, -min(along)), max(0, max(along))) for along in zip(*offsets)]
-                # A read beyond a mirror lands on the cell's other side.
+                # A read beyond a mirror reaches the cell's other side.
                 reaches[field] = tuple(
                     (max(low, high * (above == "reflect")), max(high, low * (below == "reflect")))
                     for (low, high), (below, above) in zip(pairs, boundary)
@@ -115,14 +115,10 @@ class Scheme:
 
     def around(self, field: int, block: Block, margins: Margins) -> Block:
         """The cells of `field` within `margins` of `block`. They go on past a periodic edge, and no other."""
+        axes = zip(grown(block, margins), self.sides[field], self.shape)
         return tuple(
-            (
-                start if below == "periodic" else max(start, 0),
-                stop if above == "periodic" else min(stop, size),
-            )
-            for (start, stop), (below, above), size in zip(
-                grown(block, margins), self.sides[field], self.shape
-            )
+            (start if low == "periodic" else max(start, 0), stop if high == "periodic" else min(stop, size))
+            for (start, stop), (low, high), size in axes
         )
 
 

@@ -1,63 +1,82 @@
-"""`om.stencil`: a function of one cell and its neighbours, applied to a whole grid."""
+"""`om.stencil`: a function of one cell and its neighbours, applied to a grid once, many times or to a tolerance."""
 
+import contextlib
 import functools
 import inspect
+import math
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, overload
 
 import torch
 
-from onemesh.science.stencil.boundaries import check_boundary
-from onemesh.science.stencil.steady import Solution, converge
-from onemesh.science.stencil.stepping import Stepper
-from onemesh.science.stencil.trace import Traced, trace
+from onemesh.science.stencil.monitor import Reading, sample
+from onemesh.science.stencil.scheme import Side
+from onemesh.science.stencil.stepping import Fields, Stepper
+from onemesh.science.stencil.trace import Traced, check_boundary, trace
+
+CellFunction = Callable[..., object]
+FieldBoundary = Side | Sequence[Side | Sequence[Side]]
+BoundaryLike = FieldBoundary | Mapping[str, FieldBoundary]
+# `halo_depth` and `steps_per_pass`, as the user gave them.
+_Depths = tuple[int | None, int | None]
+
+
+@dataclass(frozen=True)
+class Solution:
+    """`residual` is the most that the last step changed a cell. It is not finite if the fields blew up."""
+
+    fields: Fields
+    steps: int
+    residual: float
+    converged: bool
 
 
 class Stencil:
     """Call it for one step. Tensors of 1 to 3 dimensions are fields, and other arguments are scalars."""
 
-    def __init__(self, function: Callable[..., Any], boundary: Any) -> None:
+    def __init__(self, function: CellFunction, boundary: BoundaryLike) -> None:
         self._function, self._boundary, self._signature = function, boundary, inspect.signature(function)
         self.__name__ = getattr(function, "__name__", "stencil")
         functools.update_wrapper(self, function, updated=())
 
-    def __get__(self, instance: Any, owner: type | None = None) -> "Stencil":
+    def __get__(self, instance: object, owner: type | None = None) -> "Stencil":
         if instance is None:
             return self
         return Stencil(types.MethodType(self._function, instance), self._boundary)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._steps(args, kwargs, 1, None, None)
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return self._steps(args, kwargs, 1, (None, None))
 
     def iterate(
         self,
         /,
-        *args: Any,
+        *args: object,
         steps: int,
         halo_depth: int | None = None,
         steps_per_pass: int | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Any:
         """Take `steps` steps, in which the results feed the first fields.
 
         `halo_depth` is the steps between two exchanges, and `steps_per_pass` those in one pass over memory.
         They are chosen if None, and never change a value.
         """
-        return self._steps(args, kwargs, _count("steps", steps, 0), halo_depth, steps_per_pass)
+        return self._steps(args, kwargs, _count("steps", steps, 0), (halo_depth, steps_per_pass))
 
     def solve(
         self,
         /,
-        *args: Any,
+        *args: object,
         tolerance: float,
         every: int = 100,
         max_steps: int = 1_000_000,
         progress: bool | None = None,
         halo_depth: int | None = None,
         steps_per_pass: int | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Solution:
         """Iterate until a step changes no cell by more than `tolerance`, checked once in `every` steps.
 
@@ -66,26 +85,24 @@ class Stencil:
         if not tolerance >= 0:
             raise ValueError(f"tolerance must be a number from 0 up, not {tolerance!r}.")
         every, max_steps = _count("every", every, 1), _count("max_steps", max_steps, 1)
-        stepper, _ = self._stepper(args, kwargs, True, halo_depth, steps_per_pass)
-        return converge(stepper, float(tolerance), every, max_steps, progress)
+        stepper, _ = self._stepper(args, kwargs, True, (halo_depth, steps_per_pass))
+        return _converge(stepper, float(tolerance), every, max_steps, progress)
 
     def _steps(
-        self, args: Any, kwargs: Any, steps: int, halo_depth: int | None, steps_per_pass: int | None
-    ) -> Any:
+        self, args: Sequence[object], kwargs: Mapping[str, object], steps: int, depths: _Depths
+    ) -> torch.Tensor | Fields:
         if torch.compiler.is_compiling():
             # A stencil has its own tracer, which Dynamo must not follow.
-            return torch.compiler.disable(self._steps)(args, kwargs, steps, halo_depth, steps_per_pass)
-        stepper, call = self._stepper(args, kwargs, steps != 1, halo_depth, steps_per_pass)
+            return torch.compiler.disable(self._steps)(args, kwargs, steps, depths)
+        stepper, call = self._stepper(args, kwargs, steps != 1, depths)
         results = stepper.advance(stepper.start, steps)
         return results if call.returns_tuple else results[0]
 
     def _stepper(
-        self, args: Any, kwargs: Any, feeds_back: bool, halo_depth: int | None, steps_per_pass: int | None
+        self, args: Sequence[object], kwargs: Mapping[str, object], feeds_back: bool, depths: _Depths
     ) -> tuple[Stepper, Traced]:
-        if halo_depth is not None:
-            halo_depth = _count("halo_depth", halo_depth, 1)
-        if steps_per_pass is not None:
-            steps_per_pass = _count("steps_per_pass", steps_per_pass, 1)
+        halo_depth = None if depths[0] is None else _count("halo_depth", depths[0], 1)
+        steps_per_pass = None if depths[1] is None else _count("steps_per_pass", depths[1], 1)
         try:
             arguments = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -101,14 +118,16 @@ class Stencil:
 
 
 @overload
-def stencil(function: Callable[..., Any], *, boundary: Any = 0) -> Stencil: ...
+def stencil(function: CellFunction, *, boundary: BoundaryLike = 0) -> Stencil: ...
 
 
 @overload
-def stencil(*, boundary: Any = 0) -> Callable[[Callable[..., Any]], Stencil]: ...
+def stencil(*, boundary: BoundaryLike = 0) -> Callable[[CellFunction], Stencil]: ...
 
 
-def stencil(function: Callable[..., Any] | None = None, *, boundary: Any = 0) -> Any:
+def stencil(
+    function: CellFunction | None = None, *, boundary: BoundaryLike = 0
+) -> Stencil | Callable[[CellFunction], Stencil]:
     """Decorates a function that indexes its fields by offset, and returns a cell's new value or values.
 
     `boundary` is the number outside the grid, "periodic", "replicate" or "reflect". A list has an entry for
@@ -122,7 +141,7 @@ def stencil(function: Callable[..., Any] | None = None, *, boundary: Any = 0) ->
     return Stencil(function, boundary)
 
 
-def _count(name: str, value: Any, least: int) -> int:
+def _count(name: str, value: int, least: int) -> int:
     try:
         count = operator.index(value)
     except TypeError:
@@ -130,3 +149,62 @@ def _count(name: str, value: Any, least: int) -> int:
     if count < least:
         raise ValueError(f"{name} must be at least {least}, not {count}.")
     return count
+
+
+def _converge(
+    stepper: Stepper, tolerance: float, every: int, max_steps: int, progress: bool | None
+) -> Solution:
+    def residual(reading: Reading) -> float:
+        changes = reading().values()
+        return math.nan if any(map(math.isnan, changes)) else max(changes)
+
+    def is_over(residual: float) -> bool:
+        return not tolerance < residual < math.inf
+
+    state, steps, earlier = stepper.start, 0, None
+    with _bar(stepper.name, tolerance, progress) as show:
+        while True:
+            batch = min(every, max_steps - steps)
+            if batch > 1:
+                state = stepper.advance(state, batch - 1)
+            state, reading = _measured_step(stepper, state)
+            steps += batch
+            # The batch before is read while this one runs. Only if it looks finished is this one waited for.
+            late = None if earlier is None else residual(earlier)
+            if late is not None:
+                show(steps - batch, late)
+            if steps == max_steps or (late is not None and is_over(late) and is_over(residual(reading))):
+                show(steps, last := residual(reading))
+                return Solution(state, steps, last, last <= tolerance)
+            earlier = reading
+
+
+def _measured_step(stepper: Stepper, before: Fields) -> tuple[Fields, Reading]:
+    after = stepper.advance(before, 1)
+    return after, sample({f"field {at}": (*pair, "max_abs") for at, pair in enumerate(zip(after, before))})
+
+
+@contextlib.contextmanager
+def _bar(name: str, tolerance: float, wanted: bool | None) -> Iterator[Callable[[int, float], None]]:
+    """A bar that fills as the residual falls from its highest to the tolerance, on a log scale."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    console = Console(stderr=True)
+    if not (console.is_terminal or console.is_jupyter if wanted is None else wanted):
+        yield lambda steps, residual: None
+        return
+    text = TextColumn("{task.description}", markup=False)
+    columns = (text, BarColumn(), TaskProgressColumn(), TimeRemainingColumn(elapsed_when_finished=True))
+    with Progress(*columns, console=console, redirect_stdout=False) as bar:
+        task, highest = bar.add_task(name, total=1), 0.0
+
+        def show(steps: int, residual: float) -> None:
+            nonlocal highest
+            done = float(residual <= tolerance)
+            if 0 < tolerance < residual < math.inf:
+                highest = max(highest, residual)
+                done = math.log(highest / residual) / math.log(highest / tolerance)
+            bar.update(task, completed=done, description=f"{name}: {steps:,} steps, residual {residual:.2e}")
+
+        yield show

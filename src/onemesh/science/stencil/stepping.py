@@ -1,8 +1,9 @@
-"""Lays a traced stencil's arguments out alike, and sends its steps, forward and back, to where they are."""
+"""The controller's side of a stencil's steps, forward and backward: one layout for all fields, one SPMD call."""
 
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -23,9 +24,12 @@ from onemesh.tensors.tensor import Tensor, layout_of
 from onemesh.tensors.values import remember
 
 Fields = tuple[torch.Tensor, ...]
+Gradients = Sequence[torch.Tensor | None]
+_Kernel = Callable[..., Sequence[torch.Tensor]]
+_Outputs = Sequence[tuple[Layout, torch.dtype]]
 
-# The device types for which the user has been told that there is no compiler.
-_told: set[str] = set()
+# The device types for which the user has been warned that there is no compiler.
+_warned: set[str] = set()
 
 
 class Stepper:
@@ -46,25 +50,19 @@ class Stepper:
         return self.forward(steps, inputs)
 
     def forward(self, steps: int, inputs: Sequence[Scalar]) -> Fields:
-        outputs = [(self.layout, self.scheme.dtype)] * self.scheme.num_outputs
+        outputs = [(self.layout, self.scheme.dtype)] * self.scheme.num_outputs if self.layout else []
         return tuple(self._run(loop.advance, steps, inputs, outputs))
 
     def backward(
-        self,
-        steps: int,
-        inputs: Sequence[Any],
-        gradients: Sequence[torch.Tensor | None],
-        wanted: Sequence[bool],
-    ) -> list[torch.Tensor | None]:
+        self, steps: int, inputs: Sequence[Scalar], gradients: Gradients, wanted: Sequence[bool]
+    ) -> Gradients:
         gradients = [None if each is None else _laid_out(each, self.layout) for each in gradients]
-        outputs = [
-            (self.layout and layout_of(x), x.dtype) for x, is_wanted in zip(inputs, wanted) if is_wanted
-        ]
+        outputs = [(layout_of(x), x.dtype) for x in compress(inputs, wanted) if isinstance(x, Tensor)]
         results = iter(self._run(adjoint.differentiate, steps, inputs, outputs, gradients, wanted))
         return [next(results) if is_wanted else None for is_wanted in wanted]
 
     def _run(
-        self, function: Callable[..., Any], steps: int, inputs: Sequence[Any], outputs: Any, *more: Any
+        self, function: _Kernel, steps: int, inputs: Sequence[Scalar], outputs: _Outputs, *more: object
     ) -> Sequence[torch.Tensor]:
         count, layout = len(self.scheme.boundaries), self.layout
         arguments = (steps, inputs[:count], inputs[count:], *more)
@@ -72,8 +70,8 @@ class Stepper:
             tiling = Tiling.even(self.scheme.shape, [1] * self.scheme.ndim)
             with torch.no_grad():
                 results = function(None, Run(self.scheme, tiling, *self._depths), *arguments)
-            device_type = inputs[0].device.type
-            _tell(device_type, loop.compiler_failure(None, device_type), user_site())
+            device_type = self.start[0].device.type
+            _warn_once(device_type, loop.compiler_failure(None, device_type), user_site())
             return results
 
         # Workers keep the run, so that a call sends only its steps, handles and scalars.
@@ -84,7 +82,7 @@ class Stepper:
         if known is None and steps:
             remember(pool, key, kept)
             reasons = spmd.collect(loop.compiler_failure, mesh, mesh.device_type)
-            reasons.add_done_callback(functools.partial(_hear, mesh.device_type, user_site()))
+            reasons.add_done_callback(functools.partial(_warn_on_reply, mesh.device_type, user_site()))
         return results
 
     def _scalar(self, value: Scalar) -> Scalar:
@@ -125,13 +123,13 @@ class _Steps(torch.autograd.Function):
         return None, None, *ctx.stepper.backward(ctx.steps, inputs, gradients, ctx.needs_input_grad[2:])
 
 
-def _hear(device_type: str, site: Site, reasons: Future[list[str | None]]) -> None:
+def _warn_on_reply(device_type: str, site: Site, reasons: Future[list[str | None]]) -> None:
     if reasons.exception() is None:
-        _tell(device_type, next(filter(None, reasons.result()), None), site)
+        _warn_once(device_type, next(filter(None, reasons.result()), None), site)
 
 
-def _tell(device_type: str, reason: str | None, site: Site) -> None:
-    if reason and device_type not in _told:
-        _told.add(device_type)
+def _warn_once(device_type: str, reason: str | None, site: Site) -> None:
+    if reason and device_type not in _warned:
+        _warned.add(device_type)
         message = f"Stencils run as plain torch ops, which is slower, for want of a compiler: {reason}."
         warnings.warn_explicit(message, RuntimeWarning, *site)

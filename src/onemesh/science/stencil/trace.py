@@ -2,22 +2,23 @@
 
 import functools
 import inspect
+import numbers
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, NoReturn, SupportsIndex
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from onemesh.science.expressions.program import COMPARISONS
-from onemesh.science.expressions.tracing import CannotCompile, Scalar, Symbol, Tracer
-from onemesh.science.stencil.boundaries import boundary_of
-from onemesh.science.stencil.scheme import Scheme
+from onemesh.science.expressions.tracing import CannotCompile, Keywords, Scalar, Symbol, Tracer
+from onemesh.science.stencil.scheme import Boundary, Scheme, Side
 from onemesh.tensors.tensor import Tensor
 
 # A plain tensor this small along every axis may be a table of weights that happens to have the grid's shape.
 _LARGEST_TABLE = 9
+_WORDS = {"periodic": "periodic", "circular": "periodic", "replicate": "replicate", "reflect": "reflect"}
 
 
 class Field:
@@ -27,15 +28,14 @@ class Field:
         self.shape, self.ndim, self.dtype = tensor.shape, tensor.ndim, tensor.dtype
         self._tracer, self._index, self._name = tracer, index, name
 
-    def __getitem__(self, given: Any) -> Symbol:
+    def __getitem__(self, given: SupportsIndex | tuple[SupportsIndex, ...] | list[int]) -> Symbol:
         try:
             offset = tuple(map(operator.index, given if isinstance(given, tuple | list) else (given,)))
         except CannotCompile:
             raise
         except TypeError:
-            raise CannotCompile(
-                f"cannot compile {self._name}[{given!r}]: offsets must be integers."
-            ) from None
+            message = f"cannot compile {self._name}[{given!r}]: offsets must be integers."
+            raise CannotCompile(message) from None
         if len(offset) != self.ndim:
             raise CannotCompile(f"{self._name}{list(offset)} needs {self.ndim} offset(s), one for each axis.")
         symbol = self._tracer.load(self._index, offset)
@@ -44,7 +44,7 @@ class Field:
     def __repr__(self) -> str:
         return f"the whole field {self._name}"
 
-    def __setitem__(self, offset: Any, value: Any) -> NoReturn:
+    def __setitem__(self, offset: object, value: object) -> NoReturn:
         raise CannotCompile(f"cannot compile a write to {self._name}: return the new value instead.")
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -53,10 +53,10 @@ class Field:
         self._refuse(name)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+    def __torch_function__(cls, func: Callable[..., object], *_: object, **__: object) -> NoReturn:
         raise CannotCompile(f"cannot compile `{func.__name__}` on a whole field: index it by offset.")
 
-    def _refuse(self, what: str, *_: Any) -> NoReturn:
+    def _refuse(self, what: str, *_: object) -> NoReturn:
         raise CannotCompile(
             f"cannot compile `{what}` on {self}: index it, as in {self._name}{[0] * self.ndim}."
         )
@@ -74,7 +74,9 @@ class _NoStrayFields(TorchFunctionMode):
     def __init__(self, shape: torch.Size) -> None:
         self._shape = shape
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Keywords = None
+    ) -> object:
         indexed = args[0] if getattr(func, "__name__", None) == "__getitem__" else None
         is_grid = isinstance(indexed, torch.Tensor) and indexed.shape == self._shape
         if is_grid and (isinstance(indexed, Tensor) or max(self._shape) > _LARGEST_TABLE):
@@ -90,16 +92,16 @@ class Traced(NamedTuple):
     fields: list[torch.Tensor]
     scalars: list[Scalar]
     returns_tuple: bool
-    # The fields that the caller gave. Any more only stand where further outputs go.
+    # The fields that the caller gave. Further ones only stand where extra outputs go.
     num_given: int
 
 
-def trace(function: Callable[..., Any], arguments: inspect.BoundArguments, boundary: Any) -> Traced:
+def trace(function: Callable[..., object], arguments: inspect.BoundArguments, boundary: object) -> Traced:
     tracer = Tracer()
     fields: list[torch.Tensor] = []
     names: list[str] = []
 
-    def symbolic(name: str, value: Any) -> Any:
+    def symbolic(name: str, value: object) -> object:
         if isinstance(value, Field):
             raise CannotCompile("cannot compile one stencil inside another: call a plain function there.")
         if isinstance(value, np.ndarray) and value.ndim:
@@ -137,7 +139,7 @@ def trace(function: Callable[..., Any], arguments: inspect.BoundArguments, bound
     program, scalars = tracer.finish(results)
 
     shape, extra = tuple(fields[0].shape), max(len(results) - len(fields), 0)
-    boundaries = [boundary_of(boundary, name, len(shape)) for name in names]
+    boundaries = [_boundary_of(boundary, name, len(shape)) for name in names]
     scheme = _shared(Scheme(program, shape, dtype, (*boundaries, *boundaries[:1] * extra)))
     _check_mirrors(scheme, names)
     stand_ins = [fields[0].detach() for _ in range(extra)]
@@ -171,3 +173,40 @@ def _check_mirrors(scheme: Scheme, names: list[str]) -> None:
                         f'"reflect" needs more cells than the stencil reaches, but {names[field]} is read '
                         f"{distance} away along axis {axis}, which has {size}."
                     )
+
+
+def _boundary_of(given: object, name: str, ndim: int) -> Boundary:
+    """The boundary of the field `name`, however it was written, as a (low, high) pair for each axis."""
+    if isinstance(given, Mapping):
+        given = given.get(name, 0)
+    if not isinstance(given, list | tuple) or (isinstance(given, tuple) and ndim == 1 and len(given) == 2):
+        return (_pair(given),) * ndim
+    if len(given) != ndim:
+        raise ValueError(
+            f"boundary {given!r} has {len(given)} entries, but {name} has {ndim} dimension(s): "
+            "give one for each axis."
+        )
+    return tuple(map(_pair, given))
+
+
+def check_boundary(given: object) -> None:
+    """Raise for what is wrong on any grid."""
+    for of_field in given.values() if isinstance(given, Mapping) else [given]:
+        for entry in of_field if isinstance(of_field, list | tuple) else [of_field]:
+            _pair(entry)
+
+
+def _pair(entry: object) -> tuple[Side, Side]:
+    if not isinstance(entry, list | tuple):
+        return _side(entry), _side(entry)
+    if len(entry) != 2:
+        raise ValueError(f"boundary entry {entry!r} must be one value or a (low, high) pair.")
+    return _side(entry[0]), _side(entry[1])
+
+
+def _side(side: object) -> Side:
+    if isinstance(side, numbers.Real):
+        return float(side)
+    if isinstance(side, str) and side in _WORDS:
+        return _WORDS[side]
+    raise ValueError(f'boundary {side!r} must be a number, "periodic", "replicate" or "reflect".')

@@ -1,1 +1,1 @@
-"""The local half of `map_tasks`."""
+"""`om.map_tasks`. Start with `map_tasks.py`, the controller's side; workers run `stealing.py`."""

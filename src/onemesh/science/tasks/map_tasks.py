@@ -1,10 +1,10 @@
-"""Independent tasks, shared out by work stealing."""
+"""`om.map_tasks`: independent tasks, shared out by work stealing."""
 
 import operator
 import pickle
 import secrets
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -39,27 +39,24 @@ def map_tasks(
     for task in tasks:
         dealt[task[0] * mesh.size // len(tasks) if start_on is None else start_on].append(task)
     # Tasks on a "cuda" mesh find their worker's GPU as the current device; the bookkeeping needs none.
-    team = DeviceMesh("cpu", mesh.workers)
+    on_cpus = DeviceMesh("cpu", mesh.workers)
     key, seed = secrets.token_bytes(32), draw_key()
-    finished = collect(work, team, fn, PerRank(dealt), list(map(len, dealt)), nearness, key, seed).result()
+    finished = collect(work, on_cpus, fn, PerRank(dealt), list(map(len, dealt)), nearness, key, seed).result()
     return [pickle.loads(result) for _, result in sorted(task for share in finished for task in share)]
 
 
-def _own(item: Any) -> Any:
+def _compacted(item: object) -> object:
     """Pickled as it is, a row of a tensor would take the whole tensor with it."""
-    if (
-        type(item) is torch.Tensor
-        and item.layout == torch.strided
-        and item.untyped_storage().nbytes() > item.nbytes
-    ):
-        return item.detach().clone().requires_grad_(item.requires_grad)
-    return item
+    if type(item) is not torch.Tensor or item.layout != torch.strided:
+        return item
+    is_part = item.untyped_storage().nbytes() > item.nbytes
+    return item.detach().clone().requires_grad_(item.requires_grad) if is_part else item
 
 
-def _pickled(index: int, item: Any, fn: Any) -> Task:
+def _pickled(index: int, item: object, fn: object) -> Task:
     try:
         # An item's class must come out as the one that `fn` knows, so both are shipped in one way.
         simple = type(item) in (int, float, str, bytes)
-        return index, pickle.dumps(item) if simple else shipped(mapped(item, _own), fn)
+        return index, pickle.dumps(item) if simple else shipped(mapped(item, _compacted), fn)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"item {index} cannot be sent to a worker: {error}.") from error

@@ -1,10 +1,10 @@
-"""Python objects between workers that do not know when one will come."""
+"""Signed Python objects sent between workers, which poll for them: the messages of work stealing."""
 
 import hmac
 import pickle
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Generic, TypeVar
 
 import torch
 
@@ -12,9 +12,10 @@ from onemesh.comm.communicator import Communicator
 from onemesh.comm.work import Work
 
 _DIGEST, _DIGEST_BYTES = "sha256", 32
+Message = TypeVar("Message")
 
 
-class Post:
+class Messenger(Generic[Message]):
     """For one thread at a time. Every message must be received before the communicator has another use.
 
     Traffic between workers is not authenticated, so nothing is unpickled unless it is signed with `key`.
@@ -25,7 +26,7 @@ class Post:
         self._counts: Counter[tuple[int, int]] = Counter()
         self._sending: list[Work] = []
 
-    def send(self, rank: int, message: Any) -> None:
+    def send(self, rank: int, message: Message) -> None:
         """Returns at once."""
         body = bytearray(pickle.dumps(message))
         body += self._signature(self._comm.rank, rank, body)
@@ -33,7 +34,7 @@ class Post:
         self._sending = [work for work in self._sending if not work.done()]
         self._sending.append(self._comm.exchange([(rank, part) for part in parts], [], async_op=True))
 
-    def arrivals(self) -> Iterator[tuple[int, Any]]:
+    def arrivals(self) -> Iterator[tuple[int, Message]]:
         """The sender and the content of messages that have come. Raises CommError once a worker has failed."""
         comm = self._comm
         for rank in range(comm.size):

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -18,7 +18,7 @@ import numpy as np
 from onemesh import devices
 from onemesh.comm.communicator import Communicator
 from onemesh.runtime.worker.stalls import waiting
-from onemesh.science.tasks.messages import Post
+from onemesh.science.tasks.messages import Messenger
 
 Task = tuple[int, bytes]  # an index, and the pickled item or result
 
@@ -33,6 +33,8 @@ class TaskFailed(Exception):
 
 
 class Offer(NamedTuple):
+    """The answer to a steal request. `given` and `taken` count batches, to detect termination."""
+
     batch: list[Task]
     waiting: int
     given: int
@@ -40,7 +42,7 @@ class Offer(NamedTuple):
     over: bool = False
 
 
-class Stock:
+class TaskQueue:
     """The tasks that a worker has not begun. It works from the front; thieves take from the back."""
 
     def __init__(self, tasks: Iterable[Task]) -> None:
@@ -86,53 +88,57 @@ def batch_size(count: int, task_seconds: float, task_bytes: int, latency: float)
     return min(max((count + 1) // 2, math.ceil(_PAYBACK * latency / gain)), count)
 
 
-def victims(rank: int, distances: Sequence[float], stocks: Sequence[int]) -> list[int]:
+def victims(rank: int, distances: Sequence[float], lengths: Sequence[int]) -> list[int]:
     """Nearest first. Of those equally near, the one that had most when last heard of."""
     others = [peer for peer in range(len(distances)) if peer != rank]
-    return sorted(others, key=lambda peer: (distances[peer], -stocks[peer], abs(peer - rank)))
+    return sorted(others, key=lambda peer: (distances[peer], -lengths[peer], abs(peer - rank)))
 
 
 def work(
     comm: Communicator,
-    function: Callable[[Any], Any],
+    function: Callable[..., object],
     tasks: list[Task],
-    dealt: Sequence[int],
+    counts: Sequence[int],
     distances: Sequence[float],
     key: bytes,
     seed: int,
 ) -> list[Task]:
-    """The results of the tasks that this worker ran. `dealt` is the number that each rank starts with."""
-    stock, results = Stock(tasks), []
-    trader = Trader(Post(comm, key), stock, functools.partial(victims, comm.rank, distances), dealt)
-    with trader.answering():
+    """The results of the tasks that this worker ran. `counts` is the number that each rank starts with."""
+    queue, results = TaskQueue(tasks), []
+    stealer = Stealer(Messenger(comm, key), queue, functools.partial(victims, comm.rank, distances), counts)
+    with stealer.answering():
         while True:
-            while task := stock.next():
-                if not stock:
-                    trader.ask_ahead()
+            while task := queue.next():
+                if not queue:
+                    stealer.ask_ahead()
                 _seed(seed + task[0])
                 results.append(_run(function, task))
                 # A task that never lets go of the interpreter's lock shuts the answering thread out.
-                trader.serve(unless_within=_POLL_SECONDS)
+                stealer.serve(unless_within=_POLL_SECONDS)
             with waiting("steal tasks"):
-                if not trader.refill():
+                if not stealer.refill():
                     break
         with waiting("wait for the last tasks"):
-            trader.serve_until(comm.barrier(async_op=True).done)
-    comm.barrier()  # so that nobody takes a message of the next command for a question
+            stealer.serve_until(comm.barrier(async_op=True).done)
+    comm.barrier()  # so that nobody takes a message of the next command for a request
     return results
 
 
-class Trader:
-    """Answers other workers' questions, and asks its own. A question is the seconds that a fetch takes."""
+class Stealer:
+    """Answers other workers' steal requests, and sends its own. A request is the seconds that a fetch takes."""
 
     def __init__(
-        self, post: Post, stock: Stock, order: Callable[[list[int]], list[int]], dealt: Sequence[int]
+        self,
+        messenger: Messenger[float | Offer],
+        queue: TaskQueue,
+        order: Callable[[list[int]], list[int]],
+        counts: Sequence[int],
     ) -> None:
-        self._post, self._stock, self._order = post, stock, order
-        self._stocks = list(dealt)  # as last heard of
+        self._messenger, self._queue, self._order = messenger, queue, order
+        self._lengths = list(counts)  # of each rank's queue, as last heard of
         self._lock = threading.RLock()
-        self._latencies = [_POLL_SECONDS] * len(dealt)
-        self._asked: dict[int, float] = {}  # when, for each question that has no answer yet
+        self._latencies = [_POLL_SECONDS] * len(counts)
+        self._asked: dict[int, float] = {}  # when, for each request that has no answer yet
         self._offers: dict[int, Offer] = {}
         self._over = False  # no task waits anywhere
         self._served = 0.0
@@ -164,46 +170,46 @@ class Trader:
         if time.perf_counter() - self._served < unless_within:
             return
         with self._lock:
-            for rank, message in self._post.arrivals():
+            for rank, message in self._messenger.arrivals():
                 if not isinstance(message, Offer):
-                    self._post.send(rank, offer := self._stock.offer(message)._replace(over=self._over))
-                    self._stocks[rank] = len(offer.batch)
+                    self._messenger.send(rank, offer := self._queue.offer(message)._replace(over=self._over))
+                    self._lengths[rank] = len(offer.batch)
                     continue
                 if message.batch:
-                    self._stock.add(message.batch)
+                    self._queue.add(message.batch)
                 self._latencies[rank] = min(self._latencies[rank], time.perf_counter() - self._asked[rank])
-                self._offers[rank], self._stocks[rank] = message._replace(batch=[]), message.waiting
+                self._offers[rank], self._lengths[rank] = message._replace(batch=[]), message.waiting
                 self._over |= message.over
                 del self._asked[rank]
             self._served = time.perf_counter()
 
     def serve_until(self, done: Callable[[], object], seconds: float = math.inf) -> None:
-        deadline, nap = time.perf_counter() + seconds, _POLL_SECONDS / 64
+        deadline, pause = time.perf_counter() + seconds, _POLL_SECONDS / 64
         while not done() and time.perf_counter() < deadline:
-            time.sleep(nap := min(2 * nap, _POLL_SECONDS))
+            time.sleep(pause := min(2 * pause, _POLL_SECONDS))
             self.serve()
 
     def ask_ahead(self) -> None:
         """Before the last task, so that the next batch comes while it runs."""
-        for rank in self._order(self._stocks)[:1]:
+        for rank in self._order(self._lengths)[:1]:
             self._ask(rank)
 
     def refill(self) -> bool:
-        """Steal a batch. False once no task waits anywhere, and every question has its answer.
+        """Steal a batch. False once no task waits anywhere, and every request has its answer.
 
         One empty round does not show that: a batch may have slipped from a worker not yet asked to one
         already asked. Two equal rounds do, if every batch given has been taken (Mattern's four counters).
         """
-        stock, before, pause = self._stock, None, _POLL_SECONDS / 8
+        queue, before, pause = self._queue, None, _POLL_SECONDS / 8
         while True:
-            own = stock.offer(math.inf)
-            for rank in self._order(self._stocks):
+            own = queue.offer(math.inf)
+            for rank in self._order(self._lengths):
                 self._ask(rank)
-                self.serve_until(lambda rank=rank: rank not in self._asked or stock, _PATIENCE)  # type: ignore[misc]
-            self.serve_until(lambda: not self._asked or stock)
+                self.serve_until(lambda rank=rank: rank not in self._asked or queue, _PATIENCE)  # type: ignore[misc]
+            self.serve_until(lambda: not self._asked or queue)
             with self._lock:
-                if stock or self._over:
-                    return bool(stock)
+                if queue or self._over:
+                    return bool(queue)
                 offers = [own, *(offer for _, offer in sorted(self._offers.items()))]
             if sum(offer.waiting for offer in offers) or sum(o.given - o.taken for o in offers) != 0:
                 self.serve_until(lambda: False, pause := min(2 * pause, _PATIENCE))
@@ -213,10 +219,10 @@ class Trader:
 
     def _ask(self, rank: int) -> None:
         with self._lock:
-            if self._stock or self._over or rank in self._asked:
+            if self._queue or self._over or rank in self._asked:
                 return
             self._asked[rank] = time.perf_counter()
-            self._post.send(rank, self._latencies[rank])
+            self._messenger.send(rank, self._latencies[rank])
 
 
 def _seed(seed: int) -> None:
@@ -227,7 +233,7 @@ def _seed(seed: int) -> None:
         device.generator().manual_seed(seed)
 
 
-def _run(function: Callable[[Any], Any], task: Task) -> Task:
+def _run(function: Callable[..., object], task: Task) -> Task:
     index, item, stage = task[0], None, "could not be unpickled:"
     try:
         item = pickle.loads(task[1])
@@ -236,6 +242,5 @@ def _run(function: Callable[[Any], Any], task: Task) -> Task:
         stage = "gave a result that cannot be pickled:"
         return index, cloudpickle.dumps(result)
     except BaseException as error:
-        raise TaskFailed(
-            f"task {index} (item {reprlib.repr(item)}) {stage} {type(error).__name__}: {error}"
-        ) from error
+        message = f"task {index} (item {reprlib.repr(item)}) {stage} {type(error).__name__}: {error}"
+        raise TaskFailed(message) from error

@@ -1,1 +1,1 @@
-"""The local halves of sparse matrices and their solvers."""
+"""A worker's side of sparse products and solvers. Start with `block.py`, which exchanges the ghosts."""

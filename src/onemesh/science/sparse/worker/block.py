@@ -1,4 +1,4 @@
-"""One worker's rows of a sparse matrix."""
+"""One worker's rows of a sparse matrix, and their product with a vector, which overlaps the exchange of ghosts."""
 
 from collections.abc import Callable
 
@@ -28,7 +28,7 @@ class Block:
         self._ghost_ids = ghosts[shuffle.order]
         places = mine.cumsum(0, dtype=index) - 1
         places[self._ghost_ids] = torch.arange(len(ghosts), dtype=index, device=comm.device)
-        # Each owner learns which of its entries the others read: each once, however often it is read.
+        # Each owner is told which of its entries the others read: each once, however often it is read.
         self._wanted = places[shuffle.send(comm, ghosts)]
         self._sent, self._received = shuffle.received, shuffle.sent
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ class Fused:
         self._tracer = Tracer()
         self._tensors: list[Tensor] = []
 
-    def __getitem__(self, tensor: Tensor) -> Any:
+    def __getitem__(self, tensor: Tensor) -> Symbol:
         return self._tracer.load(self._number(tensor))
 
     def bind(

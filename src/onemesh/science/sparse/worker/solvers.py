@@ -1,4 +1,4 @@
-"""Conjugate gradients and BiCGStab, whole on the workers.
+"""Conjugate gradients and BiCGStab, which run from start to end on the workers.
 
 A method is a generator: before each update of x it yields the squared residual, and why it has broken down,
 if it has. Coefficients stay on the device, and the residual is read only once the next product is under way,
@@ -57,7 +57,7 @@ def cg(system: System) -> Steps:
     k.bind(dots=[(k[r], k[r]), (k[r], system.preconditioned(k, k[r]))], sums=residuals)()
     comm.all_reduce(residuals)
     k = Fused()
-    turn = k.bind([(p, system.preconditioned(k, k[r]) + k[beta] * k[p])])
+    set_direction = k.bind([(p, system.preconditioned(k, k[r]) + k[beta] * k[p])])
     multiply = system.block.bind(comm, p, q, p, curvature)
     k = Fused()
     rest = k[r] - k[alpha] * k[q]
@@ -67,7 +67,7 @@ def cg(system: System) -> Steps:
     signs: set[int] = set()
     for iteration in itertools.count():
         read = _start_reading(sums)
-        turn()
+        set_direction()
         multiply()
         comm.all_reduce(curvature)
         last_pq, squared, last_rz = read()
@@ -94,7 +94,7 @@ def bicgstab(system: System) -> Steps:
     comm.all_reduce(residuals)
     k = Fused()
     direction = k[r] + k[beta] * (k[p] - k[omega] * k[v])
-    turn = k.bind([(y, system.preconditioned(k, direction)), (p, direction)])
+    set_direction = k.bind([(y, system.preconditioned(k, direction)), (p, direction)])
     multiply_y, multiply_z = system.block.bind(comm, y, v, shadow, first), system.block.bind(comm, z, t)
     k = Fused()
     half = k[r] - k[alpha] * k[v]
@@ -109,7 +109,7 @@ def bicgstab(system: System) -> Steps:
     sums[:3] = 1
     while True:
         read = _start_reading(sums)
-        turn()
+        set_direction()
         multiply_y()
         comm.all_reduce(first)
         values = read()

@@ -75,9 +75,7 @@ def best_decomposition(
 ) -> Decomposition:
     """The one of its kind that moves the least. It cuts fewer axes only where it cannot cut that many."""
     shape, widths = _checked(shape, workers, halo, kind)
-    choices = [
-        Decomposition(shape, counts, widths, periodic) for counts in blocks.factorings(workers, len(shape))
-    ]
+    choices = [Decomposition(shape, n, widths, periodic) for n in blocks.factorings(workers, len(shape))]
 
     def cuts(choice: Decomposition) -> int:
         return sum(count > 1 for count in choice.counts)
@@ -145,9 +143,8 @@ def _checked(
     shape: Sequence[int], workers: int, halo: int | Sequence[int], kind: str
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     def are_integers(values: object, least: int) -> bool:
-        return isinstance(values, Sequence) and all(
-            isinstance(x, int | np.integer) and x >= least for x in values
-        )
+        integer = (int, np.integer)
+        return isinstance(values, Sequence) and all(isinstance(x, integer) and x >= least for x in values)
 
     if not are_integers(shape, 1) or not 1 <= len(shape) <= 3:
         raise ValueError(f"shape must be 1 to 3 positive integers, not {shape!r}.")

@@ -1,9 +1,12 @@
 """A picture of a grid's scaling curves."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from onemesh.errors import require
 from onemesh.science.stencil.decomposition.scaling import EFFICIENT, Curve, Study
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 def draw(result: Study, path: str) -> None:
@@ -15,7 +18,7 @@ def draw(result: Study, path: str) -> None:
     figure.savefig(path, dpi=150)
 
 
-def _plot(axes: Any, curve: Curve, title: str, law: str) -> None:
+def _plot(axes: "Axes", curve: Curve, title: str, law: str) -> None:
     workers = [point.workers for point in curve.points]
     axes.fill_between(workers, [EFFICIENT * n for n in workers], workers, color="0.9", label="80% to ideal")
     label = f"{law}'s law, serial fraction {curve.serial_fraction:.2g}"

@@ -191,6 +191,4 @@ def _curve(timings: Sequence[_Timing], weak: bool) -> Curve:
         Point(int(count), cut.shape, time, float(speedup), float(speedup / count), float(law), guess)
         for count, cut, time, speedup, law, guess in zip(workers, cuts, seconds, speedups, laws, simulated)
     ]
-    return Curve(
-        points, serial, next((point.workers for point in points if point.efficiency < EFFICIENT), None)
-    )
+    return Curve(points, serial, next((p.workers for p in points if p.efficiency < EFFICIENT), None))

@@ -1,1 +1,1 @@
-"""The local half of a stencil: generated kernels, and the loop that exchanges halos around them."""
+"""A worker's side of a stencil: halo exchanges, and the engines that compute. Start with `loop.py`."""

@@ -34,7 +34,7 @@ def differentiate(
     if comm is not None:
         comm.connect()
     state = [field.detach().to(scheme.dtype) for field in fields]
-    values = state[0].new_empty(len(scalars))
+    values, of_scalars = state[0].new_empty(len(scalars)), any(wanted[len(fields) :])
     set_scalars(values, scalars)
     totals = [
         *(torch.zeros_like(like) if given is None else given for given, like in zip(gradients, state)),
@@ -46,9 +46,7 @@ def differentiate(
         return advance(comm, run, steps, state, scalars) + state[count:]
 
     if steps and state[0].numel():
-        back = _Step(
-            run, rank, values, [*[True] * count, *wanted[count : len(fields)]], any(wanted[len(fields) :])
-        )
+        back = _Step(run, rank, values, [*[True] * count, *wanted[count : len(fields)]], of_scalars)
         stride = math.isqrt(steps)
         starts, checkpoints = range(0, steps, stride), [state]
         for _ in starts[1:]:
@@ -62,7 +60,7 @@ def differentiate(
     else:
         totals[:count] = [gradient.clone() for gradient in totals[:count]]
 
-    if comm is not None and any(wanted[len(fields) :]):
+    if comm is not None and of_scalars:
         if run.tiling.copies[rank]:
             totals[-1].zero_()
         comm.all_reduce(totals[-1])
@@ -100,11 +98,10 @@ class _Step:
                 parts = repeats(own[field], needed, scheme.shape) + exchange.halos.get(field, [])
                 window, fill = assembled(parts, needed, functools.partial(zeros, self._scalars))
                 fill()
-                windows[field] = Patch(
-                    window.data.detach().clone().requires_grad_(self._wanted[field]), needed
-                )
+                leaf = window.data.detach().clone().requires_grad_(self._wanted[field])
+                windows[field] = Patch(leaf, needed)
             scalars = self._scalars.clone().requires_grad_(self._of_scalars)
-            outputs = step(scheme, windows, scalars.unbind(), piece, scalars.device)
+            outputs = step(scheme, windows, scalars, piece)
             if pairs := [pair for pair in zip(outputs, totals) if pair[0].requires_grad]:
                 torch.autograd.backward([output for output, _ in pairs], [total for _, total in pairs])
 

@@ -35,9 +35,7 @@ def vector_bytes() -> int:
 def load_sweep(scheme: Scheme, shape: Shape) -> ctypes.CDLL:
     used = {node.op for node in scheme.program.nodes}
     used |= {name for op, name in (("sigmoid", "exp"), ("round", "nearbyint")) if op in used}
-    functions = {
-        name: _vector_symbol(name, scheme.dtype) for name in (*UNARY, *BINARY, "nearbyint") if name in used
-    }
+    functions = {op: _vector_symbol(op, scheme.dtype) for op in (*UNARY, *BINARY, "nearbyint") if op in used}
     parts = (
         _prelude(scheme.dtype),
         *(_function(name, symbol, scheme.dtype) for name, symbol in functions.items()),
@@ -116,9 +114,7 @@ def _compute(scheme: Scheme, shape: Shape) -> str:
     stores = []
     for plane in range(shape.planes):
         names = printer.emit(program, functools.partial(load, plane), "scalar{}".format)
-        stores += [
-            f"AT(out{index * shape.planes + plane} + at) = {name};" for index, name in enumerate(names)
-        ]
+        stores += [f"AT(out{k * shape.planes + plane} + at) = {name};" for k, name in enumerate(names)]
     # A field that is read only in place may be read where it lies, with its own stride.
     in_place = [not any(map(any, scheme.reaches[field])) for field, _ in reads]
     table = "".join(f"{{{field}, {plane}, {flag:d}}}, " for (field, plane), flag in zip(reads, in_place))

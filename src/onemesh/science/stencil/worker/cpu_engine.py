@@ -1,19 +1,18 @@
-"""Plans passes for the generated C: tiles, threads, rings, and what must be saved to work in place."""
+"""Runs stencils on a CPU by sweep.c: plans its tiles, threads and rings, and what to save to work in place."""
 
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
-from onemesh.science.stencil.scheme import Scheme
+from onemesh.science.stencil.scheme import Scheme, Side
 from onemesh.science.stencil.worker import c_source
-from onemesh.science.stencil.worker.patches import Patch, Sources, Task, as_zyx, copier, within
+from onemesh.science.stencil.worker.patches import Patch, Sources, Task, as_zyx, copier, flat_zyx, within
 from onemesh.science.stencil.worker.pipeline import Pipeline, Version
 from onemesh.science.stencil.worker.workspace import Workspace
 
@@ -24,6 +23,8 @@ _ROW_BYTES = {1: (8192, 8192), 2: (4096, 32768), 3: (4096, 4096)}
 _RING_BYTES = {1: 0, 2: 512 << 10, 3: 1536 << 10}
 # A thread is worth waking for about this many cell updates.
 _THREAD_WORK = 1 << 16
+# As sweep.c numbers them. 1 is a constant.
+_SIDE_CODES: dict[Side, int] = {"periodic": 0, "replicate": 2, "reflect": 3}
 
 # A tensor stands for its address.
 Word = int | torch.Tensor
@@ -46,7 +47,7 @@ class CpuEngine:
 
     def prepare(self, pipeline: Pipeline, sources: Sources, targets: Sequence[Patch], block: Block) -> Task:
         scheme, line, words = self._scheme, self._line, _Words()
-        rings, num_planes = self._rings(pipeline, words)
+        rings, num_planes = self._rings(pipeline)
         # What a plane may take: those of constants are seldom touched.
         room = _RING_BYTES[scheme.ndim] // max(num_planes - 2 * len(rings), 1)
         tile, prefetches = self._width, max(1, min(len(scheme.reaches), 3))
@@ -77,16 +78,12 @@ class CpuEngine:
             + unused
             for stage in pipeline.stages
         ]
-        description = [
-            *words.pairs(blocks.whole(scheme.shape), (0, 1))[1::2],
-            *words.pairs(pipeline.halo, (0, 0)),
-            *(
-                len(pipeline.halos),
-                len(rings),
-                len(stages),
-                words.array(list(rings.values())),
-                words.array(stages),
-            ),
+        description: list[Word] = [
+            *flat_zyx(blocks.whole(scheme.shape), (0, 1))[1::2],
+            *flat_zyx(pipeline.halo, (0, 0)),
+            *(len(pipeline.halos), len(rings), len(stages)),
+            words.array(list(rings.values())),
+            words.array(stages),
             words.array([number[version] for version in pipeline.results]),
             words.array([words.patch(target) for target in targets]),
             *(self._scalars, row, plane, left),
@@ -116,7 +113,7 @@ class CpuEngine:
         saves: list[tuple[torch.Tensor, torch.Tensor]],
         words: "_Words",
     ) -> list[Word]:
-        """A `Job`. What it reads and another job overwrites is added to `saves`, to be copied first."""
+        """A `Job` of sweep.c. What it reads and another job overwrites is added to `saves`, to be copied first."""
         overwritten = {target.data.untyped_storage().data_ptr() for target in targets}
         patches: list[list[Patch]] = [[] for _ in self._scheme.boundaries]
         delays = [0] * len(targets)
@@ -137,7 +134,7 @@ class CpuEngine:
                     carries[field] = self._space.blank(strip).data
             patches[field].sort(key=lambda patch: -patch.data.numel())
         tables = [words.array([words.patch(patch) for patch in of_field]) for of_field in patches]
-        return [*words.pairs(part, (0, 1)), tile, *map(len, patches), *tables, *delays, *carries]
+        return [*flat_zyx(part, (0, 1)), tile, *map(len, patches), *tables, *delays, *carries]
 
     def _share_out(self, pipeline: Pipeline, block: Block) -> tuple[list[Block], int]:
         """The threads' blocks, cut so that the least is computed twice."""
@@ -155,23 +152,23 @@ class CpuEngine:
         parts = [part for part in blocks.cut(block, min(choices, key=work)) if blocks.volume(part)]
         return parts, min(threads, len(parts))
 
-    def _rings(self, pipeline: Pipeline, words: "_Words") -> tuple[dict[Version, list[int]], int]:
-        """A `Ring` for each version, inputs first, and how many planes they take."""
+    def _rings(self, pipeline: Pipeline) -> tuple[dict[Version, list[int]], int]:
+        """A `Ring` of sweep.c for each version, inputs first, and how many planes they take."""
         scheme, rings, first = self._scheme, {}, 0
         ghosts = dict.fromkeys(pipeline.margins, ((0, 0),) * scheme.ndim)
         for stage in pipeline.stages:
             for field, version in stage.reads.items():
                 ghosts[version] = blocks.widest(ghosts[version], scheme.reaches[field])
         for version in sorted(pipeline.margins, key=lambda version: version[::-1]):
-            sides = words.pairs(scheme.sides[version.field], (0.0, 0.0))
+            sides = flat_zyx(scheme.sides[version.field], (0.0, 0.0))
             depth = pipeline.window(version) + self._planes - 1 if scheme.ndim > 1 else 1
             rings[version] = [
-                *words.pairs(pipeline.margins[version], (0, 0)),
-                *({"periodic": 0, "replicate": 2, "reflect": 3}.get(side, 1) for side in sides),
+                *flat_zyx(pipeline.margins[version], (0, 0)),
+                *(_SIDE_CODES.get(side, 1) for side in sides),
                 *np.array([0.0 if isinstance(side, str) else side for side in sides]).view(np.int64).tolist(),
                 -1 if version.step else version.field,
                 not (version.step or version in pipeline.results or any(map(any, ghosts[version]))),
-                *words.pairs(ghosts[version], (0, 0)),
+                *flat_zyx(ghosts[version], (0, 0)),
                 *(first, depth),
             ]
             first += depth + 2
@@ -197,9 +194,7 @@ class _Words:
         words = [word for entry in entries for word in (entry if isinstance(entry, Sequence) else [entry])]
         array = np.array([0 if isinstance(word, torch.Tensor) else word for word in words], dtype=np.int64)
         self._arrays.append(array)
-        self._pointers += [
-            (array, at, word) for at, word in enumerate(words) if isinstance(word, torch.Tensor)
-        ]
+        self._pointers += [(array, at, x) for at, x in enumerate(words) if isinstance(x, torch.Tensor)]
         return array.ctypes.data
 
     def locate(self) -> None:
@@ -207,16 +202,13 @@ class _Words:
         for array, at, tensor in self._pointers:
             array[at] = tensor.data_ptr()
 
-    def pairs(self, pairs: Sequence[tuple[Any, Any]], missing: tuple[Any, Any]) -> list[Any]:
-        return [entry for pair in as_zyx(pairs, missing) for entry in pair]
-
     def patch(self, patch: Patch) -> list[Word]:
         strides = as_zyx(patch.data.stride(), 0)
-        return [patch.data, *self.pairs(patch.block, (0, 1)), *strides[:2]]
+        return [patch.data, *flat_zyx(patch.block, (0, 1)), *strides[:2]]
 
 
 @functools.lru_cache(maxsize=256)
-def _sweep(scheme: Scheme, shape: c_source.Shape) -> Any:
+def _sweep(scheme: Scheme, shape: c_source.Shape) -> Callable[..., None]:
     sweep = c_source.load_sweep(scheme, shape).sweep
     sweep.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64]
     sweep.restype = None

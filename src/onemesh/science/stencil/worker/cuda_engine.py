@@ -1,4 +1,4 @@
-"""Plans passes for the generated CUDA: one streaming kernel for a block's core, and steps for the rest."""
+"""Runs stencils on a GPU: one streaming kernel for a block's core, and single steps for its edges."""
 
 import ctypes
 import functools
@@ -12,8 +12,9 @@ from onemesh.devices.side_stream import SideStream
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
 from onemesh.science.stencil.scheme import Scheme
+from onemesh.science.stencil.worker import patches
 from onemesh.science.stencil.worker.cuda_source import Tile, choose_tile, step_source, stream_source
-from onemesh.science.stencil.worker.patches import Patch, Sources, Task, as_zyx, assembled, copier, in_turn
+from onemesh.science.stencil.worker.patches import Patch, Sources, Task, as_zyx, flat_zyx, in_turn
 from onemesh.science.stencil.worker.pipeline import Pipeline, Version
 from onemesh.science.stencil.worker.workspace import Workspace
 
@@ -30,9 +31,7 @@ class CudaEngine:
         self._scheme, self._scalars, self._space, self._device = scheme, scalars, space, scalars.device
 
     def prepare(self, pipeline: Pipeline, sources: Sources, targets: Sequence[Patch], block: Block) -> Task:
-        largest = {
-            field: max(sources[field], key=lambda patch: patch.data.numel()) for field in pipeline.halos
-        }
+        largest = {field: max(sources[field], key=lambda p: p.data.numel()) for field in pipeline.halos}
         core = block
         for field, margins in pipeline.halos.items():
             core = blocks.overlap(core, blocks.shrunk(largest[field].block, margins))
@@ -55,12 +54,7 @@ class CudaEngine:
         return run
 
     def _stream(
-        self,
-        pipeline: Pipeline,
-        tile: Tile,
-        sources: Mapping[int, Patch],
-        targets: Sequence[Patch],
-        core: Block,
+        self, pipeline: Pipeline, tile: Tile, sources: dict[int, Patch], targets: Sequence[Patch], core: Block
     ) -> Task:
         (depth, height, _), (start, stop) = as_zyx(blocks.shape_of(core), 1), core[-1]
         rows, columns = tile.useful(pipeline)
@@ -79,7 +73,7 @@ class CudaEngine:
         kernel = nvrtc.load_cuda(_step_source(scheme), "step", self._device)
         for field, margins in pipeline.halos.items():
             needed = scheme.around(field, block, margins)
-            versions[Version(field, 0)], fill = assembled(sources[field], needed, self._space.blank)
+            versions[Version(field, 0)], fill = patches.assembled(sources[field], needed, self._space.blank)
             tasks.append(fill)
         results = dict(zip(pipeline.results, targets))
         for stage in pipeline.stages:
@@ -96,7 +90,7 @@ class CudaEngine:
             for target, version in zip(targets, pipeline.results)
             if versions[version] is not target
         ]
-        return in_turn([*tasks, copier(copies)])
+        return in_turn([*tasks, patches.copier(copies)])
 
     def _launch(
         self,
@@ -108,20 +102,16 @@ class CudaEngine:
         tiling: Sequence[int] = (0, 0, 0, 0),
     ) -> Task:
         """Fills the kernels' `Arguments`. `sizes` are the numbers of blocks, and of threads in each."""
-
-        def ranges(block: Block) -> list[int]:
-            return [end for pair in as_zyx(block, (0, 1)) for end in pair]
-
         scheme, pointers = self._scheme, {}
-        words = [*ranges(block), *as_zyx(scheme.shape, 1), *tiling]
-        for patches, count in ((sources, len(scheme.boundaries)), (targets, scheme.num_outputs)):
-            for patch in map(patches.get, range(count)):
+        words = [*flat_zyx(block, (0, 1)), *as_zyx(scheme.shape, 1), *tiling]
+        for by_field, count in ((sources, len(scheme.boundaries)), (targets, scheme.num_outputs)):
+            for patch in map(by_field.get, range(count)):
                 if patch is None:
                     words += [0] * 9
                 else:
                     pointers[len(words)] = patch.data
-                    words += [0, *ranges(patch.block), *as_zyx(patch.data.stride(), 0)[:2]]
-        sides = [side for boundary in scheme.sides for pair in as_zyx(boundary, (0.0, 0.0)) for side in pair]
+                    words += [0, *flat_zyx(patch.block, (0, 1)), *as_zyx(patch.data.stride(), 0)[:2]]
+        sides = [side for boundary in scheme.sides for side in flat_zyx(boundary, (0.0, 0.0))]
         constants = np.array([0.0 if isinstance(side, str) else side for side in sides])
         words += constants.view(np.int64).tolist()
         arguments = (ctypes.c_int64 * len(words))(*words)

@@ -112,9 +112,8 @@ def step_source(scheme: Scheme) -> str:
                 "reflect": f"{name} = 2 * {edge} - {name};",
                 "periodic": ";",
             }
-            action = (
-                actions[side] if isinstance(side, str) else f"return a.constants[{field}][{axis}][{end}];"
-            )
+            constant = f"return a.constants[{field}][{axis}][{end}];"
+            action = actions[side] if isinstance(side, str) else constant
             lines.append(f"{'else ' * end}if ({name} {'>' if end else '<'} {edge}) {action}")
         lines.append(f"return *cell(a.sources[{field}], z, y, x); }}")
     lines += [
@@ -164,8 +163,8 @@ def stream_source(pipeline: Pipeline, tile: Tile) -> str:
     for field in pipeline.halos:
         lines += [f"Cells next{field}[{tile.height}];", *fetch(field, f"z0 - {before + after}")]
     # Unrolled by the depth of the windows, their rotation moves no register.
-    lines += [f"#pragma unroll {deepest if deepest <= 3 else 1}"]
     lines += [
+        f"#pragma unroll {deepest if deepest <= 3 else 1}",
         f"for (int done = {-before - after}; done < (int)a.planes; done++) {{",
         "const offset z = z0 + done;",
     ]
@@ -206,10 +205,8 @@ def _stage(pipeline: Pipeline, stage: Stage, tile: Tile, shared: str) -> list[st
             plane = _plane(pipeline, version, lead + z)
             (warps, row), (lanes, column) = divmod(cell[0] + y, tile.height), divmod(cell[1] + x, tile.width)
             if warps:
-                slot = slots[version, plane, row]
-                return (
-                    f"{shared}[{slot}][(warp + {warps}) & {tile.warps - 1}][{column}][(lane + {lanes}) & 31]"
-                )
+                slot, warp = slots[version, plane, row], f"(warp + {warps}) & {tile.warps - 1}"
+                return f"{shared}[{slot}][{warp}][{column}][(lane + {lanes}) & 31]"
             own = f"{_name(version)}[{plane}][{row}].at[{column}]"
             return f"__shfl_sync(0xffffffff, {own}, (lane + {lanes}) & 31)" if lanes else own
 

@@ -52,9 +52,7 @@ class Exchange:
 
     def packing(self, fields: dict[int, Patch]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each part of the messages, with the cells of `fields` that it stands for."""
-        return [
-            (part.data, fields[f].view(part.block)) for f, parts in self.outgoing.items() for part in parts
-        ]
+        return [(p.data, fields[f].view(p.block)) for f, parts in self.outgoing.items() for p in parts]
 
     def start(self, comm: Communicator | None, backwards: bool = False) -> Work | None:
         if comm is None or not (self._sends or self._receives):

@@ -1,4 +1,7 @@
-"""The halo loop. Each round sends its halos, computes the interior, waits, and computes the rim."""
+"""A worker's time loop for a stencil, which overlaps halo exchanges with computing.
+
+Each round sends its halos, computes the interior, waits, and computes the rim: the cells that read a halo.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -11,20 +14,20 @@ from onemesh.devices.kernel_cache import NoCompiler
 from onemesh.devices.side_stream import SideStream
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
+from onemesh.science.expressions.tracing import Scalar
 from onemesh.science.stencil.scheme import Run, Scheme
 from onemesh.science.stencil.worker.cpu_engine import CpuEngine
 from onemesh.science.stencil.worker.cuda_engine import CudaEngine
-from onemesh.science.stencil.worker.depths import choose_depths
 from onemesh.science.stencil.worker.halo_exchange import Exchange
 from onemesh.science.stencil.worker.patches import Patch, Sources, Task, alias, copier, in_turn, repeats
-from onemesh.science.stencil.worker.pipeline import Pipeline, pipeline_of
+from onemesh.science.stencil.worker.pipeline import Pipeline, choose_depths, pipeline_of
 from onemesh.science.stencil.worker.torch_engine import TorchEngine
 from onemesh.science.stencil.worker.workspace import Workspace
 
 # From this many steps on, it pays little to find the results' memory already touched.
-_FRUGAL_STEPS = 8
+_SAVE_MEMORY_FROM = 8
 _MOST_IDLE = 32
-_INPUT = -1
+_INPUT = -1  # the state that is the caller's fields; states 0 and 1 are the loop's own buffers
 
 idle_loops: dict[tuple[Run, int, int, torch.device, int], "Loop"] = {}
 
@@ -41,11 +44,7 @@ def hold(comm: Communicator, run: Run) -> Run:
 
 
 def advance(
-    comm: Communicator | None,
-    run: Run,
-    steps: int,
-    fields: Sequence[torch.Tensor],
-    scalars: Sequence[float | torch.Tensor],
+    comm: Communicator | None, run: Run, steps: int, fields: Sequence[torch.Tensor], scalars: Sequence[Scalar]
 ) -> list[torch.Tensor]:
     """This worker's pieces of the outputs after `steps` steps. The fields are left as they are."""
     scheme, device, rank = run.scheme, fields[0].device, comm.rank if comm else 0
@@ -71,7 +70,7 @@ def advance(
     return outputs
 
 
-def set_scalars(target: torch.Tensor, scalars: Sequence[float | torch.Tensor]) -> None:
+def set_scalars(target: torch.Tensor, scalars: Sequence[Scalar]) -> None:
     numbers = [0.0 if isinstance(value, torch.Tensor) else value for value in scalars]
     target.copy_(devices.get(target.device).constant(numbers, torch.float64))
     for index, value in enumerate(scalars):
@@ -90,15 +89,15 @@ class Loop:
         scheme, tiling = run.scheme, run.tiling
         self.scheme, self.tiling, self.rank, self.piece = scheme, tiling, rank, tiling.pieces[rank]
         self.halo_depth, self.steps_per_pass = choose_depths(run, fields[0].device.type)
-        self._steps, self.space = steps, Workspace(scheme.dtype, fields[0].device, steps >= _FRUGAL_STEPS)
-        self.inputs = [self.space.borrow(field, self.piece) for field in fields]
+        self._steps, self.space = steps, Workspace(scheme.dtype, fields[0].device, steps >= _SAVE_MEMORY_FROM)
+        self.inputs = [self.space.on_input(field, self.piece) for field in fields]
         self.scalars = fields[0].new_empty(scheme.program.num_scalars)
         self.engine = engine_for(scheme, self.scalars, self.space, fields[0].shape[-1])
         self._states = {_INPUT: dict(enumerate(self.inputs))}
         self._rounds: dict[tuple[int, int], _Round] = {}
         self._exchanges: dict[int, list[Exchange]] = {}
 
-    def run(self, comm: Communicator | None, scalars: Sequence[float | torch.Tensor]) -> list[torch.Tensor]:
+    def run(self, comm: Communicator | None, scalars: Sequence[Scalar]) -> list[torch.Tensor]:
         set_scalars(self.scalars, scalars)
         full, rest = divmod(self._steps, self.halo_depth)
         at, previous = _INPUT, 0
@@ -113,10 +112,8 @@ class Loop:
 
     def state(self, at: int) -> dict[int, Patch]:
         if at not in self._states:
-            outputs = {
-                field: self.space.blank(self.piece, result=True) for field in range(self.scheme.num_outputs)
-            }
-            self._states[at] = self._states[_INPUT] | outputs
+            outputs = (self.space.blank(self.piece, result=True) for _ in range(self.scheme.num_outputs))
+            self._states[at] = self._states[_INPUT] | dict(enumerate(outputs))
         return self._states[at]
 
     def exchanges(self, depth: int) -> list[Exchange]:
@@ -167,9 +164,8 @@ class _Round:
                     field: repeats(source[field], scheme.around(field, interior, margins), scheme.shape)
                     for field, margins in pipeline.halos.items()
                 }
-                passes.append(
-                    engine.prepare(pipeline, sources, [loop.state(self.end)[f] for f in outputs], interior)
-                )
+                targets = [loop.state(self.end)[field] for field in outputs]
+                passes.append(engine.prepare(pipeline, sources, targets, interior))
 
         # The rim takes all its steps in one pass, from cells that are saved before the interior is written.
         pipeline, after = pipeline_of(scheme, depth), [loop.state(self.end)[field] for field in outputs]

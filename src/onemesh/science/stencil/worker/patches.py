@@ -1,4 +1,4 @@
-"""Tensors that know which cells of the grid they hold."""
+"""Patches, which are tensors that know which cells of a grid they hold, and copies between them."""
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +16,7 @@ Task = Callable[[], object]
 
 
 class Buffer:
-    """Contiguous memory that can be swapped for other memory, under all the views that it has been shown."""
+    """Contiguous memory that can be swapped for other memory, under all the views that it tracks."""
 
     def __init__(self, memory: torch.Tensor) -> None:
         self._views: list[tuple[weakref.ref[torch.Tensor], int, torch.Size, tuple[int, ...]]] = []
@@ -26,9 +26,8 @@ class Buffer:
     def track(self, view: torch.Tensor) -> torch.Tensor:
         """A tensor for the same cells as `view`, which follows this buffer's memory."""
         view = alias(view)
-        self._views.append(
-            (weakref.ref(view), int(view.storage_offset()) - self._offset, view.shape, view.stride())
-        )
+        offset = int(view.storage_offset()) - self._offset
+        self._views.append((weakref.ref(view), offset, view.shape, view.stride()))
         return view
 
     def attach(self, memory: torch.Tensor) -> None:
@@ -78,6 +77,10 @@ def as_zyx(entries: Sequence[T], missing: T) -> tuple[T, ...]:
     if len(entries) == 2:
         return (entries[0], missing, entries[1])
     return (missing, missing, *entries)[-3:]
+
+
+def flat_zyx(pairs: Sequence[tuple[T, T]], missing: tuple[T, T]) -> list[T]:
+    return [entry for pair in as_zyx(pairs, missing) for entry in pair]
 
 
 def within(patches: Iterable[Patch], block: Block) -> list[Patch]:

@@ -1,11 +1,18 @@
-"""Several steps as one pipeline: which version of which field each step reads, and how much of it."""
+"""Several steps of a stencil in one pass: which cells of which version each step reads, and how many steps."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onemesh.layout.blocks import Margins, widest
-from onemesh.science.stencil.scheme import Scheme
+from onemesh.layout.blocks import Margins, shape_of, widest
+from onemesh.science.stencil.scheme import Run, Scheme
+
+# Seconds: for one operation on one cell, for one byte of a pass over memory, and to set an exchange going.
+_COSTS = {"cpu": (3e-11, 5e-11, 1.5e-4), "cuda": (5e-14, 3.5e-13, 3e-4)}
+# The widest halo of one pass, and its most steps, by the number of dimensions. Beyond them tiles overlap
+# too much, or a GPU runs out of registers.
+_LIMITS = {"cpu": {1: (64, 32), 2: (16, 16), 3: (8, 4)}, "cuda": {1: (16, 8), 2: (8, 8), 3: (4, 4)}}
 
 
 class Version(NamedTuple):
@@ -34,9 +41,7 @@ class Pipeline:
     @functools.cached_property
     def halos(self) -> dict[int, Margins]:
         """How much of each input is needed around the target. Inputs that are not needed are left out."""
-        return {
-            version.field: margins for version, margins in sorted(self.margins.items()) if not version.step
-        }
+        return {field: margins for (field, step), margins in sorted(self.margins.items()) if not step}
 
     @functools.cached_property
     def halo(self) -> Margins:
@@ -70,12 +75,42 @@ def pipeline_of(scheme: Scheme, steps: int) -> Pipeline:
     for step in range(steps, 0, -1):
         writes = tuple(Version(field, step) for field in scheme.computed)
         if needed := [margins[version] for version in writes if version in margins]:
-            stage = Stage(
-                {field: states[step - 1][field] for field in scheme.reaches}, writes, widest(*needed)
-            )
-            stages.append(stage)
+            reads = {field: states[step - 1][field] for field in scheme.reaches}
+            stages.append(stage := Stage(reads, writes, widest(*needed)))
             margins.update(dict.fromkeys(writes, stage.margins))
             for field, version in stage.reads.items():
                 read = tuple((a + c, b + d) for (a, b), (c, d) in zip(stage.margins, scheme.reaches[field]))
                 margins[version] = widest(read, margins.get(version, read))
     return Pipeline(scheme, steps, tuple(reversed(stages)), results, margins)
+
+
+@functools.lru_cache(maxsize=256)
+def choose_depths(run: Run, device_type: str) -> tuple[int, int]:
+    """The steps between two exchanges, and in one pass, where the run leaves them open. Alike on all workers."""
+    scheme, tiling, halo_depth, steps_per_pass = run
+    if not scheme.can_fuse_steps:
+        return 1, 1
+    reach = widest(((0, 0),) * scheme.ndim, *scheme.reaches.values())
+    max_halo, most = _LIMITS[device_type][scheme.ndim]
+    per_pass = steps_per_pass or max(1, min(most, max_halo // max(1, *map(max, reach))))
+    if halo_depth:
+        return halo_depth, min(per_pass, halo_depth)
+
+    sizes = max(map(shape_of, tiling.pieces), key=math.prod)
+    growth = [sum(pair) * (size < whole) for pair, size, whole in zip(reach, sizes, scheme.shape)]
+    per_operation, per_byte, per_exchange = _COSTS[device_type]
+    cells, itemsize = math.prod(sizes), scheme.dtype.itemsize
+
+    def seconds_per_step(depth: int) -> float:
+        halo = math.prod(size + depth * more for size, more in zip(sizes, growth)) - cells
+        # Messages and the saved rim take five halos of memory.
+        if depth > 1 and 5 * halo > max(0.3 * cells, (4 << 20) / itemsize):
+            return math.inf
+        # On average half the halo is computed, and as much again where rim and interior overlap.
+        computing = (cells + 1.5 * halo) * len(scheme.program.nodes) * per_operation
+        moving = (math.ceil(depth / per_pass) * cells + 5 * halo) * 2 * itemsize * len(scheme.reaches)
+        return computing + (moving * per_byte + per_exchange) / depth
+
+    depths = [per_pass * passes for passes in ((1, 2, 4) if any(growth) else (1,))]
+    depth = min(depths if steps_per_pass else [*range(1, per_pass), *depths], key=seconds_per_step)
+    return depth, min(per_pass, depth)

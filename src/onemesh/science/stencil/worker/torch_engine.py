@@ -28,14 +28,13 @@ class TorchEngine:
         def run() -> None:
             versions = {}
             for field, margins in pipeline.halos.items():
-                versions[Version(field, 0)], fill = assembled(
-                    sources[field], scheme.around(field, block, margins), functools.partial(zeros, scalars)
-                )
+                needed, blank = scheme.around(field, block, margins), functools.partial(zeros, scalars)
+                versions[Version(field, 0)], fill = assembled(sources[field], needed, blank)
                 fill()
             for stage in pipeline.stages:
                 region = scheme.around(stage.writes[0].field, block, stage.margins)
                 inputs = {field: versions[version] for field, version in stage.reads.items()}
-                outputs = step(scheme, inputs, scalars.unbind(), region, scalars.device)
+                outputs = step(scheme, inputs, scalars, region)
                 versions |= {version: Patch(outputs[version.field], region) for version in stage.writes}
             for target, version in zip(targets, pipeline.results):
                 target.view(block).copy_(versions[version].view(block))
@@ -44,11 +43,7 @@ class TorchEngine:
 
 
 def step(
-    scheme: Scheme,
-    inputs: Mapping[int, Patch],
-    scalars: Sequence[torch.Tensor],
-    region: Block,
-    device: torch.device,
+    scheme: Scheme, inputs: Mapping[int, Patch], scalars: torch.Tensor, region: Block
 ) -> list[torch.Tensor]:
     """The outputs of one step on `region`. The inputs reach as far around it as it reads, or to a wall."""
     padded = {}
@@ -59,8 +54,8 @@ def step(
     def load(field: int, offset: Offset) -> torch.Tensor:
         return padded[field].view(blocks.shifted(region, offset))
 
-    outputs = evaluate(scheme.program, load, scalars, scheme.dtype)
-    return [output.to(device).expand(blocks.shape_of(region)) for output in outputs]
+    outputs = evaluate(scheme.program, load, scalars.unbind(), scheme.dtype)
+    return [output.to(scalars.device).expand(blocks.shape_of(region)) for output in outputs]
 
 
 def _padded(patch: Patch, wanted: Block, boundary: Boundary) -> Patch:

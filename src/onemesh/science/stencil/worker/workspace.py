@@ -1,4 +1,4 @@
-"""The memory of a planned loop. Planning takes longer than a step, so a plan outlives its memory."""
+"""The buffers of a stencil's loop, which are freed between calls: planning is slow, so the plan is kept."""
 
 import ctypes
 import mmap
@@ -18,16 +18,16 @@ _libc = ctypes.CDLL(None)
 
 
 class Workspace:
-    """`frugal` puts a low peak of memory before the time that it takes to touch fresh pages."""
+    """`save_memory` puts a low peak of memory before the time that it takes to touch fresh pages."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, frugal: bool = False) -> None:
-        self.dtype, self.device, self._frugal = dtype, device, frugal
-        self._borrowed: list[Buffer] = []
+    def __init__(self, dtype: torch.dtype, device: torch.device, save_memory: bool = False) -> None:
+        self.dtype, self.device, self._save_memory = dtype, device, save_memory
+        self._inputs: list[Buffer] = []
         self._owned: list[tuple[Buffer, tuple[int, ...], bool]] = []
 
-    def borrow(self, field: torch.Tensor, block: Block) -> Patch:
+    def on_input(self, field: torch.Tensor, block: Block) -> Patch:
         """A patch on an input, which each `restore` replaces."""
-        self._borrowed.append(buffer := Buffer(field))
+        self._inputs.append(buffer := Buffer(field))
         return Patch(buffer.whole, block, buffer)
 
     def blank(self, block: Block, zeroed: bool = False, result: bool = False) -> Patch:
@@ -39,11 +39,11 @@ class Workspace:
         return Patch(buffer.whole, block, buffer)
 
     def release(self) -> None:
-        for buffer in (*self._borrowed, *(buffer for buffer, _, _ in self._owned)):
+        for buffer in (*self._inputs, *(buffer for buffer, _, _ in self._owned)):
             buffer.detach()
 
     def restore(self, fields: Sequence[torch.Tensor]) -> None:
-        for buffer, field in zip(self._borrowed, fields, strict=True):
+        for buffer, field in zip(self._inputs, fields, strict=True):
             buffer.attach(field)
         for buffer, shape, zeroed in self._owned:
             buffer.attach(self._allocate(shape, zeroed))
@@ -51,7 +51,7 @@ class Workspace:
     def _allocate(self, shape: tuple[int, ...], zeroed: bool) -> torch.Tensor:
         data = torch.empty(shape, dtype=self.dtype, device=self.device)
         if data.is_cpu and data.nbytes >= 2 * _HUGE_PAGE and not _is_resident(data):
-            if self._frugal:
+            if self._save_memory:
                 heap.give_back()  # The freed memory that the heap keeps did not fit.
             if hasattr(mmap, "MADV_HUGEPAGE"):
                 # First touching small pages takes as long as many steps do.

@@ -104,3 +104,11 @@ def test_micro_batches_of_a_compiled_model(make_mesh):
     om.pipeline_step(lambda x: ours(x).square().mean(), x, microbatches=3)
     model(x).square().mean().backward()
     assert_same([p.grad for p in ours.parameters()], [p.grad for p in model.parameters()])
+
+
+def test_backward_refuses_a_sharded_parameter_that_has_been_replaced(make_mesh):
+    model = om.parallelize(layers(), make_mesh((2,), ["fsdp"]))
+    loss = om.compile(model)(torch.randn(4, 8)).sum()
+    model.double()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -1,1 +1,1 @@
-"""Save and load, on any mesh."""
+"""`om.save`, `om.load` and `om.export`: checkpoints that any mesh can read. Start with `saving.py`."""

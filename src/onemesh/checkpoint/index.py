@@ -29,15 +29,18 @@ class Stored:
     sources: tuple[Source, ...]
 
 
+Fill = tuple[torch.Tensor, Stored]  # a tensor, and what is to be read into it
+
+
 @dataclass(frozen=True)
 class Index:
-    state: Any  # see `trees`
-    random: Any
+    state: object  # see `trees`
+    random: object
     tensors: dict[str, Stored]
     files: dict[str, Fingerprint]  # by absolute path
 
 
-def _checksum(content: Any) -> int:
+def _checksum(content: object) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
@@ -59,9 +62,8 @@ def write_index(folder: Path, index: Index, scratch: Path) -> None:
         "files": {relative(path): mark._asdict() for path, mark in index.files.items()},
     }
     draft = scratch / NAME
-    draft.write_text(
-        json.dumps({"format": FORMAT, "version": VERSION, "crc32": _checksum(content), **content})
-    )
+    header = {"format": FORMAT, "version": VERSION, "crc32": _checksum(content)}
+    draft.write_text(json.dumps({**header, **content}))
     for path in (draft, scratch, folder):
         sync(path)
     os.replace(draft, folder / NAME)

@@ -6,15 +6,13 @@ import secrets
 import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import nn
 
-from onemesh.checkpoint.filling import Fill
-from onemesh.checkpoint.index import Stored
+from onemesh.checkpoint.index import Fill, Stored
 from onemesh.checkpoint.piece_files import Source, sync
 from onemesh.checkpoint.trees import inside
 from onemesh.errors import InputError
@@ -27,7 +25,7 @@ def files_at(path: Path) -> list[str]:
     return [str(path)] if path.is_file() else sorted(map(str, path.glob("*.safetensors")))
 
 
-def _tensors_of(state: Any, where: str = "") -> dict[str, torch.Tensor]:
+def _tensors_of(state: object, where: str = "") -> dict[str, torch.Tensor]:
     """By dotted name. A module that is a dict's only entry goes without the prefix."""
     if isinstance(state, torch.Tensor):
         return {where: state}
@@ -55,15 +53,14 @@ def _contents(files: Sequence[str]) -> dict[str, Stored]:
                             f"{key} is in both {stored[key].sources[0].file} and {path}: name one file."
                         )
                     mapped = file.get_tensor(key)
-                    stored[key] = Stored(
-                        tuple(mapped.shape), mapped.dtype, (Source(path, key, whole_box(mapped.shape)),)
-                    )
+                    source = Source(path, key, whole_box(mapped.shape))
+                    stored[key] = Stored(tuple(mapped.shape), mapped.dtype, (source,))
         except SafetensorError as error:
             raise InputError(f"{path} is damaged, or is no safetensors file: {error}") from None
     return stored
 
 
-def fills_for(state: Any, files: Sequence[str]) -> list[Fill]:
+def fills_for(state: object, files: Sequence[str]) -> list[Fill]:
     """Such files leave out tied names, and may be of the model without its head. Floats are converted."""
     stored = _contents(files)
     names: dict[int, tuple[torch.Tensor, list[str]]] = {}
@@ -75,10 +72,8 @@ def fills_for(state: Any, files: Sequence[str]) -> list[Fill]:
         if key is None:
             raise InputError(f"{files[0]} does not match the state: it has no {own[0]}.")
         found = stored[key]
-        convertible = found.dtype == tensor.dtype or (
-            found.dtype.is_floating_point and tensor.is_floating_point()
-        )
-        if found.shape != tensor.shape or not convertible:
+        both_float = found.dtype.is_floating_point and tensor.is_floating_point()
+        if found.shape != tensor.shape or not (found.dtype == tensor.dtype or both_float):
             wanted = f"{own[0]} is {tuple(tensor.shape)} {tensor.dtype}"
             raise InputError(
                 f"{files[0]} does not match the state: {wanted}, but there {found.shape} {found.dtype}."
@@ -89,22 +84,19 @@ def fills_for(state: Any, files: Sequence[str]) -> list[Fill]:
     return fills
 
 
-def export(state: Any, path: str | os.PathLike[str]) -> None:
+def export(state: object, path: str | os.PathLike[str]) -> None:
     """Write a module, or a dict of modules and tensors, as one ordinary safetensors file.
 
     Tensors are fetched one at a time, so the whole may be larger than this process's memory.
     """
     # Wider elements first keep every tensor aligned.
     tensors = dict(sorted(_tensors_of(state).items(), key=lambda item: -item[1].element_size()))
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
         start, end = end, end + tensor.numel() * tensor.element_size()
-        header[name] = {
-            "dtype": _code(tensor.dtype, name),
-            "shape": list(tensor.shape),
-            "data_offsets": [start, end],
-        }
+        code = _code(tensor.dtype, name)
+        header[name] = {"dtype": code, "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     draft = Path(f"{os.fspath(path)}.{secrets.token_hex(4)}.part")

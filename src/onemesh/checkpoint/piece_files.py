@@ -1,17 +1,23 @@
-"""Writes pieces to safetensors files, and reads any box of a tensor back from them."""
+"""Workers write their pieces to safetensors files, and read any box back, so all must see the same file system."""
 
 import os
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from onemesh.comm.communicator import Communicator
+from onemesh.errors import InputError
 from onemesh.layout import spans
+from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.spans import Box
+from onemesh.runtime.controller.api import current_pool
+from onemesh.runtime.protocol.commands import PerRank
 from onemesh.runtime.protocol.packing import put, take
+from onemesh.tensors import spmd
 
 _BLOCK = 1 << 22
 
@@ -22,6 +28,9 @@ class Source(NamedTuple):
     file: str
     key: str
     box: Box
+
+
+Wanted = Sequence[tuple[Box, torch.dtype, Sequence[Source]]]  # boxes to read, each with its tensor's pieces
 
 
 class Fingerprint(NamedTuple):
@@ -60,11 +69,9 @@ def write(path: str, pieces: Mapping[str, torch.Tensor]) -> Fingerprint:
     return fingerprint(path)
 
 
-def read(
-    boxes: Sequence[tuple[Box, torch.dtype, Sequence[Source]]], device: torch.device
-) -> list[torch.Tensor]:
+def read(boxes: Wanted, device: torch.device) -> list[torch.Tensor]:
     """Files are mapped, so only the parts that a box overlaps are read."""
-    files: dict[str, Any] = {}
+    files: dict[str, safe_open] = {}
     results = []
     for box, dtype, sources in boxes:
         results.append(torch.empty(spans.box_shape(box), dtype=dtype, device=device))
@@ -82,18 +89,36 @@ def read(
 
 
 def write_task(
-    comm: Any, path: str, pieces: Mapping[str, torch.Tensor], mine: Sequence[str]
+    comm: Communicator, path: str, pieces: Mapping[str, torch.Tensor], mine: Sequence[str]
 ) -> Fingerprint | None:
     return write(path, {key: pieces[key] for key in mine}) if mine else None
 
 
-def read_task(comm: Any, boxes: Any) -> list[torch.Tensor]:
+def read_task(comm: Communicator, boxes: Wanted) -> list[torch.Tensor]:
     return read(boxes, comm.device)
 
 
 def look_task(
-    comm: Any, visible: Sequence[str], checked: Sequence[str], *inputs: Any
+    comm: Communicator, visible: Sequence[str], checked: Sequence[str], *inputs: torch.Tensor
 ) -> tuple[bool, list[Fingerprint]]:
     """Whether this worker sees the paths `visible`; if so, the fingerprints of `checked`."""
     sees = all(map(os.path.exists, visible))
     return sees, [fingerprint(path) for path in checked] if sees else []
+
+
+def require_visible(
+    mesh: DeviceMesh, visible: Sequence[str], checked: Sequence[str] = ()
+) -> dict[str, Fingerprint]:
+    """Make sure that every worker sees the paths `visible`. They share the work of reading `checked`."""
+    shares = [checked[rank :: mesh.size] for rank in range(mesh.size)]
+    replies = spmd.collect(look_task, mesh, visible, PerRank(shares)).result()
+    for worker, (sees, _) in zip(mesh.workers, replies):
+        if not sees:
+            raise not_visible(f"Worker {worker} on {current_pool().host(worker)}", visible[0])
+    return {path: mark for share, (_, marks) in zip(shares, replies) for path, mark in zip(share, marks)}
+
+
+def not_visible(who: str, path: str) -> InputError:
+    return InputError(
+        f"{who} cannot see {path}: a checkpoint needs a shared file system, at one path on all hosts."
+    )

@@ -1,33 +1,32 @@
-"""`save`: workers write their pieces into a new folder, and then the index is switched to it."""
+"""`om.save`: workers write their pieces into a new folder, and then the index is switched to it."""
 
 import os
 import secrets
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from onemesh.checkpoint import index, piece_files, sharing, trees
+from onemesh.checkpoint import index, piece_files, trees
 from onemesh.checkpoint.index import Index, Stored
 from onemesh.checkpoint.piece_files import Fingerprint, Source
 from onemesh.errors import InputError
 from onemesh.layout.mesh import DeviceMesh
-from onemesh.layout.spans import whole_box
+from onemesh.layout.spans import Box, whole_box
 from onemesh.runtime.protocol.commands import PerRank
 from onemesh.tensors import spmd
 from onemesh.tensors.storage import fully_reduced
 from onemesh.tensors.tensor import Tensor, layout_of
 
 
-def save(state: Any, path: str | os.PathLike[str]) -> None:
+def save(state: object, path: str | os.PathLike[str]) -> None:
     """Write a dict of modules, optimizers, tensors and plain values to the folder `path`, with the random state.
 
     The checkpoint that was there stays whole until the new one is.
     """
     tensors: dict[str, torch.Tensor] = {}
-    keys: dict[Any, str] = {}
+    keys: dict[object, str] = {}
 
     def store(tensor: torch.Tensor, where: str) -> str:
         if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
@@ -39,9 +38,8 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
             else (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj())
         )
         if same not in keys:
-            keys[same] = (
-                where if where not in tensors and where != "__metadata__" else f"{where}#{len(tensors)}"
-            )
+            taken = where in tensors or where == "__metadata__"
+            keys[same] = f"{where}#{len(tensors)}" if taken else where
             tensors[keys[same]] = tensor.detach()
         return keys[same]
 
@@ -79,7 +77,7 @@ def _write(
         else:
             plain[key] = tensor
     for mesh in by_mesh:
-        sharing.look(mesh, [str(folder)])
+        piece_files.require_visible(mesh, [str(folder)])
     own = str(folder / "controller.safetensors")
     sources = {key: [Source(own, key, whole_box(tensor.shape))] for key, tensor in plain.items()}
     writing = []
@@ -96,7 +94,7 @@ def _write(
     for paths, future in writing:
         files.update({path: mark for path, mark in zip(paths, future.result()) if mark})
     if missing := [path for path in files if not os.path.exists(path)]:
-        raise sharing.unshared("The controller", missing[0])
+        raise piece_files.not_visible("The controller", missing[0])
     return {key: Stored(tuple(t.shape), t.dtype, tuple(sources[key])) for key, t in tensors.items()}, files
 
 
@@ -106,7 +104,7 @@ def _shares(tensors: Mapping[str, Tensor], size: int) -> list[list[str]]:
     loads = [0] * size
     for key, tensor in tensors.items():
         layout = fully_reduced(tensor._node).spec.layout
-        holders: dict[Any, list[int]] = {}
+        holders: dict[Box, list[int]] = {}
         for rank, box in enumerate(layout.boxes):
             if all(box):
                 holders.setdefault(box, []).append(rank)

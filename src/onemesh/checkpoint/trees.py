@@ -1,11 +1,11 @@
-"""Plain values as JSON, with no pickle. What JSON lacks is an object with one key, which names the kind."""
+"""A checkpoint's state as a JSON tree, with no pickle. What JSON lacks is an object whose one key names the kind."""
 
 import math
 import random
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import torch
@@ -15,7 +15,12 @@ from onemesh.checkpoint.index import dtype_named
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def encoded(value: Any, where: str, store: Callable[[torch.Tensor, str], str]) -> Any:
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, object]: ...
+    def load_state_dict(self, state: Mapping[str, object], /) -> object: ...
+
+
+def encoded(value: object, where: str, store: Callable[[torch.Tensor, str], str]) -> object:
     """`store(tensor, where)` gives the key of a tensor's data."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -49,7 +54,7 @@ def encoded(value: Any, where: str, store: Callable[[torch.Tensor, str], str]) -
     )
 
 
-_SIMPLE: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
+_SIMPLE: dict[str, tuple[type, Callable[[Any], str], Callable[[str], object]]] = {
     "float": (float, repr, float),
     "complex": (complex, repr, complex),
     "bytes": (bytes, bytes.hex, bytes.fromhex),
@@ -58,7 +63,7 @@ _SIMPLE: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
-def decoded(tree: Any, read: Callable[[str], torch.Tensor]) -> Any:
+def decoded(tree: object, read: Callable[[str], torch.Tensor]) -> Any:
     if isinstance(tree, list):
         return [decoded(item, read) for item in tree]
     if not isinstance(tree, dict):
@@ -74,15 +79,15 @@ def decoded(tree: Any, read: Callable[[str], torch.Tensor]) -> Any:
     return _COLLECTIONS[kind](decoded(content, read)) if kind in _COLLECTIONS else _SIMPLE[kind][2](content)
 
 
-def is_stateful(value: Any) -> bool:
+def is_stateful(value: object) -> TypeGuard[Stateful]:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def inside(where: str, key: Any) -> str:
+def inside(where: str, key: object) -> str:
     return f"{where}.{key}" if where else str(key)
 
 
-def random_state() -> dict[str, Any]:
+def random_state() -> dict[str, object]:
     """torch's generator gives every random op its key. Data is often shuffled by the other two."""
     return {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state()}
 

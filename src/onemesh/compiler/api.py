@@ -1,15 +1,15 @@
-"""`compile`, for functions and for modules."""
+"""`om.compile`, for functions and for modules."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 from torch import nn
 
 from onemesh.compiler.dynamo import captured
 from onemesh.torch_compat import internals
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def compile(fn: F) -> F:
@@ -35,7 +35,7 @@ class CompiledModule(nn.Module):
         for name, value in (("__dict__", module.__dict__), ("_module", module), ("_call", captured(module))):
             object.__setattr__(self, name, value)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self._call(*args, **kwargs)
 
     forward = __call__
@@ -43,10 +43,10 @@ class CompiledModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._module, name, value)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type["CompiledModule"], tuple[nn.Module]]:
         return CompiledModule, (self._module,)
 
     def __repr__(self) -> str:
@@ -56,7 +56,7 @@ class CompiledModule(nn.Module):
 def _delegate(name: str) -> None:
     """The module's class may have its own version of this method."""
 
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(self: CompiledModule, *args: object, **kwargs: object) -> object:
         result = getattr(self._module, name)(*args, **kwargs)
         return self if result is self._module else result
 

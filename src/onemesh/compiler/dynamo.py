@@ -1,53 +1,53 @@
-"""Sets Dynamo up for our tensors, and is its backend."""
+"""Sets Dynamo up for onemesh tensors, and is the backend that gets its graphs."""
 
 import builtins
+import contextlib
 import functools
 import operator
 import os
+import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import TypeVar
 
 import torch
 from torch.fx import GraphModule, map_arg
 
 from onemesh.compiler import inlined
-from onemesh.compiler.lines import lines_of
+from onemesh.compiler.lines import Env, lines_of
 from onemesh.compiler.segments import Segment
-from onemesh.compiler.watching import watched
 from onemesh.errors import first_line
 from onemesh.runtime.controller import profiling
 from onemesh.runtime.controller.api import current_pool
+from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.controller.profiling import note_uncaptured
+from onemesh.runtime.protocol.commands import Command, Fetch, Run, RunSpmd
+from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors.tensor import Tensor
 from onemesh.torch_compat import capture
 
+T = TypeVar("T")
+
 _PACKAGE = Path(inlined.__file__).parents[1]
-
-
 # The files of ours that Dynamo may trace into: for placements, `om.autocast`, and the hooks of `parallelize`.
 _TRACED = ("layout/placements.py", "tensors/autocast.py", "compiler/inlined.py", "parallel/traced_hooks.py")
-
-
 # An optimizer's step is few commands already, and tracing one takes longer than tracing its model.
 _NEVER_COMPILED = (f"{_PACKAGE}{os.sep}", os.path.dirname(torch.optim.__file__) + os.sep)
-
-
 # Dynamo fails where a call's own arguments are bad, which says nothing of the next call.
 _MOST_FAILURES = 3
 
+_failures: Counter[CodeType] = Counter()
 
-_failures: Counter[Any] = Counter()
 
-
-def captured(fn: Callable[..., Any]) -> Callable[..., Any]:
+def captured(fn: Callable[..., T]) -> Callable[..., T]:
     traced = _dynamo()(fn if _is_users(fn) else _caller(fn))
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> T:
         if profiling.active:
-            with watched(current_pool()):
+            with _watched(current_pool()):
                 return traced(*args, **kwargs)
         return traced(*args, **kwargs)
 
@@ -55,23 +55,22 @@ def captured(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _is_users(fn: Any) -> bool:
+def _is_users(fn: object) -> bool:
     """Whether Dynamo can start at `fn` itself."""
     code = getattr(fn, "__code__", None)
-    return code is not None and not code.co_filename.startswith(
-        (str(_PACKAGE), os.path.dirname(torch.__file__) + os.sep)
-    )
+    libraries = (str(_PACKAGE), os.path.dirname(torch.__file__) + os.sep)
+    return code is not None and not code.co_filename.startswith(libraries)
 
 
-def _caller(fn: Any) -> Callable[..., Any]:
+def _caller(fn: Callable[..., T]) -> Callable[..., T]:
     """Dynamo keeps its graphs with a function's code, so each module gets code of its own."""
     source = "lambda fn: lambda *args, **kwargs: fn(*args, **kwargs)"
-    # `user_site` takes a name that starts so for a library's.
+    # `user_site` skips frames whose file starts with "<frozen".
     return eval(builtins.compile(source, "<frozen onemesh call>", "eval"), {"__name__": "compiled"})(fn)
 
 
 @functools.cache
-def _dynamo() -> Callable[[Any], Any]:
+def _dynamo() -> Callable[[Callable[..., T]], Callable[..., T]]:
     files = (path for path in _PACKAGE.rglob("*.py") if path.relative_to(_PACKAGE).as_posix() not in _TRACED)
     capture.never_trace([str(path) for path in files])
     torch.compiler.allow_in_graph(inlined.IN_GRAPH)
@@ -82,16 +81,14 @@ def _dynamo() -> Callable[[Any], Any]:
     return capture.dynamo(_backend, Tensor, methods, lambda file: file.startswith(_NEVER_COMPILED), _failed)
 
 
-def _failed(code: Any, error: Exception) -> bool:
-    cause = first_line(error)
-    note_uncaptured(
-        f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}: Dynamo cannot trace it ({cause})"
-    )
+def _failed(code: CodeType, error: Exception) -> bool:
+    where = f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}"
+    note_uncaptured(f"{where}: Dynamo cannot trace it ({first_line(error)})")
     _failures[code] += 1
     return _failures[code] >= _MOST_FAILURES
 
 
-def _backend(graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+def _backend(graph: GraphModule, examples: Sequence[object]) -> Callable[..., object]:
     capture.restore_checkpoints(graph)
     nodes = graph.graph.nodes
     lines, grad = lines_of(graph)
@@ -100,8 +97,8 @@ def _backend(graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     results = next(node for node in nodes if node.op == "output").args[0]
     ended = capture.graph_break(graph)
 
-    def run(*args: Any) -> Any:
-        env = dict(zip(inputs, args)) | attributes
+    def run(*args: object) -> object:
+        env: Env = dict(zip(inputs, args)) | attributes
         segment(env)
         if grad is not None:
             torch.set_grad_enabled(grad)
@@ -110,3 +107,51 @@ def _backend(graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         return map_arg(results, env.__getitem__)
 
     return run
+
+
+class _Watch:
+    """Stands in for the stream during a profiled call, and tells the profile which ops ran one by one."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._stream, self._thread = pool, pool.stream, threading.get_ident()
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+    def emit(self, command: Command) -> None:
+        self._note(command)
+        self._stream.emit(command)
+
+    def extend(self, commands: Sequence[Command]) -> None:
+        for command in commands[:1]:
+            self._note(command)
+        self._stream.extend(commands)
+
+    def _note(self, command: Command) -> None:
+        if threading.get_ident() != self._thread:
+            return
+        name = None
+        if isinstance(command, Fetch):
+            name = "reading a value"
+        elif isinstance(command, RunSpmd):
+            name = command.call.name
+        elif isinstance(command, Run):
+            step = next(iter(self._pool.sent_plans[command.plan].parts.values()))
+            # Views, and carrying a write over to a view's base, follow a graph as they follow an op.
+            computes = any(piece is None or piece.strides is not None for piece in step.outputs)
+            name = step.name if computes else None
+        if name:
+            note_uncaptured("{} at {}:{}".format(name, *user_site()))
+
+
+@contextlib.contextmanager
+def _watched(pool: Pool) -> Iterator[None]:
+    stream = pool.stream
+    if isinstance(stream, _Watch):
+        yield
+        return
+    pool.stream = _Watch(pool)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        pool.stream = stream

@@ -1,19 +1,25 @@
-"""The little of onemesh that Dynamo traces: what puts a change of layout into its graph as one call.
+"""The functions that Dynamo may trace into, which put a change of layout into its graph as one call.
 
-All else of ours ends a graph. Code here must stay simple enough for Dynamo, and call nothing of ours but `_placed`.
+The rest of onemesh ends a graph. Traced code must stay simple enough for Dynamo, and reach the rest only through
+the functions of `IN_GRAPH`.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from onemesh.layout.mesh import DeviceMesh
-from onemesh.layout.placements import Partial, Replicate, Shard
+from onemesh.layout.placements import Partial, Placement, Replicate, Shard
 from onemesh.torch_compat.internals import is_fake
 
-Place = Callable[[DeviceMesh, torch.Tensor, Any], torch.Tensor]
+T = TypeVar("T")
+Shapes = Sequence[Sequence[int]]
+Place = Callable[[DeviceMesh, torch.Tensor, Shapes], torch.Tensor]
+# A mesh and a placement as constants, which a graph can hold.
+_MeshCode = tuple[str, tuple[int, ...], tuple[int, ...], tuple[str, ...] | None]
+_PlacementCode = int | str | None
 
 # A graph can hold a number, but not a function or a mesh.
 _places: list[tuple[Place, DeviceMesh]] = []
@@ -30,19 +36,19 @@ class Placer:
             _places.append((function, mesh))
         self.number = _places.index((function, mesh))
 
-    def __call__(self, arguments: Any) -> Any:
+    def __call__(self, arguments: T) -> T:
         """For use under Dynamo: the arguments, with each tensor placed."""
         tensors: list[torch.Tensor] = []
         _mapped(arguments, tensors.append)
         shapes = tuple([tuple(tensor.shape) for tensor in tensors])
         placed: list[torch.Tensor] = []
         for place, tensor in enumerate(tensors):
-            twins = [placed[before] for before in range(place) if tensors[before] is tensor]
-            placed.append(twins[0] if twins else _placed(tensor, self.number, shapes))
+            repeats = [placed[before] for before in range(place) if tensors[before] is tensor]
+            placed.append(repeats[0] if repeats else _placed(tensor, self.number, shapes))
         return _mapped(arguments, lambda _: placed.pop(0))
 
 
-def _mapped(argument: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
+def _mapped(argument: object, convert: Callable[[torch.Tensor], object]) -> Any:
     if isinstance(argument, torch.Tensor):
         return convert(argument)
     if type(argument) is tuple or type(argument) is list:
@@ -52,22 +58,23 @@ def _mapped(argument: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
     return argument
 
 
-def _placed(tensor: torch.Tensor, number: int, shapes: Any) -> torch.Tensor:
+def _placed(tensor: torch.Tensor, number: int, shapes: Shapes) -> torch.Tensor:
     function, mesh = _places[number]
     return tensor.cpu() if is_fake(tensor) else function(mesh, tensor, shapes)
 
 
-def redistribute(tensor: torch.Tensor, device_mesh: Any = None, placements: Any = None) -> torch.Tensor:
+def redistribute(
+    tensor: torch.Tensor, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
+) -> torch.Tensor:
     """`Tensor.redistribute`, with arguments that a graph can hold."""
-    mesh = device_mesh
-    if mesh is not None:
-        mesh = mesh.device_type, mesh.shape, mesh.workers, mesh.mesh_dim_names
-    if placements is not None:
-        placements = tuple([_word(placement) for placement in placements])
-    return _redistributed(tensor, mesh, placements)
+    mesh = None
+    if device_mesh is not None:
+        mesh = device_mesh.device_type, device_mesh.shape, device_mesh.workers, device_mesh.mesh_dim_names
+    codes = None if placements is None else tuple([_code(placement) for placement in placements])
+    return _redistributed(tensor, mesh, codes)
 
 
-def _word(placement: Any) -> int | str | None:
+def _code(placement: Placement) -> _PlacementCode:
     if isinstance(placement, Shard):
         return placement.dim
     if isinstance(placement, Partial):
@@ -77,17 +84,21 @@ def _word(placement: Any) -> int | str | None:
     return None
 
 
-def _redistributed(tensor: Any, mesh: Any, words: Any) -> torch.Tensor:
+def _placement(code: _PlacementCode) -> Placement:
+    return Replicate() if code is None else Partial(code) if isinstance(code, str) else Shard(code)
+
+
+def _redistributed(
+    tensor: Any, mesh: _MeshCode | None, codes: Sequence[_PlacementCode] | None
+) -> torch.Tensor:
     if is_fake(tensor):
         return tensor.clone()
+    device_mesh = None
     if mesh is not None:
         device_type, shape, workers, names = mesh
-        mesh = DeviceMesh(device_type, np.reshape(workers, shape), names)
-    placements = words and [
-        Replicate() if word is None else Partial(word) if isinstance(word, str) else Shard(word)
-        for word in words
-    ]
-    return tensor.redistribute(mesh, placements)
+        device_mesh = DeviceMesh(device_type, np.reshape(workers, shape), names)
+    placements = None if codes is None else [_placement(code) for code in codes]
+    return tensor.redistribute(device_mesh, placements)
 
 
 IN_GRAPH = [_placed, _redistributed]

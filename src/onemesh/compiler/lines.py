@@ -1,9 +1,9 @@
-"""Dynamo's graph as a list of lines. Each knows its own modes, so lines can be run apart from one another."""
+"""Dynamo's graph as a list of lines: calls that each carry their own grad, autocast and attention modes."""
 
 import contextlib
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,21 +36,21 @@ class Line:
         return str(getattr(self.node.target, "__name__", self.node.target))
 
     @property
-    def picks(self) -> bool:
+    def is_getitem(self) -> bool:
         """Whether it takes one result out of an op's several."""
         return self.node.target is operator.getitem and isinstance(
             self.node.args[0].meta.get("example_value"),  # type: ignore[union-attr]
             list | tuple,
         )
 
-    def run(self, env: Env) -> Any:
+    def run(self, env: Env) -> object:
         args, kwargs = map_arg((self.node.args, self.node.kwargs), env.__getitem__)
         if not self.autocasts and self.attention is None and self.grad in (None, torch.is_grad_enabled()):
             return self._call(args, kwargs)
         with modes(self.grad, self.autocasts, self.attention):
             return self._call(args, kwargs)
 
-    def _call(self, args: Any, kwargs: Any) -> Any:
+    def _call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         node: Any = self.node
         if node.op == "call_method":
             return getattr(args[0], node.target)(*args[1:], **kwargs)
@@ -69,9 +69,8 @@ def modes(
         for arguments in autocasts:
             entered.enter_context(torch.autocast(*arguments))
         if attention is not None and attention != attention_backends():
-            entered.enter_context(
-                sdpa_kernel([SDPBackend(backend) for backend in attention], set_priority=True)
-            )
+            backends = [SDPBackend(backend) for backend in attention]
+            entered.enter_context(sdpa_kernel(backends, set_priority=True))
         yield
 
 
@@ -104,17 +103,15 @@ def lines_of(graph: GraphModule) -> tuple[list[Line], bool | None]:
 def _site(node: Node) -> Site | None:
     """The innermost line outside installed libraries."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return next(
-        ((file, int(line)) for file, line in reversed(frames) if not file.startswith(LIBRARIES)), None
-    )
+    sites = ((file, int(line)) for file, line in reversed(frames) if not file.startswith(LIBRARIES))
+    return next(sites, None)
 
 
 def inputs_of(lines: Sequence[Line]) -> list[Node]:
     """In the order of their first use."""
     own = {line.node for line in lines}
-    return list(
-        dict.fromkeys(node for line in lines for node in line.node.all_input_nodes if node not in own)
-    )
+    used = (node for line in lines for node in line.node.all_input_nodes)
+    return list(dict.fromkeys(node for node in used if node not in own))
 
 
 def outputs_of(lines: Sequence[Line]) -> list[Node]:

@@ -1,9 +1,10 @@
-"""Runs lines, and then their backward pass, on stand-ins, and says what the commands that they gave amount to."""
+"""Records a graph's forward and backward passes, by running its lines on stand-ins and keeping the commands."""
 
 import contextlib
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,8 +13,16 @@ from torch.fx import Node
 
 from onemesh.compiler.lines import Env, Line
 from onemesh.compiler.results import Results, fills_storage, results_of, tensors_in
-from onemesh.compiler.stand_ins import Ambient, Given, Other, Ours, Plain, Source, StandIns
-from onemesh.compiler.tape import Entry, Tape, Uncapturable, apart
+from onemesh.compiler.stand_ins import (
+    GlobalState,
+    InputSpec,
+    MeshInput,
+    OtherInput,
+    PlainInput,
+    Source,
+    StandIns,
+)
+from onemesh.compiler.tape import Entry, Tape, Uncapturable, isolated
 from onemesh.nested import leaves
 from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.protocol.commands import Run, Site
@@ -33,16 +42,18 @@ class Case:
     lines: Sequence[Line]
     inputs: Sequence[Node]
     outputs: Sequence[Node]
-    givens: Sequence[Given]
-    ambient: Ambient
+    signature: Sequence[InputSpec]
+    global_state: GlobalState
     pool: Pool
 
 
 @dataclass
 class Pass:
+    """The commands of a forward or backward pass. They name values by slot: see `Tape`."""
+
     entries: list[Entry]
     masks: list[int]  # by slot
-    keys: int  # how many it draws
+    keys: int  # how many Philox keys it draws
     fallbacks: list[tuple[Fallback, Site | None]]
     specs: dict[int, Spec]  # of the slots that become tensors
 
@@ -53,10 +64,10 @@ class Forward(Pass):
     results: Results
     made: list[int]  # the slot of each of `results.made`
     tracked: list[bool]  # whether each of those has a gradient
-    settled: dict[int, int]  # by input: the slot that holds it reduced
+    reduced: dict[int, int]  # by input: the slot that holds it reduced
     written: list[int]  # inputs
     bumped: list[int]  # those of them whose version goes up
-    stored: set[int]  # the slots of parameters that are gathered as they are needed
+    sharded: set[int]  # the slots of sharded parameters' stored pieces
     saved: set[int] = field(default_factory=set)
     saved_results: list[int] = field(default_factory=list)  # places in `made` whose memory is saved
 
@@ -80,19 +91,17 @@ def record(
 
     def job() -> tuple[Forward, Backward | None]:
         with Tape(case.pool, varying) as tape:
-            trial = _Trial(case, tape)
-            with _collected(), case.ambient.modes():
-                forward = trial.forward(floats)
+            recorder = _Recorder(case, tape)
+            with _collected(), case.global_state.modes():
+                forward = recorder.forward(floats)
             # Only now has all that autograd does not hold been let go of.
             if any(forward.tracked):
                 forward.saved = tape.alive()
             roots = {tape.roots[slot] for slot in forward.saved}
-            forward.saved_results = [
-                place for place, slot in enumerate(forward.made) if tape.roots[slot] in roots
-            ]
-            return forward, None if tangents is None else trial.backward(forward, tangents)
+            forward.saved_results = [i for i, slot in enumerate(forward.made) if tape.roots[slot] in roots]
+            return forward, None if tangents is None else recorder.backward(forward, tangents)
 
-    return apart(job)
+    return isolated(job)
 
 
 @contextlib.contextmanager
@@ -108,11 +117,11 @@ def _collected() -> Iterator[None]:
             gc.enable()
 
 
-class _Trial:
+class _Recorder:
     def __init__(self, case: Case, tape: Tape) -> None:
         self._case, self._tape = case, tape
         self._places = {node: place for place, node in enumerate(case.inputs)}
-        self._stand_ins = StandIns(tape, case.givens)
+        self._stand_ins = StandIns(tape, case.signature)
         self._written: set[int] = set()
         self._computing: set[Line] = set()
         self._reshaped: dict[Storage, Line] = {}
@@ -121,11 +130,12 @@ class _Trial:
 
     def forward(self, floats: Sequence[float]) -> Forward:
         case, tape, stand_ins, numbers = self._case, self._tape, self._stand_ins, iter(floats)
-        env: Env = {
-            node: given.value if isinstance(given, Other) else stand_ins.tensors.get(Source(place))
-            for place, (node, given) in enumerate(zip(case.inputs, case.givens))
-        }
-        env.update({node: next(numbers) for node, given in zip(case.inputs, case.givens) if given is float})
+        env: Env = {}
+        for place, (node, given) in enumerate(zip(case.inputs, case.signature)):
+            if isinstance(given, OtherInput):
+                env[node] = given.value
+            else:
+                env[node] = next(numbers) if given is float else stand_ins.tensors.get(Source(place))
         ours = {source.place: tensor for source, tensor in stand_ins.tensors.items()}
         versions = {place: internals.version(tensor) for place, tensor in ours.items()}
         for line in case.lines:
@@ -135,38 +145,29 @@ class _Trial:
             results = results_of(case.lines, env, case.outputs, self._computing, self._reshaped)
             specs: dict[int, Spec] = {}
             made = [self._output(env[node], specs) for node in results.made]
-            settled = {
+            reduced = {
                 place: self._output(tensor, specs)
                 for place, tensor in ours.items()
                 if tape.slot(tensor._node.current()) not in stand_ins.sources
             }
             tracked = [env[node].grad_fn is not None for node in results.made]
-            self._ends = [
-                get_gradient_edge(env[node]) for node, wanted in zip(results.made, tracked) if wanted
-            ]
+            self._ends = [get_gradient_edge(env[node]) for node in compress(results.made, tracked)]
             self._starts = {s: get_gradient_edge(t) for s, t in stand_ins.tensors.items() if t.requires_grad}
             for order in stand_ins.orders.values():
                 order.end_pass()
         stand_ins.tensors.clear()
         env.clear()
         self._reshaped.clear()
-        parameters = [
-            place for place, given in enumerate(case.givens) if isinstance(given, Ours) and given.parameter
-        ]
         return Forward(
             *(tape.entries[:], tape.masks[:], len(tape.keys), tape.fallbacks[:], specs),
             sources=stand_ins.sources,
             results=results,
             made=made,
             tracked=tracked,
-            settled=settled,
+            reduced=reduced,
             written=sorted(self._written),
             bumped=[place for place, tensor in ours.items() if internals.version(tensor) != versions[place]],
-            stored={
-                slot
-                for slot, source in stand_ins.sources.items()
-                if source.place in parameters and not source.whole
-            },
+            sharded=stand_ins.sharded,
         )
 
     def _run(self, line: Line, env: Env, ours: dict[int, Tensor]) -> None:
@@ -174,19 +175,16 @@ class _Trial:
         operands = tensors_in([env[node] for node in nodes])
         local = {node: env[node] for node in nodes}
         for node in nodes:
-            if node in self._places and isinstance(case.givens[self._places[node]], Plain):
+            if node in self._places and isinstance(plain := case.signature[self._places[node]], PlainInput):
                 mesh = layout_of((operands or list(ours.values()))[0]).mesh
-                local[node] = self._stand_ins.uploaded(self._places[node], mesh, case.pool)
+                local[node] = self._stand_ins.uploaded(self._places[node], plain, mesh, case.pool)
         if any(isinstance(leaf, torch.Generator) for leaf in leaves(line.node.args, dict(line.node.kwargs))):
             raise Uncapturable("it has a generator of its own")
-        if (
-            line.node.target is getattr
-            and line.node.args[1] not in _VIEWS
-            and isinstance(local[nodes[0]], Tensor)
-        ):
+        reads_attribute = line.node.target is getattr and line.node.args[1] not in _VIEWS
+        if reads_attribute and isinstance(local[nodes[0]], Tensor):
             raise Uncapturable(f"it reads .{line.node.args[1]}, which only the real tensor has")
-        looks = "as_strided" in line.name or line.name == "storage_offset"
-        if looks and any(type(tensor._node.storage) is Excerpt for tensor in operands):
+        reads_storage = "as_strided" in line.name or line.name == "storage_offset"
+        if reads_storage and any(type(tensor._node.storage) is Excerpt for tensor in operands):
             raise Uncapturable("it reaches into the storage of a view")
         start = len(tape.entries)
         before = [(tensor, tensor._node, tensor.requires_grad) for tensor in operands]
@@ -211,11 +209,11 @@ class _Trial:
                     self._wrote(source, ours)
 
     def _wrote(self, source: Source, ours: dict[int, Tensor]) -> None:
-        givens: Any = self._case.givens
         if source.upload:
             raise Uncapturable("it writes to a plain tensor")
-        tensor, given = ours[source.place], givens[source.place]
-        if sum(isinstance(other, Ours) and other.first == given.first for other in givens) > 1:
+        tensor = ours[source.place]
+        firsts = [given.first if isinstance(given, MeshInput) else None for given in self._case.signature]
+        if firsts.count(firsts[source.place]) > 1:
             raise Uncapturable("it writes to an argument that shares memory with another")
         untouched = tensor.grad_fn is None or tensor.grad_fn.name() == "_InnerBackward"
         if not untouched:
@@ -229,9 +227,9 @@ class _Trial:
         return slot
 
     def backward(self, forward: Forward, tangents: Sequence[Spec | None]) -> Backward:
-        tape, specs, born = self._tape, dict[int, Spec](), len(self._tape.masks)
+        tape, specs, first_new = self._tape, dict[int, Spec](), len(self._tape.masks)
         values = [Value(spec) for spec in tangents if spec is not None]
-        slots = [tape.admit(value) for value in values]
+        slots = [tape.add_input(value) for value in values]
         ends = [end for end, spec in zip(self._ends, tangents) if spec is not None]
         gradients, taken = [], set(slots)
         with tape.line(None), torch.no_grad():
@@ -241,22 +239,17 @@ class _Trial:
                 if gradient is not None:
                     gradient = self._placed(gradient, source)
                     root = tape.roots[tape.slot(gradient._node.current())]
-                    if root < born or root in taken or not fills_storage(gradient):
+                    if root < first_new or root in taken or not fills_storage(gradient):
                         gradient = gradient.clone()
                     gradients.append((source.place, self._output(gradient, specs)))
                     taken.add(tape.roots[gradients[-1][1]])
         entries = tape.entries[len(forward.entries) :]
-        if any(tape.roots[slot] < born + len(slots) for entry in entries for slot in entry.writes):
+        if any(tape.roots[slot] < first_new + len(slots) for entry in entries for slot in entry.writes):
             raise Uncapturable("its backward pass writes to a tensor that it is given")
         read = {tape.roots[slot] for entry in entries for slot in entry.inputs}
+        keys, fallbacks = len(tape.keys) - forward.keys, tape.fallbacks[len(forward.fallbacks) :]
         return Backward(
-            *(
-                entries,
-                tape.masks[:],
-                len(tape.keys) - forward.keys,
-                tape.fallbacks[len(forward.fallbacks) :],
-                specs,
-            ),
+            *(entries, tape.masks[:], keys, fallbacks, specs),
             tangents=slots,
             gradients=gradients,
             spent=forward.saved - tape.alive(),
@@ -265,10 +258,11 @@ class _Trial:
         )
 
     def _placed(self, gradient: torch.Tensor, source: Source) -> Tensor:
-        """A lent parameter's gradient is reduced in the graph, so that it travels while backward goes on."""
+        """A sharded parameter's gradient is reduced in the graph, to overlap with the rest of backward."""
         if not isinstance(gradient, Tensor):
             raise Uncapturable("its backward pass gives a plain tensor")
-        given = self._case.givens[source.place]
-        if isinstance(given, Ours) and given.parameter and not layout_of(gradient).holds(given.spec.layout):
-            return redistributed(gradient, given.spec.layout)
-        return gradient
+        given = self._case.signature[source.place]
+        if not isinstance(given, MeshInput) or not given.sharded:
+            return gradient
+        layout = given.spec.layout
+        return gradient if layout_of(gradient).holds(layout) else redistributed(gradient, layout)

@@ -6,7 +6,6 @@ So a result that shares memory with an input or another result does so for autog
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch.fx import Node
 
@@ -32,7 +31,7 @@ class Results:
             env[node] = source.run(env) if isinstance(source, Line) else env[source]
 
 
-def tensors_in(*things: Any) -> list[Tensor]:
+def tensors_in(*things: object) -> list[Tensor]:
     return [leaf for leaf in leaves(*things) if isinstance(leaf, Tensor)]
 
 
@@ -63,7 +62,7 @@ def results_of(
     owners: dict[Storage, Node] = {}
 
     def arguments(line: Line) -> set[Storage]:
-        line = by_node.get(line.node.args[0], line) if line.picks else line  # type: ignore[arg-type]
+        line = by_node.get(line.node.args[0], line) if line.is_getitem else line  # type: ignore[arg-type]
         return {t._node.storage for t in tensors_in([env[node] for node in line.node.all_input_nodes])}
 
     def need(node: Node) -> None:

@@ -1,14 +1,12 @@
-"""Runs a recorded case: one command forward, and one backward."""
+"""Sends a recorded graph to the workers, and runs it: one command forward, and one backward."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from onemesh.compiler import schedule
-from onemesh.compiler.backward import Function, Run
-from onemesh.compiler.lines import Env
 from onemesh.compiler.recording import Backward, Case, Forward, Pass, record
 from onemesh.compiler.stand_ins import Source
 from onemesh.compiler.tape import Uncapturable, collectives_of
@@ -21,7 +19,6 @@ from onemesh.tensors import fallback, writes
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.settings import share_settings
 from onemesh.tensors.storage import Storage
-from onemesh.tensors.tensor import wrap
 from onemesh.tensors.transfers import upload
 from onemesh.tensors.values import Handle, SentPlan, Spec, Value
 
@@ -44,42 +41,41 @@ def for_any_floats(recording: Callable[[Sequence[float]], P], floats: Sequence[f
     return one if one.entries == other.entries else None
 
 
-class _Command:
-    """One pass as workers have it."""
+class SentPass:
+    """A recorded pass, whose graphs the workers have been sent."""
 
     def __init__(
         self,
         pool: Pool,
         kind: str,
-        tape: Pass,
+        recorded: Pass,
         outputs: Sequence[int],
         pinned: Collection[int],
         spent: Collection[int],
     ) -> None:
-        entries = schedule.hoisted(
-            schedule.merged(schedule.pruned(tape.entries, outputs), outputs, pinned), pinned
-        )
+        entries = schedule.pruned(recorded.entries, outputs)
+        entries = schedule.hoisted(schedule.merged(entries, outputs, pinned), pinned)
         self.inputs = schedule.inputs_of(entries)
-        self._outputs = [(slot, tape.specs.get(slot), tape.masks[slot]) for slot in outputs]
-        self._program = SentPlan(pool, schedule.graphs_of(entries, self.inputs, outputs, spent))
+        self._outputs = [(slot, recorded.specs.get(slot), recorded.masks[slot]) for slot in outputs]
+        self._plan = SentPlan(pool, schedule.graphs_of(entries, self.inputs, outputs, spent))
         self._pool, self._kind, self._collectives = pool, kind, collectives_of(entries)
-        self._keys, self._fallbacks = tape.keys, tape.fallbacks
+        self._keys, self._fallbacks = recorded.keys, recorded.fallbacks
 
     def report(self) -> None:
         for report, site in self._fallbacks:
             fallback.report(report, site)
 
-    def give(self, held: dict[int, Handle], numbers: list[Any], last: bool = False) -> list[Any]:
+    def run(self, held: dict[int, Handle], numbers: list[float], last: bool = False) -> list[float]:
         """Adds the outputs to `held`. Returns the numbers, with the keys that it has drawn."""
-        pool, sent = self._pool, self._program
+        pool, plan = self._pool, self._plan
         numbers = numbers + [draw_key() for _ in range(self._keys)]
         inputs, outputs = [held[slot].handle for slot in self.inputs], []
         for slot, spec, mask in self._outputs:
             output = held[slot] = Value(spec) if spec else Handle(pool, mask)
             outputs.append(output.handle)
-        if sent.mask:
+        if plan.mask:
             share_settings(pool)
-            pool.stream.emit(RunGraph(sent.mask, sent.handle, inputs, outputs, numbers, last, user_site()))
+            pool.stream.emit(RunGraph(plan.mask, plan.handle, inputs, outputs, numbers, last, user_site()))
             pool.stream.flush()
             for open_profile in profiling.active:
                 open_profile.graphs[self._kind] += 1
@@ -87,56 +83,53 @@ class _Command:
         return numbers
 
 
+class ForwardRun(NamedTuple):
+    made: list[Storage]  # for `Results.made`
+    saved: dict[int, Handle]  # by slot
+    numbers: list[float]  # its floats and Philox keys
+    random_state: torch.Tensor | None  # from before it drew the keys
+
+
 class Compiled:
-    """`floats` are those that the recording holds for, or None if it holds for any."""
+    """The passes of one case. `floats` are those that they hold for, or None if they hold for any."""
 
     def __init__(self, case: Case, forward: Forward, floats: Sequence[float] | None) -> None:
         self.case, self.forward, self._floats = case, forward, floats
-        self.wholes = {slot: source for slot, source in forward.sources.items() if source.whole}
+        self.gathered = {slot: source for slot, source in forward.sources.items() if source.gathered}
         outputs = sorted({*forward.specs, *forward.saved}.difference(forward.sources))
-        self._command = _Command(case.pool, "forward", forward, outputs, forward.stored, ())
-        self.saved = forward.saved.difference(self.wholes)
-        self._sources = {
-            slot: forward.sources[slot] for slot in {*self._command.inputs, *self.saved} - {*outputs}
-        }
-        self.tracked = [place for place, given in enumerate(case.givens) if getattr(given, "tracked", 0)]
-        self._uploads: dict[Source, tuple[Any, Handle]] = {}
-        self._backwards: dict[Any, tuple[Backward, _Command] | str] = {}
+        self._sent = SentPass(case.pool, "forward", forward, outputs, forward.sharded, ())
+        self.saved = forward.saved.difference(self.gathered)
+        needed = {*self._sent.inputs, *self.saved}.difference(outputs)
+        self._sources = {slot: forward.sources[slot] for slot in needed}
+        self.tracked = [place for place, given in enumerate(case.signature) if getattr(given, "tracked", 0)]
+        self._uploads: dict[Source, tuple[np.ndarray, Handle]] = {}
+        self._backwards: dict[object, tuple[Backward, SentPass] | str] = {}
 
-    def __call__(self, env: Env, args: Sequence[Any], floats: list[float]) -> None:
+    def run_forward(self, args: Sequence[Any], floats: list[float]) -> ForwardRun:
         forward = self.forward
-        self._command.report()
+        self._sent.report()
         held = {slot: self.pieces(source, args[source.place]) for slot, source in self._sources.items()}
-        tracked = any(forward.tracked)
-        state = torch.get_rng_state() if tracked and forward.keys else None
-        numbers = self._command.give(held, floats if self._floats is None else [])
-        for place, slot in forward.settled.items():
+        state = torch.get_rng_state() if forward.keys and any(forward.tracked) else None
+        numbers = self._sent.run(held, floats if self._floats is None else [])
+        for place, slot in forward.reduced.items():
             args[place]._node.drop_views()
             args[place]._node.value = held[slot]
         if forward.written:
             writes.finish([args[place]._node for place in forward.written])
             torch.autograd.graph.increment_version([args[place] for place in forward.bumped])
         made = [Storage(held[slot]) for slot in forward.made]  # type: ignore[arg-type]
-        if tracked:
-            run = Run(self, args, {slot: held[slot] for slot in self.saved}, floats, numbers, state)
-            with torch.enable_grad():
-                tensors = Function.apply(run, made, *[args[place] for place in self.tracked])
-        else:
-            tensors = [wrap(storage) for storage in made]
-        forward.results.fill(env, tensors)
+        return ForwardRun(made, {slot: held[slot] for slot in self.saved}, numbers, state)
 
     def pieces(self, source: Source, tensor: Any) -> Handle:
         if source.upload:
             # Masks and positions are mostly as they were the last time. Only their bytes can tell.
             data = pack(tensor).data
             if source not in self._uploads or not np.array_equal(data, self._uploads[source][0]):
-                self._uploads[source] = (
-                    data.copy(),
-                    upload(tensor.detach(), source.upload, source.upload.layout),
-                )
+                handle = upload(tensor.detach(), source.upload, source.upload.layout)
+                self._uploads[source] = data.copy(), handle
             return self._uploads[source][1]
         node = tensor._node
-        if not source.whole:
+        if not source.gathered:
             return node.value or node.current()
         if node.gathered is None:
             node.parameter.unit.gather()
@@ -144,7 +137,7 @@ class Compiled:
 
     def backward(
         self, tangents: tuple[Spec | None, ...], floats: list[float]
-    ) -> tuple[Backward, _Command] | str:
+    ) -> tuple[Backward, SentPass] | str:
         """The pass for these gradients of the results, or why there is none."""
         found = self._backwards.get((tangents, None)) or self._backwards.get(key := (tangents, repr(floats)))
         if found:
@@ -153,25 +146,22 @@ class Compiled:
             return "its backward pass has changed too often"
         forward, general = self.forward, None
         if floats and self._floats is None:
-            general = for_any_floats(lambda near: self._recorded(near, True, tangents), floats)
+            general = for_any_floats(lambda near: self._record(near, True, tangents), floats)
         try:
-            tape = general or self._recorded(floats, False, tangents)
-            command = _Command(
-                self.case.pool, "backward", tape, list(tape.specs), forward.stored, self._spent(tape)
-            )
-            if not forward.saved.union(tape.tangents).issuperset(command.inputs):
+            recorded = general or self._record(floats, False, tangents)
+            # Workers may free a saved slot after its last use, if nothing else holds it.
+            spent = recorded.spent.difference(forward.sources, forward.specs)
+            outputs = list(recorded.specs)
+            sent = SentPass(self.case.pool, "backward", recorded, outputs, forward.sharded, spent)
+            if not forward.saved.union(recorded.tangents).issuperset(sent.inputs):
                 raise Uncapturable("its backward pass needs a value that was not saved")
-            found = tape, command
+            found = recorded, sent
         except Uncapturable as error:
             found = str(error)
         self._backwards[(tangents, None) if general else key] = found
         return found
 
-    def _spent(self, tape: Backward) -> set[int]:
-        """Saved slots that nothing else holds, so that workers may free each after its last use."""
-        return tape.spent.difference(self.forward.sources, self.forward.specs)
-
-    def _recorded(self, floats: Sequence[float], vary: bool, tangents: Sequence[Spec | None]) -> Backward:
+    def _record(self, floats: Sequence[float], vary: bool, tangents: Sequence[Spec | None]) -> Backward:
         # Keys are numbered after the floats that the forward pass takes, whether or not this one takes them.
         unused = [float("nan") for _ in floats] if self._floats is None else []
         forward, backward = record(self.case, floats, floats if vary else unused, tangents)
@@ -180,5 +170,5 @@ class Compiled:
         return backward  # type: ignore[return-value]
 
 
-def _outline(forward: Forward) -> list[Any]:
+def _outline(forward: Forward) -> list[object]:
     return [(entry.step and entry.step.name, entry.inputs, entry.outputs) for entry in forward.entries]

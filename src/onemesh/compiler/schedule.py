@@ -7,13 +7,12 @@ import bisect
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from onemesh.compiler.tape import Entry
 from onemesh.compiler.worker.running import Interpreter
 from onemesh.runtime.protocol.commands import Graph, Instruction, Move
 
-_PACKET_BYTES = 1 << 20
+_BUNDLE_BYTES = 1 << 20
 # A move whose result is large takes memory from its start, so it starts at most this many commands early.
 _LARGE_BYTES, _LARGE_LEAD = 1 << 20, 64
 
@@ -27,10 +26,8 @@ def pruned(entries: Sequence[Entry], outputs: Collection[int]) -> list[Entry]:
             if not used:
                 continue
             if entry.kind is Move:
-                parts, inputs, results = (
-                    [x[p] for p in used] for x in (entry.parts, entry.inputs, entry.outputs)
-                )
-                entry = replace(entry, parts=parts, inputs=inputs, outputs=results)  # type: ignore[arg-type]
+                inputs, results = ([slots[p] for p in used] for slots in (entry.inputs, entry.outputs))
+                entry = replace(entry, parts=[entry.parts[p] for p in used], inputs=inputs, outputs=results)
         needed.update(entry.inputs)
         kept.append(entry)
     return kept[::-1]
@@ -46,12 +43,8 @@ def merged(entries: Sequence[Entry], outputs: Collection[int], pinned: Collectio
     kept = []
     for entry in entries:
         entry = replace(entry, inputs=[names.get(slot, slot) for slot in entry.inputs])
-        if (
-            entry.kind is Move
-            and len(entry.outputs) == 1
-            and not entry.share
-            and _sizes(entry)[1] <= _LARGE_BYTES
-        ):
+        single = entry.kind is Move and len(entry.outputs) == 1 and not entry.share
+        if single and _sizes(entry)[1] <= _LARGE_BYTES:
             (source,), (result,) = entry.inputs, entry.outputs
             steady = changing.isdisjoint((roots.get(source, source), result)) and result not in leaving
             if steady and source not in pinned:
@@ -70,9 +63,8 @@ def _roots(entries: Sequence[Entry]) -> dict[int, int]:
     roots: dict[int, int] = {}
     for entry in entries:
         if entry.is_view or entry.share:
-            roots.update(
-                (slot, roots.get(parent, parent)) for slot, parent in zip(entry.outputs, entry.inputs)
-            )
+            for slot, parent in zip(entry.outputs, entry.inputs):
+                roots[slot] = roots.get(parent, parent)
     return roots
 
 
@@ -88,21 +80,21 @@ class _Window:
 def hoisted(entries: Sequence[Entry], pinned: Collection[int] = ()) -> list[Entry]:
     """Each move as early as its source exists. Moves of `pinned` slots are where they should be already."""
     starts: dict[int, list[Entry]] = defaultdict(list)
-    packets: dict[Any, _Window] = {}
+    bundles: dict[object, _Window] = {}
     done = []
     for window in sorted(_windows(entries, pinned), key=lambda window: window.first):
         move, key = window.move, (window.move.bundle, window.move.share)
-        packet = packets.get(key) if move.bundle else None
-        if packet and window.first <= packet.last and _sizes(packet.move)[0] < _PACKET_BYTES:
-            packet.first, packet.last, ahead = window.first, min(packet.last, window.last), packet.move
-            packet.move = replace(
+        bundle = bundles.get(key) if move.bundle else None
+        if bundle and window.first <= bundle.last and _sizes(bundle.move)[0] < _BUNDLE_BYTES:
+            bundle.first, bundle.last, ahead = window.first, min(bundle.last, window.last), bundle.move
+            bundle.move = replace(
                 ahead,
                 parts=ahead.parts + move.parts,
                 inputs=ahead.inputs + move.inputs,
                 outputs=ahead.outputs + move.outputs,
             )
         else:
-            packets[key] = window
+            bundles[key] = window
             done.append(window)
     for window in done:
         starts[window.first].append(window.move)
@@ -115,12 +107,12 @@ def hoisted(entries: Sequence[Entry], pinned: Collection[int] = ()) -> list[Entr
 
 
 def _windows(entries: Sequence[Entry], pinned: Collection[int]) -> list[_Window]:
-    born: dict[int, int] = {}
+    producers: dict[int, int] = {}
     users: dict[int, int] = {}  # by slot, the first
     roots = _roots(entries)
     writes: dict[int, list[int]] = defaultdict(list)  # by root
     for place, entry in enumerate(entries):
-        born.update(dict.fromkeys(entry.outputs, place))
+        producers.update(dict.fromkeys(entry.outputs, place))
         for slot in entry.inputs:
             users.setdefault(slot, place)
         for slot in entry.writes:
@@ -129,7 +121,7 @@ def _windows(entries: Sequence[Entry], pinned: Collection[int]) -> list[_Window]
     for place, entry in enumerate(entries):
         if not entry.kinds:
             continue
-        first, last = max(born.get(slot, -1) for slot in entry.inputs) + 1, len(entries)
+        first, last = max(producers.get(slot, -1) for slot in entry.inputs) + 1, len(entries)
         for slot in entry.inputs:
             changes = writes[roots.get(slot, slot)]
             at = bisect.bisect(changes, place)

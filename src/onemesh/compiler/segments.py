@@ -1,16 +1,17 @@
 """Cuts a graph into what the controller computes, what workers run as a whole, and what runs op by op."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
+from torch.fx import Node
 
+from onemesh.compiler.backward import with_autograd
 from onemesh.compiler.lines import Env, Line, OneByOne, inputs_of, outputs_of
 from onemesh.compiler.recording import Case, record
 from onemesh.compiler.results import tensors_in
 from onemesh.compiler.runs import MOST_CASES, Compiled, for_any_floats
-from onemesh.compiler.stand_ins import Ours, Source, StandIns, ambient, givens_of
-from onemesh.compiler.tape import Tape, Uncapturable, apart
+from onemesh.compiler.stand_ins import InputSpec, MeshInput, Source, StandIns, global_state, signature_of
+from onemesh.compiler.tape import Tape, Uncapturable, isolated
 from onemesh.nested import leaves
 from onemesh.runtime.controller.api import current_pool
 from onemesh.runtime.controller.pool import Pool
@@ -40,12 +41,12 @@ class Segment:
         for part in self._parts[ours]:
             part(env)
 
-    def _plan(self, args: list[Any]) -> list[Part]:
+    def _plan(self, args: list[object]) -> list[Part]:
         lines = self._lines
         if opaque := [place for place, line in enumerate(lines) if line.opaque]:
             return _around(lines, opaque[0], opaque[-1], "it changes torch's own state", self._cuts)
         try:
-            on_mesh = _survey(lines, dict(zip(self._inputs, args)))
+            on_mesh = _lines_on_mesh(lines, dict(zip(self._inputs, args)))
         except Uncapturable as error:
             return _cut(lines, error, self._cuts)
         # Plain tensors come first: they may have changed, and the workers need them.
@@ -58,14 +59,14 @@ def _cut(lines: Sequence[Line], error: Uncapturable, cuts: int) -> list[Part]:
     if error.line is None:
         return [_Uncaptured(lines, str(error), whole=True)]
     first = last = lines.index(error.line)
-    while first and lines[first].picks:
+    while first and lines[first].is_getitem:
         first -= 1
     return _around(lines, first, last, str(error), cuts)
 
 
 def _around(lines: Sequence[Line], first: int, last: int, reason: str, cuts: int) -> list[Part]:
     last = len(lines) - 1 if cuts >= _MOST_CUTS else last
-    while last + 1 < len(lines) and lines[last + 1].picks:
+    while last + 1 < len(lines) and lines[last + 1].is_getitem:
         last += 1
     before, after = ([Segment(part, cuts + 1)] if part else [] for part in (lines[:first], lines[last + 1 :]))
     return [*before, _Uncaptured(lines[first : last + 1], reason), *after]
@@ -83,37 +84,32 @@ class _Uncaptured:
         self._run(env)
 
 
-def _survey(lines: Sequence[Line], inputs: Env) -> set[Line]:
+def _lines_on_mesh(lines: Sequence[Line], inputs: Env) -> set[Line]:
     """The lines that use our tensors, from a dry run. It also shows whether the others can all come first."""
-    plain = [
-        node for node, arg in inputs.items() if isinstance(arg, torch.Tensor) and not isinstance(arg, Tensor)
-    ]
+    plain = [node for node, arg in inputs.items() if _is_plain(arg)]
     reached = {node for node, arg in inputs.items() if isinstance(arg, Tensor)}
     for line in lines:
         if not reached.isdisjoint(line.node.all_input_nodes):
             reached.add(line.node)
     if not plain and all(line.node in reached for line in lines):
         return set(lines)
-    givens, now = givens_of(list(inputs.values())), ambient()
-    pool = next((given.spec.pool for given in givens if isinstance(given, Ours)), None)
-    if pool is None:
+    signature, now = signature_of(list(inputs.values())), global_state()
+    if (pool := _pool_of(signature)) is None:
         return set()
 
     def job() -> set[Line]:
         with Tape(pool) as tape, now.modes():
-            tensors = StandIns(tape, givens).tensors
-            env: Env = {
-                node: tensors.get(Source(place), arg) for place, (node, arg) in enumerate(inputs.items())
-            }
+            tensors = StandIns(tape, signature).tensors
+            env: Env = {node: tensors.get(Source(i), arg) for i, (node, arg) in enumerate(inputs.items())}
             env.update({node: env[node].detach().clone() for node in plain})
             return _dry_run(lines, env, [env[node] for node in plain], tape)
 
-    return apart(job)
+    return isolated(job)
 
 
 def _dry_run(lines: Sequence[Line], env: Env, given: list[torch.Tensor], tape: Tape) -> set[Line]:
     on_mesh: set[Line] = set()
-    nodes: set[Any] = set()
+    nodes: set[Node] = set()
     # Plain tensors whose values workers get, and any that may share their memory.
     watched: list[torch.Tensor] = []
     drawn = False
@@ -136,8 +132,16 @@ def _dry_run(lines: Sequence[Line], env: Env, given: list[torch.Tensor], tape: T
     return on_mesh
 
 
-def _plain_in(thing: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(thing) if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Tensor)]
+def _pool_of(signature: Sequence[InputSpec]) -> Pool | None:
+    return next((given.spec.pool for given in signature if isinstance(given, MeshInput)), None)
+
+
+def _plain_in(thing: object) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(thing) if _is_plain(leaf)]
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not isinstance(value, Tensor)
 
 
 class _Capture:
@@ -156,38 +160,36 @@ class _Capture:
         elif found.forward.written and writes.prepare([args[place]._node for place in found.forward.written]):
             self(env)  # A view has got another layout, so that a write can go back through it.
         else:
-            found(env, args, floats)
+            run = found.run_forward(args, floats)
+            found.forward.results.fill(env, with_autograd(found, run, args, floats))
 
-    def _find(self, args: list[Any], floats: list[float]) -> Compiled | list[Part]:
+    def _find(self, args: list[object], floats: list[float]) -> Compiled | list[Part]:
         try:
             if internals.transforms_active():
                 raise Uncapturable("it is inside a torch.func transform")
-            givens, now = givens_of(args), ambient()
+            signature, now = signature_of(args), global_state()
         except Uncapturable as error:
             return _cut(self._lines, error, self._cuts)
-        pool: Pool = (
-            next((given.spec.pool for given in givens if isinstance(given, Ours)), None) or current_pool()
-        )
+        pool = _pool_of(signature) or current_pool()
         # Among the pool's plans, so that they are dropped with those when a worker is lost.
         cases = pool.plans.get(self)
         if cases is None:
             pool.require_open()
             cases = remember(pool, self, {})
-        found = cases.get((givens, now, None)) or cases.get(key := (givens, now, repr(floats)))
+        found = cases.get((signature, now, None)) or cases.get(key := (signature, now, repr(floats)))
         if found:
             return found
         if len(cases) >= MOST_CASES:
-            return _cut(
-                self._lines, Uncapturable("its layouts or numbers have changed too often"), self._cuts
-            )
-        case = Case(self._lines, self._inputs, self._outputs, givens, now, pool)
+            too_many = Uncapturable("its layouts or numbers have changed too often")
+            return _cut(self._lines, too_many, self._cuts)
+        case = Case(self._lines, self._inputs, self._outputs, signature, now, pool)
         general = for_any_floats(lambda near: record(case, near, near)[0], floats) if floats else None
         try:
             found = Compiled(case, general or record(case, floats, ())[0], None if general else floats)
             _require_backward(found, floats)
         except Uncapturable as error:
             found, general = _cut(self._lines, error, self._cuts), None
-        cases[(givens, now, None) if general or not floats else key] = found
+        cases[(signature, now, None) if general or not floats else key] = found
         return found
 
 

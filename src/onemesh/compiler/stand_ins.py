@@ -1,8 +1,8 @@
-"""What a recording depends on in its inputs, and tensors with no data that are made from that alone."""
+"""Stand-ins: tensors with no data, made from the signature of a graph's inputs, on which the graph is recorded."""
 
 import contextlib
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,7 +13,9 @@ from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.strides import dense_strides
 from onemesh.nested import leaves
 from onemesh.one_gpu import autocast
+from onemesh.runtime.controller.pool import Pool
 from onemesh.tensors import sharded_parameters
+from onemesh.tensors.sharded_parameters import PrefetchOrder, ShardedParameter, Unit
 from onemesh.tensors.storage import Excerpt, Storage, View, reduce_pending
 from onemesh.tensors.tensor import Tensor, wrap
 from onemesh.tensors.values import Spec, Value, spec_of
@@ -22,16 +24,16 @@ from onemesh.torch_compat.settings import attention_backends
 UNTRACKED, LEAF, INNER = range(3)
 
 
-class Ours(NamedTuple):
+class MeshInput(NamedTuple):
     spec: Spec
     tracked: int
     is_view: bool
     first: int  # the place of the first input on its storage
-    # The layout lent, whether it is kept, and which unit and order.
-    parameter: tuple[Layout, bool, int, int] | None
+    # Of a sharded parameter: its gathered layout, `Unit.kept`, and the first inputs of its unit and prefetch order.
+    sharded: tuple[Layout, bool, int, int] | None
 
 
-class Plain(NamedTuple):
+class PlainInput(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -39,23 +41,24 @@ class Plain(NamedTuple):
     tracked: int
 
 
-class Other(NamedTuple):
+class OtherInput(NamedTuple):
     kind: type  # 1 and True are equal, but promote differently
     value: Hashable
 
 
-Given = Ours | Plain | Other | type[float]
+# All of an input that a recording depends on. A signature has one for each input.
+InputSpec = MeshInput | PlainInput | OtherInput | type[float]
 
 
 class Source(NamedTuple):
-    """Where an input slot's pieces come from: an input's own, those it is lent as, or its upload to a mesh."""
+    """Where an input slot's pieces come from: an input's own, its gathered ones, or its upload to a mesh."""
 
     place: int
-    whole: bool = False
+    gathered: bool = False
     upload: Spec | None = None
 
 
-class Ambient(NamedTuple):
+class GlobalState(NamedTuple):
     grad: bool
     autocast: Autocast
     attention: tuple[int, ...]
@@ -65,56 +68,51 @@ class Ambient(NamedTuple):
         return modes(self.grad, (self.autocast,), self.attention)
 
 
-def ambient() -> Ambient:
-    return Ambient(
-        torch.is_grad_enabled(), autocast.current(), attention_backends(), torch.get_default_dtype()
-    )
+def global_state() -> GlobalState:
+    grad, dtype = torch.is_grad_enabled(), torch.get_default_dtype()
+    return GlobalState(grad, autocast.current(), attention_backends(), dtype)
 
 
-def givens_of(args: Sequence[Any]) -> tuple[Given, ...]:
+def signature_of(args: Sequence[object]) -> tuple[InputSpec, ...]:
     if sharded_parameters.pending_release:
         sharded_parameters.release_pending()
     if views := [arg._node for arg in args if type(arg) is Tensor and type(arg._node) is View]:
         # A graph can reduce a storage, but not the storage behind a view.
         reduce_pending(views, [None] * len(views))
-    givens: list[Given] = []
-    seen: dict[Any, int] = {}
+    signature: list[InputSpec] = []
+    seen: dict[object, int] = {}  # the first input of each storage, unit and prefetch order
     for place, arg in enumerate(args):
         if type(arg) is Tensor:
             node = arg._node
-            spec, storage, parameter = (node.value or node.current()).spec, node.storage, None
+            spec, storage, sharded = (node.value or node.current()).spec, node.storage, None
             if spec.gathered_on_use:
                 unit = storage.parameter.unit
-                parameter = (
-                    storage.parameter.layout,
-                    unit.kept,
-                    seen.setdefault(unit, place),
-                    seen.setdefault(unit.order, place),
-                )
+                firsts = seen.setdefault(unit, place), seen.setdefault(unit.order, place)
+                sharded = (storage.parameter.layout, unit.kept, *firsts)
             tracked = (LEAF if arg.is_leaf else INNER) if arg.requires_grad else UNTRACKED
-            givens.append(
-                Ours(spec, tracked, node is not storage, seen.setdefault(storage, place), parameter)
-            )
+            first = seen.setdefault(storage, place)
+            signature.append(MeshInput(spec, tracked, node is not storage, first, sharded))
         elif type(arg) is float:
-            givens.append(float)
+            signature.append(float)
         elif isinstance(arg, torch.Tensor):
             if arg.layout != torch.strided or arg.is_quantized or arg.is_meta:
                 raise Uncapturable("an argument is a sparse, quantized or meta tensor")
-            givens.append(Plain(arg.shape, arg.stride(), arg.dtype, arg.device, INNER * arg.requires_grad))
+            tracked = INNER if arg.requires_grad else UNTRACKED
+            signature.append(PlainInput(arg.shape, arg.stride(), arg.dtype, arg.device, tracked))
         elif isinstance(arg, Hashable) and not any(
             isinstance(x, torch.Tensor | torch.Generator) for x in leaves(arg)
         ):
-            givens.append(Other(type(arg), arg))
+            signature.append(OtherInput(type(arg), arg))
         else:
             raise Uncapturable(f"an argument is a {type(arg).__name__}")
-    return tuple(givens)
+    return tuple(signature)
 
 
 class _Inner(torch.autograd.Function):
     """Makes a tensor that needs a gradient but is no leaf. Its own backward never runs."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, storage: Storage) -> Tensor:
+    def forward(ctx: object, anchor: torch.Tensor, storage: Storage) -> Tensor:
         return wrap(storage)
 
 
@@ -130,43 +128,40 @@ def _tensor(storage: Storage, tracked: int) -> Tensor:
 class StandIns:
     """`tensors` has one for each of our tensors among the inputs, and `sources` says what each input slot is."""
 
-    def __init__(self, tape: Tape, givens: Sequence[Given]) -> None:
+    def __init__(self, tape: Tape, signature: Sequence[InputSpec]) -> None:
         self.sources: dict[int, Source] = {}
-        self.orders: dict[int, sharded_parameters.PrefetchOrder] = {}
+        self.orders: dict[int, PrefetchOrder] = {}
         self.tensors: dict[Source, Tensor] = {}
-        self._tape, self._givens = tape, givens
-        self._units: dict[int, sharded_parameters.Unit] = {}
-        for place, given in enumerate(givens):
-            if isinstance(given, Ours):
+        self.sharded: set[int] = set()  # the slots of sharded parameters' stored pieces
+        self._tape = tape
+        self._units: dict[int, Unit] = {}
+        for place, given in enumerate(signature):
+            if isinstance(given, MeshInput):
                 self._make(place, given)
 
     def _value(self, spec: Spec, source: Source) -> Value:
         value = Value(spec)
-        self.sources[self._tape.admit(value)] = source
+        self.sources[self._tape.add_input(value)] = source
         return value
 
-    def _make(self, place: int, given: Ours) -> None:
+    def _make(self, place: int, given: MeshInput) -> None:
         spec = given.spec
         storage = (Excerpt if given.is_view else Storage)(self._value(spec, Source(place)))
-        if given.parameter:
-            layout, kept, unit, order = given.parameter
+        if given.sharded:
+            layout, kept, unit, order = given.sharded
+            self.sharded.add(self._tape.slot(storage.value))
             if unit not in self._units:
-                self._units[unit] = sharded_parameters.Unit(
-                    self.orders.setdefault(order, sharded_parameters.PrefetchOrder()), kept
-                )
-            sharded_parameters.ShardedParameter(storage, layout, self._units[unit])
+                self._units[unit] = Unit(self.orders.setdefault(order, PrefetchOrder()), kept)
+            ShardedParameter(storage, layout, self._units[unit])
             if kept:
-                whole = spec_of(spec.pool, layout, spec.dtype, dense_strides(spec.shape, spec.strides))
-                storage.gathered = self._value(whole, Source(place, whole=True))
+                gathered = spec_of(spec.pool, layout, spec.dtype, dense_strides(spec.shape, spec.strides))
+                storage.gathered = self._value(gathered, Source(place, gathered=True))
         self.tensors[Source(place)] = _tensor(storage, given.tracked)
 
-    def uploaded(self, place: int, mesh: DeviceMesh, pool: Any) -> Tensor:
+    def uploaded(self, place: int, given: PlainInput, mesh: DeviceMesh, pool: Pool) -> Tensor:
         """A plain input, as ops on `mesh` get it."""
-        given: Any = self._givens[place]
         layout = Layout.replicated(mesh, given.shape)
-        source = Source(
-            place, upload=spec_of(pool, layout, given.dtype, dense_strides(given.shape, given.strides))
-        )
-        if source not in self.tensors:
-            self.tensors[source] = _tensor(Storage(self._value(source.upload, source)), given.tracked)  # type: ignore[arg-type]
+        spec = spec_of(pool, layout, given.dtype, dense_strides(given.shape, given.strides))
+        if (source := Source(place, upload=spec)) not in self.tensors:
+            self.tensors[source] = _tensor(Storage(self._value(spec, source)), given.tracked)
         return self.tensors[source]

@@ -23,7 +23,6 @@ from onemesh.runtime.protocol.commands import (
     Input,
     LocalDevice,
     Move,
-    Piece,
     Run,
     RunSpmd,
     Scalar,
@@ -32,7 +31,7 @@ from onemesh.runtime.protocol.commands import (
     Taint,
     Upload,
 )
-from onemesh.runtime.protocol.packing import Packed, unpack
+from onemesh.runtime.protocol.packing import unpack
 from onemesh.tensors import fallback, sharded_parameters
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.transfers import MovePlan
@@ -59,7 +58,7 @@ class Entry:
     parts: list[Mapping[int, Any]]  # by worker: a `Run`'s steps, or the routes of each tensor that moves
     inputs: list[int]
     outputs: list[int]
-    scalars: list[Any] = field(default_factory=list)
+    scalars: list[object] = field(default_factory=list)
     site: Site | None = None
     share: bool = False
     bundle: Hashable = None
@@ -81,6 +80,8 @@ class Entry:
 
 
 class Tape:
+    """Names each value by a slot, numbered in the order of appearance, so that a run can use other handles."""
+
     def __init__(self, pool: Pool, floats: Sequence[float] = ()) -> None:
         """Commands that carry one of `floats`, or a Philox key, get a placeholder for it."""
         self.entries: list[Entry] = []
@@ -92,29 +93,28 @@ class Tape:
         self._floats = {number: Scalar(place) for place, number in enumerate(floats)}
         self._first_key = len(floats)
         self._slots: dict[int, int] = {}  # by handle
-        self._dead: set[int] = set()
+        self._freed: set[int] = set()
         self._moves: dict[int, MovePlan] = {}
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
     def __enter__(self) -> "Tape":
         self._pool.stream = self  # type: ignore[assignment]
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self._pool.stream = self._stream
 
-    def admit(self, value: Value) -> int:
-        """Make a value an input."""
-        return self._born(value.handle, value.mask)
+    def add_input(self, value: Value) -> int:
+        return self._new_slot(value.handle, value.mask)
 
     def slot(self, value: Value) -> int:
-        return self._known([value.handle])[0]
+        return self._slots_of([value.handle])[0]
 
     def alive(self) -> set[int]:
         """The slots whose values something still refers to."""
-        return {slot for handle, slot in self._slots.items() if handle not in self._dead}
+        return {slot for handle, slot in self._slots.items() if handle not in self._freed}
 
     def densified(self, value: Value) -> int:
         """A view's pieces in the order in memory that a storage's have."""
@@ -126,7 +126,7 @@ class Tape:
             )
             for worker, shape in zip(mesh.workers, spec.layout.local_shapes)
         }
-        self.entries.append(Entry(Run, [steps], [source], [self._born(None, value.mask, source)]))
+        self.entries.append(Entry(Run, [steps], [source], [self._new_slot(None, value.mask, source)]))
         return self.entries[-1].outputs[0]
 
     @contextlib.contextmanager
@@ -156,13 +156,17 @@ class Tape:
                 if (key := draw_key(generator)) not in used:
                     raise Uncapturable("it draws random numbers on the controller")
                 self.keys[key] = Scalar(self._first_key + len(self.keys))
-        tables: dict[type, Any] = {int: self.keys, float: self._floats}
         for entry in entries:
-            entry.scalars = [tables[type(s)].get(s, s) if type(s) in tables else s for s in entry.scalars]
+            entry.scalars = [self._placeholder(scalar) or scalar for scalar in entry.scalars]
+
+    def _placeholder(self, scalar: object) -> Scalar | None:
+        if type(scalar) is float:
+            return self._floats.get(scalar)
+        return self.keys.get(scalar) if type(scalar) is int else None
 
     def append(self, command: Command) -> None:
         if isinstance(command, Free):
-            self._dead.add(command.handle)
+            self._freed.add(command.handle)
         self._stream.append(command)
 
     def extend(self, commands: Sequence[Command]) -> None:
@@ -176,23 +180,22 @@ class Tape:
         if threading.get_ident() != self._thread:
             self._stream.emit(command)
         elif isinstance(command, Run):
-            self._run(command.mask, command.plan, command.inputs, command.outputs, command.scalars)
+            self._run(command)
         elif isinstance(command, Move):
-            self._move(command.plans, command.inputs, command.outputs, command.share)
+            self._move(command)
         elif isinstance(command, Upload):
-            self._upload(command.mask, command.handle, command.packed, command.piece, command.device_type)
+            self._upload(command)
         elif isinstance(command, Taint):
             workers = dict.fromkeys(_workers(command.mask))
-            self.entries.append(Entry(Taint, [workers], self._known([command.handle, command.sharer]), []))
+            self.entries.append(Entry(Taint, [workers], self._slots_of([command.handle, command.sharer]), []))
         elif isinstance(command, Fetch | RunSpmd | Ask):
             self._pool.withdraw(command.request)
-            raise Uncapturable(
-                "it needs an answer from the workers" if command.request is not None else "it runs a task"
-            )
+            waits = command.request is not None
+            raise Uncapturable("it needs an answer from the workers" if waits else "it runs a task")
         else:
             self._stream.emit(command)
 
-    def _born(self, handle: int | None, mask: int, parent: int | None = None) -> int:
+    def _new_slot(self, handle: int | None, mask: int, parent: int | None = None) -> int:
         slot = len(self.masks)
         self.masks.append(mask)
         self.roots.append(slot if parent is None else self.roots[parent])
@@ -200,39 +203,41 @@ class Tape:
             self._slots[handle] = slot
         return slot
 
-    def _known(self, handles: Sequence[int]) -> list[int]:
+    def _slots_of(self, handles: Sequence[int]) -> list[int]:
         if not all(handle in self._slots for handle in handles):
             raise Uncapturable("it uses a tensor that is not among its arguments")
         return [self._slots[handle] for handle in handles]
 
-    def _run(self, mask: int, plan: int, inputs: Any, outputs: Any, scalars: Any) -> None:
-        entry = Entry(Run, [self._pool.sent_plans[plan].parts], self._known(inputs), [], list(scalars))
+    def _run(self, run: Run) -> None:
+        steps = self._pool.sent_plans[run.plan].parts
+        entry = Entry(Run, [steps], self._slots_of(run.inputs), [], list(run.scalars))
         parent = entry.inputs[0] if entry.is_view else None
-        entry.outputs = [self._born(handle, mask, parent) for handle in outputs]
+        entry.outputs = [self._new_slot(handle, run.mask, parent) for handle in run.outputs]
         self.entries.append(entry)
 
-    def _move(self, plans: Sequence[int], inputs: Any, outputs: Any, share: bool) -> None:
+    def _move(self, command: Move) -> None:
+        plans, inputs, outputs, share = command.plans, command.inputs, command.outputs, command.share
         if plans[0] not in self._moves:
             self._moves = {p.sent.handle: p for p in list(self._pool.plans.values()) if type(p) is MovePlan}
         move = self._moves[plans[0]]
-        entry = Entry(Move, [self._pool.sent_plans[plan].parts for plan in plans], self._known(inputs), [])
+        entry = Entry(Move, [self._pool.sent_plans[plan].parts for plan in plans], self._slots_of(inputs), [])
         entry.share, entry.bundle, entry.kinds = share, move.bundle, move.kinds
-        entry.outputs = [
-            self._born(h, move.mask, slot if share else None) for h, slot in zip(outputs, entry.inputs)
-        ]
+        for handle, slot in zip(outputs, entry.inputs):
+            entry.outputs.append(self._new_slot(handle, move.mask, slot if share else None))
         self.entries.append(entry)
 
-    def _upload(self, mask: int, handle: int, packed: Packed, piece: Piece, device_type: str) -> None:
-        """Plain arguments have been made ours before, so this is a constant that the op made for itself."""
+    def _upload(self, upload: Upload) -> None:
+        """Plain arguments have been uploaded before, so this is a constant that the op made for itself."""
+        mask, handle, packed, piece = upload.mask, upload.handle, upload.packed, upload.piece
         if handle not in self._slots:
-            self.entries.append(Entry(Run, [{}], [], [self._born(handle, 0)]))
+            self.entries.append(Entry(Run, [{}], [], [self._new_slot(handle, 0)]))
         tensor = unpack(packed)
-        function: Any = kernels.constant
-        args: Any = (packed.data.tobytes(), piece.shape, piece.dtype, LocalDevice())
+        function: Callable[..., object] = kernels.constant
+        args: tuple[object, ...] = (packed.data.tobytes(), piece.shape, piece.dtype, LocalDevice())
         if tensor.numel() <= 1:
             fill = tensor.item() if tensor.numel() else None
             function, args = kernels.filled, (*piece, LocalDevice(), fill)
-        step = Step("a constant", function, args, {}, [piece], (), device_type)
+        step = Step("a constant", function, args, {}, [piece], (), upload.device_type)
         self.entries[-1].parts[0].update(dict.fromkeys(_workers(mask), step))  # type: ignore[attr-defined]
         self.masks[-1] |= mask
 
@@ -245,7 +250,7 @@ def collectives_of(entries: Sequence[Entry]) -> Counter[str]:
     return Counter(kind for entry in entries for _ in entry.outputs for kind in entry.kinds)
 
 
-def apart(job: Callable[[], T]) -> T:
+def isolated(job: Callable[[], T]) -> T:
     """Run a recording in a thread of its own, which has none of the caller's modes, hooks or backward pass.
 
     It leaves no trace in the random state or in an open profile.

@@ -78,8 +78,8 @@ class Cpu(Device):
     def download(self, tensor: Tensor) -> tuple[Tensor, Event]:
         return tensor.clone(), _FINISHED
 
-    def check(self, evidence: Tensor, judge: Callable[[Any], None]) -> None:
-        judge(evidence.tolist())
+    def check(self, values: Tensor, validate: Callable[[Any], None]) -> None:
+        validate(values.tolist())
 
     def keep_for_current_stream(self, tensor: Tensor) -> None:
         pass
@@ -90,7 +90,7 @@ class Cpu(Device):
     def new_stream(self) -> Stream:
         return _FINISHED
 
-    def using(self, stream: Stream) -> contextlib.AbstractContextManager[Any]:
+    def using(self, stream: Stream) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
     def synchronize(self) -> None:

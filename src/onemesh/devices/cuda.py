@@ -36,9 +36,8 @@ class Cuda(Device):
 
     def card(self) -> Card:
         card: Any = torch.cuda.get_device_properties(self.where)
-        return Card(
-            str(card.uuid), f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
-        )
+        bus = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+        return Card(str(card.uuid), bus)
 
     def missing_kernels(self) -> frozenset[str]:
         return internals.only_on_cpu("CUDA")
@@ -76,12 +75,12 @@ class Cuda(Device):
     def download(self, tensor: Tensor) -> tuple[Tensor, Event]:
         return tensor.to("cpu", non_blocking=True), self.current_stream().record_event()
 
-    def check(self, evidence: Tensor, judge: Callable[[Any], None]) -> None:
-        copy, arrival = self.download(evidence)
+    def check(self, values: Tensor, validate: Callable[[Any], None]) -> None:
+        copy, arrival = self.download(values)
 
         def verify() -> None:
             arrival.synchronize()
-            judge(copy.tolist())
+            validate(copy.tolist())
 
         begun_checks.append(Check(arrival.query, verify))
 
@@ -94,7 +93,7 @@ class Cuda(Device):
     def new_stream(self) -> Stream:
         return torch.cuda.Stream(self.where, priority=-1)
 
-    def using(self, stream: Any) -> contextlib.AbstractContextManager[Any]:
+    def using(self, stream: Any) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.stream(stream)
 
     def synchronize(self) -> None:

@@ -1,4 +1,4 @@
-"""Launches a compiled stretch as one CUDA graph, where launches cost more than the copies that this needs.
+"""Launches a compiled kernel as one CUDA graph, where launches cost more than the copies that this needs.
 
 A graph reads and writes fixed addresses. Inputs that stay put, as parameters do, are read where they are; the
 others are copied in. Results are copied out, because the controller may keep them past the next run.
@@ -16,6 +16,7 @@ from onemesh.layout.strides import may_overlap
 from onemesh.torch_compat import internals
 
 Tensors = Sequence[torch.Tensor]
+Capture = Callable[[Kernel, Tensors], tuple[Callable[[], None], Tensors]]
 
 # A launch takes about 5 µs, in which a GPU copies well over this much.
 _BYTES_A_LAUNCH = 1 << 20
@@ -31,7 +32,7 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def capture(kernel: Kernel, inputs: Tensors) -> tuple[Callable[[], Any], Tensors]:
+def capture(kernel: Kernel, inputs: Tensors) -> tuple[Callable[[], None], Tensors]:
     """What replays `kernel(*inputs)`, and the tensors that a replay fills. Nothing has run yet.
 
     All graphs share one pool. That is safe in any order, because nothing in it is read after its own replay's copies.
@@ -55,13 +56,13 @@ class Replayed:
     """Stands for `kernel`, and calls it wherever a graph is not safe or does not pay."""
 
     def __init__(
-        self, kernel: Kernel, written: Sequence[int], launches: int, capture: Callable[..., Any] = capture
+        self, kernel: Kernel, written: Sequence[int], launches: int, capture: Capture = capture
     ) -> None:
         self._kernel, self._written, self._capture = kernel, set(written), capture
         self._budget = launches * _BYTES_A_LAUNCH
         self._addresses: list[int] = []
         self._moving: dict[int, Any] = {}  # by the input's place, the buffer that the graph reads instead
-        self._replay: Callable[[], Any] | None = None
+        self._replay: Callable[[], None] | None = None
         self._results: Tensors = ()
         self._result_bytes = self._runs = self._captures = 0
 

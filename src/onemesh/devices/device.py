@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
@@ -108,7 +109,7 @@ class Device(ABC):
     def upload(self, tensor: Tensor) -> Tensor:
         """A CPU tensor's values here, without waiting for earlier work. It may be the tensor itself."""
 
-    def constant(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
+    def constant(self, values: ArrayLike, dtype: torch.dtype | None = None) -> Tensor:
         """`upload` for a list or an array."""
         return self.upload(torch.as_tensor(values, dtype=dtype, device="cpu"))
 
@@ -117,8 +118,8 @@ class Device(ABC):
         """Start a copy to the CPU, which may be read after the event."""
 
     @abstractmethod
-    def check(self, evidence: Tensor, judge: Callable[[Any], None]) -> None:
-        """Have `judge(evidence.tolist())` called, which may raise: now, or else by way of `begun_checks`."""
+    def check(self, values: Tensor, validate: Callable[[Any], None]) -> None:
+        """Have `validate(values.tolist())` called, which may raise: now, or else by way of `begun_checks`."""
 
     @abstractmethod
     def keep_for_current_stream(self, tensor: Tensor) -> None:
@@ -134,7 +135,7 @@ class Device(ABC):
         """A stream for thin work, such as transfers, that is to run beside the bulk and ahead of it."""
 
     @abstractmethod
-    def using(self, stream: Stream) -> contextlib.AbstractContextManager[Any]: ...
+    def using(self, stream: Stream) -> contextlib.AbstractContextManager[object]: ...
 
     @abstractmethod
     def synchronize(self) -> None: ...

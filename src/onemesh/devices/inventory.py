@@ -1,4 +1,4 @@
-"""What a worker finds of its host's GPUs, for the controller to deal out."""
+"""What a worker finds of its host's GPUs, for the controller to assign to workers."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,8 @@
-"""Compiles generated CUDA with NVRTC, and launches it on torch's current stream."""
+"""Compiles generated CUDA with NVRTC, and launches it on torch's current stream.
+
+Through ctypes, because NVIDIA's `cuda-bindings` is not always there: torch 2.14 leaves it out on Python 3.15, and
+so does the CPU build on which the tests emulate GPUs. It would save 16 lines, and under 1 µs a launch.
+"""
 
 import ctypes
 import ctypes.util
@@ -64,7 +68,7 @@ class CudaKernel:
         addresses = (ctypes.c_void_p * len(values))(*(ctypes.addressof(value) for value in values))
         sizes = (*(*blocks, 1, 1)[:3], *(*threads, 1, 1)[:3])
 
-        def launch(values: list[Any] = values) -> None:  # The default keeps what `addresses` points to.
+        def launch(values: object = values) -> None:  # The default keeps what `addresses` points to.
             stream = ctypes.c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
             _call_driver("cuLaunchKernel", self._function, *sizes, 0, stream, addresses, None)
 
@@ -100,7 +104,7 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _call_driver(name: str, *arguments: Any) -> None:
+def _call_driver(name: str, *arguments: object) -> None:
     if status := getattr(_driver(), name)(*arguments):
         message = ctypes.c_char_p()
         _driver().cuGetErrorString(status, ctypes.byref(message))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from typing import Any
 
 import torch
 
@@ -21,7 +20,7 @@ class SideStream:
         """What is given to this stream from now on follows all that the current stream has been given."""
         self._stream.wait_stream(self._device.current_stream())
 
-    def current(self) -> contextlib.AbstractContextManager[Any]:
+    def current(self) -> contextlib.AbstractContextManager[object]:
         return self._device.using(self._stream)
 
     def join(self) -> None:

@@ -1,1 +1,1 @@
-"""Parallelism for unchanged models."""
+"""`om.parallelize`: data, tensor and pipeline parallelism for unchanged models. Start with `parallelize.py`."""

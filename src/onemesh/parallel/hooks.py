@@ -1,61 +1,55 @@
-"""What runs round the calls of a parallelized model and of its pipeline stages."""
+"""What runs before and after a parallelized model's calls: inputs are split or moved, and parameters gathered."""
 
 import copy
-import threading
-from typing import Any
+from typing import NoReturn
 
+import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from onemesh.compiler.inlined import Placer
+from onemesh.compiler.inlined import Placer, Shapes
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.nested import mapped
 from onemesh.parallel.data.inputs import split_input, split_inputs
 from onemesh.parallel.meta_init import require_set
 from onemesh.parallel.pipeline import schedule
 from onemesh.parallel.plan import Plan
-from onemesh.parallel.traced_hooks import Arrival, Enter, Leave
+from onemesh.parallel.traced_hooks import Args, Arguments, Enter, EnterStage, ForwardPass, Kwargs, Leave
 from onemesh.tensors import sharded_parameters
 from onemesh.tensors.tensor import Tensor, layout_of, redistributed
 from onemesh.torch_compat.internals import version
 
 
-class _Pass(threading.local):
-    def __init__(self) -> None:
-        self.depth = 0
-        # What has crossed to a stage in this pass, so that masks and the like cross once.
-        self.crossed: dict[tuple[int, int, int], tuple[Tensor, Tensor]] = {}
-
-
 class Hooks:
     def __init__(self, plan: Plan, orders: list[sharded_parameters.PrefetchOrder], unset: list[str]) -> None:
         self.plan, self.orders = plan, orders
-        self.handles: list[Any] = []
-        self.unset = unset
-        self.current = _Pass()
+        self.handles: list[RemovableHandle] = []
+        self.unset = unset  # the tensors from the meta device, until the first call has checked them
+        self.current = ForwardPass()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Hooks":
-        twin = memo[id(self)] = Hooks(self.plan, copy.deepcopy(self.orders, memo), self.unset[:])
-        twin.handles = copy.deepcopy(self.handles, memo)
-        return twin
+    def __deepcopy__(self, memo: dict[int, object]) -> "Hooks":
+        clone = memo[id(self)] = Hooks(self.plan, copy.deepcopy(self.orders, memo), self.unset[:])
+        clone.handles = copy.deepcopy(self.handles, memo)
+        return clone
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("A parallelized model cannot be pickled: use om.save, or pickle its state_dict().")
 
-    def guard(self, module: nn.Module) -> None:
+    def add_to_model(self, module: nn.Module) -> None:
         """For the model, and for those of its modules that users call by themselves, such as an encoder."""
         enter = Enter(self, Placer(split_input, self.plan.stages[0]))
         self.handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
         self.handles.append(module.register_forward_hook(Leave(self), always_call=True))
 
-    def pin(self, module: nn.Module, stage: int) -> None:
-        arrival = Arrival(self, stage, Placer(_on_stage, self.plan.stages[stage]))
-        self.handles.append(module.register_forward_pre_hook(arrival, with_kwargs=True))
+    def add_to_layer(self, module: nn.Module, stage: int) -> None:
+        hook = EnterStage(self, stage, Placer(_on_stage, self.plan.stages[stage]))
+        self.handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def remove(self) -> None:
         for handle in self.handles:
             handle.remove()
 
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None:
         if root := getattr(module, "_onemesh", None) is self:
             # After Ctrl-C torch runs no hook, so the last pass may never have left.
             sharded_parameters.forward.depth -= self.current.depth
@@ -76,32 +70,33 @@ class Hooks:
             self.current.depth -= 1
             sharded_parameters.forward.depth -= 1
         if not self.current.depth:
-            self.current.crossed.clear()
+            self.current.moved.clear()
             for order in self.orders:
                 order.end_pass()
 
-    def arrive(self, stage: int, arguments: Any) -> Any:
-        arguments = mapped(arguments, lambda leaf: self.crossed(leaf, stage))
-        schedule.arrive(stage)
+    def enter_stage(self, stage: int, arguments: Arguments) -> Arguments:
+        arguments = mapped(arguments, lambda leaf: self._moved(leaf, stage))
+        schedule.enter_stage(stage)
         return arguments
 
-    def crossed(self, leaf: Any, stage: int) -> Any:
+    def _moved(self, leaf: object, stage: int) -> object:
         mesh = self.plan.stages[stage]
         if not isinstance(leaf, Tensor) or (layout := layout_of(leaf)).mesh is mesh:
             return leaf
         key = (id(leaf), stage, 0 if leaf.is_inference() else version(leaf))
-        if key in self.current.crossed:
-            return self.current.crossed[key][1]
+        if key in self.current.moved:
+            return self.current.moved[key][1]
         moved = redistributed(leaf, layout.on(mesh))
         if moved.grad_fn is not None and layout.mesh in self.plan.stages:
             back = self.plan.stages.index(layout.mesh)
-            moved.grad_fn.register_hook(lambda *_: schedule.arrive(back))
+            moved.grad_fn.register_hook(lambda *_: schedule.enter_stage(back))
         # A copy with a gradient is not shared: a layer that is run again must build the same graph.
         if self.current.depth and not moved.requires_grad:
-            self.current.crossed[key] = leaf, moved
+            self.current.moved[key] = leaf, moved
         return moved
 
 
-def _on_stage(mesh: DeviceMesh, tensor: Any, shapes: Any) -> Any:
-    here = not isinstance(tensor, Tensor) or layout_of(tensor).mesh is mesh
-    return tensor if here else redistributed(tensor, layout_of(tensor).on(mesh))
+def _on_stage(mesh: DeviceMesh, tensor: torch.Tensor, shapes: Shapes) -> torch.Tensor:
+    if not isinstance(tensor, Tensor) or layout_of(tensor).mesh is mesh:
+        return tensor
+    return redistributed(tensor, layout_of(tensor).on(mesh))

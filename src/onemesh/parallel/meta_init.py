@@ -13,7 +13,7 @@ from onemesh.parallel.structure import named_tensors
 from onemesh.tensors.tensor import Tensor
 
 
-def _mark(dtype: torch.dtype) -> float | int:
+def _sentinel(dtype: torch.dtype) -> float | int:
     """A value that no initialiser writes. Booleans have none."""
     if dtype == torch.bool:
         return 0
@@ -21,7 +21,7 @@ def _mark(dtype: torch.dtype) -> float | int:
 
 
 def unset(layout: Layout, dtype: torch.dtype) -> Tensor:
-    return created(kernels.full, layout, dtype, _mark(dtype))
+    return created(kernels.full, layout, dtype, _sentinel(dtype))
 
 
 def initialise(model: nn.Module, fresh: Collection[int]) -> None:
@@ -29,20 +29,17 @@ def initialise(model: nn.Module, fresh: Collection[int]) -> None:
 
     def only_fresh(module: nn.Module) -> bool:
         parameters = list(module.parameters())
-        return all(id(p) in fresh for p in parameters) and any(
-            id(t) in fresh for t in (*parameters, *module.buffers())
-        )
+        tensors = (*parameters, *module.buffers())
+        return all(id(p) in fresh for p in parameters) and any(id(t) in fresh for t in tensors)
 
     def visit(module: nn.Module) -> None:
         for child in module.children():
             visit(child)
         # Parents come last, as they do in a constructor. The last two names are Hugging Face's and timm's.
         names = ("reset_parameters", "_reset_parameters", "initialize_weights", "init_weights")
-        methods = [
-            getattr(module, name) for name in names[: 4 if module is model else 2] if hasattr(module, name)
-        ]
-        if methods and only_fresh(module):
-            methods[0]()
+        found = [name for name in names[: 4 if module is model else 2] if hasattr(module, name)]
+        if found and only_fresh(module):
+            getattr(module, found[0])()
 
     with torch.no_grad():
         visit(model)
@@ -54,8 +51,9 @@ def require_set(model: nn.Module, names: Collection[str]) -> None:
     flags = {}
     for name in names:
         if isinstance(tensor := tensors.get(name), Tensor) and tensor.numel():
-            value, mark = tensor.detach(), _mark(tensor.dtype)
-            flags[name] = (value.isnan() if mark != mark else value == mark).all().to_torch_async()  # type: ignore[attr-defined]
+            value, sentinel = tensor.detach(), _sentinel(tensor.dtype)
+            untouched = value.isnan() if math.isnan(sentinel) else value == sentinel
+            flags[name] = untouched.all().to_torch_async()  # type: ignore[attr-defined]
     if empty := [name for name, flag in flags.items() if flag.result()]:
         raise RuntimeError(
             f"{', '.join(empty[:5])}{' and more' * (len(empty) > 5)} came from the meta device, and the model has no "

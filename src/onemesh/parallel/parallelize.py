@@ -1,4 +1,4 @@
-"""`parallelize`: puts a model's tensors where its plan says, and hooks its calls."""
+"""`om.parallelize`: puts a model's tensors where its plan says, and hooks its calls."""
 
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ from onemesh.layout.mesh import DeviceMesh, checked_mesh
 from onemesh.parallel.data.gradients import Buckets
 from onemesh.parallel.hooks import Hooks
 from onemesh.parallel.meta_init import initialise, unset
-from onemesh.parallel.plan import Choices, Home, Plan, make_plan
+from onemesh.parallel.plan import Choices, Plan, make_plan
 from onemesh.parallel.structure import Part, is_stack, named_tensors, parts_of
 from onemesh.runtime.controller.api import current_pool
 from onemesh.tensors.sharded_parameters import PrefetchOrder, ShardedParameter, Unit
@@ -44,25 +44,24 @@ def parallelize(model: Model, mesh: DeviceMesh, placements: Choices | None = Non
     named = named_tensors(model)
     on_meta = [name for name, tensor in named.items() if tensor.is_meta]
     # Everything is sent before anything is changed, so that an error leaves the model as it was.
-    parameters = {id(p): _sent(p, plan.homes[name].stored) for name, p in model.named_parameters()}
+    parameters = {id(p): _distributed(p, plan.homes[name].stored) for name, p in model.named_parameters()}
     buffers: dict[int, Tensor] = {}
     for part in parts:
         for _, buffer in part.buffers():
             if id(buffer) not in buffers and buffer.layout == torch.strided:
-                buffers[id(buffer)] = _sent(
-                    buffer, Layout.replicated(plan.stages[plan.part_stages[part.name]], buffer.shape)
-                )
+                stage = plan.stages[plan.part_stages[part.name]]
+                buffers[id(buffer)] = _distributed(buffer, Layout.replicated(stage, buffer.shape))
     for module in model.modules():
         if hasattr(module, "_onemesh"):
             _hooks(module).remove()
             delattr(module, "_onemesh")
         own = internals.own_tensors(module)[1]
         own.update({name: buffers[id(buffer)] for name, buffer in own.items() if id(buffer) in buffers})
-    orders = _adopt(parts, plan, parameters)
+    orders = _replace_parameters(parts, plan, parameters)
     if on_meta:
         named = named_tensors(model)
         initialise(model, {id(named[name]) for name in on_meta})
-    model._onemesh = _hook(model, parts, Hooks(plan, orders, on_meta))  # type: ignore[assignment]
+    model._onemesh = _add_hooks(model, parts, Hooks(plan, orders, on_meta))  # type: ignore[assignment]
     return model
 
 
@@ -70,15 +69,13 @@ def _hooks(model: Any) -> Hooks:
     return model._onemesh
 
 
-def _sent(tensor: torch.Tensor, layout: Layout) -> Tensor:
-    return (
-        unset(layout, tensor.dtype)
-        if tensor.is_meta
-        else redistributed(tensor.detach(), layout, current_pool())
-    )
+def _distributed(tensor: torch.Tensor, layout: Layout) -> Tensor:
+    if tensor.is_meta:
+        return unset(layout, tensor.dtype)
+    return redistributed(tensor.detach(), layout, current_pool())
 
 
-def _adopt(parts: list[Part], plan: Plan, sent: dict[int, Tensor]) -> list[PrefetchOrder]:
+def _replace_parameters(parts: list[Part], plan: Plan, sent: dict[int, Tensor]) -> list[PrefetchOrder]:
     """Each parameter stays the same object, so tied weights and existing optimizers stay as they are."""
     orders, buckets = [PrefetchOrder() for _ in plan.stages], Buckets()
     for part in parts:
@@ -86,8 +83,8 @@ def _adopt(parts: list[Part], plan: Plan, sent: dict[int, Tensor]) -> list[Prefe
         for name, parameter in part.parameters():
             if (ours := sent.pop(id(parameter), None)) is None:
                 continue
-            home: Home = plan.homes[name]
-            gradient = None if parameter.grad is None else _sent(parameter.grad, home.stored)
+            home = plan.homes[name]
+            gradient = None if parameter.grad is None else _distributed(parameter.grad, home.stored)
             ours.requires_grad = parameter.requires_grad
             ours.__dict__ = {**parameter.__dict__, **ours.__dict__, "_is_param": True}
             internals.swap(parameter, ours)
@@ -100,15 +97,14 @@ def _adopt(parts: list[Part], plan: Plan, sent: dict[int, Tensor]) -> list[Prefe
     return orders
 
 
-def _hook(model: nn.Module, parts: list[Part], hooks: Hooks) -> Hooks:
+def _add_hooks(model: nn.Module, parts: list[Part], hooks: Hooks) -> Hooks:
     for part in parts:
         module = part.module
-        if module is model or (
-            not part.whole and not is_stack(module) and any(map(is_stack, module.modules()))
-        ):
-            hooks.guard(module)
+        holds_stack = not part.whole and not is_stack(module) and any(map(is_stack, module.modules()))
+        if module is model or holds_stack:
+            hooks.add_to_model(module)
         if len(hooks.plan.stages) > 1 and part.whole and (names := [name for name, _ in part.parameters()]):
             # A layer whose weight is tied to an earlier one's runs where that weight is.
             largest = max(names, key=lambda name: model.get_parameter(name).numel())
-            hooks.pin(module, hooks.plan.homes[largest].stage)
+            hooks.add_to_layer(module, hooks.plan.homes[largest].stage)
     return hooks

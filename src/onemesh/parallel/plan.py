@@ -19,7 +19,7 @@ Choices = Mapping[str, Sequence[Placement]]
 
 @dataclass(frozen=True)
 class Home:
-    """A parameter is stored in one layout, and computed with in another that is no more split."""
+    """Where a parameter is: its pipeline stage, the layout that it is stored in, and the one that ops get."""
 
     stage: int
     stored: Layout
@@ -39,15 +39,8 @@ class Plan:
         for name, home in self.homes.items():
             layout = home.used if home.kept else home.stored
             stage = [str(home.stage)] * (len(self.stages) > 1)
-            rows.append(
-                [
-                    name,
-                    str(layout.shape),
-                    *stage,
-                    ", ".join(map(str, layout.placements)),
-                    str(max(layout.local_shapes)),
-                ]
-            )
+            placements = ", ".join(map(str, layout.placements))
+            rows.append([name, str(layout.shape), *stage, placements, str(max(layout.local_shapes))])
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows)
         return "\n".join([f"plan for {self.mesh.label()}", *lines])
@@ -80,10 +73,8 @@ def make_plan(model: nn.Module, mesh: DeviceMesh, placements: Choices | None) ->
             if isinstance(parameter, nn.parameter.UninitializedParameter):
                 raise ValueError(f"{name} has no shape yet: run the model once before parallelize.")
             if (key := id(parameter)) not in by_id:
-                stage = part_stages[part.name]
-                by_id[key] = _home(
-                    name, tuple(parameter.shape), stage, stages[stage], cuts.get(key), chosen.get(key)
-                )
+                stage, shape = part_stages[part.name], tuple(parameter.shape)
+                by_id[key] = _home(shape, stage, stages[stage], cuts.get(key), chosen.get(key))
             homes[name] = by_id[key]
     return Plan(mesh, stages, part_stages, homes)
 
@@ -114,12 +105,7 @@ def _chosen(model: nn.Module, mesh: DeviceMesh, placements: Choices) -> dict[int
 
 
 def _home(
-    name: str,
-    shape: tuple[int, ...],
-    stage: int,
-    mesh: DeviceMesh,
-    cut: Cut | None,
-    chosen: list[Placement] | None,
+    shape: tuple[int, ...], stage: int, mesh: DeviceMesh, cut: Cut | None, chosen: list[Placement] | None
 ) -> Home:
     used = Layout.replicated(mesh, shape)
     if cut is not None:
@@ -129,24 +115,21 @@ def _home(
     if chosen is not None:
         asked = Layout.of(mesh, shape, [Replicate() if axis in data else p for axis, p in enumerate(chosen)])
         # The automatic split may be the same but for keeping fused projections' heads together.
-        used = (
-            used if (used.placements, used.local_shapes) == (asked.placements, asked.local_shapes) else asked
-        )
+        if (used.placements, used.local_shapes) != (asked.placements, asked.local_shapes):
+            used = asked
         kept = not any(isinstance(chosen[axis], Shard) for axis in data)
         if not kept:
             wanted = Layout.of(mesh, shape, chosen).splits
-            stored = used.with_splits(
-                [split.over(mesh, other.axes) for split, other in zip(used.splits, wanted)]
-            )
-    if stored is None:
-        stored = used
-        if data and shape:
-            piece = max(used.local_shapes)
-            # The first dimension that gives each worker something: its pieces travel without being repacked.
-            dim = next(
-                (d for d, n in enumerate(piece) if n >= 4 * count_along(mesh, data)), piece.index(max(piece))
-            )
-            stored = used.with_split(
-                dim, used.splits[dim].over(mesh, tuple(sorted((*used.splits[dim].axes, *data))))
-            )
-    return Home(stage, stored, used, kept)
+            splits = [split.over(mesh, other.axes) for split, other in zip(used.splits, wanted)]
+            stored = used.with_splits(splits)
+    return Home(stage, stored or _sharded(used, data), used, kept)
+
+
+def _sharded(layout: Layout, axes: tuple[int, ...]) -> Layout:
+    """Split further over `axes`, along the first dimension that is long enough: its pieces need no repacking."""
+    if not axes or not layout.shape:
+        return layout
+    piece, least = max(layout.local_shapes), 4 * count_along(layout.mesh, axes)
+    dim = next((dim for dim, size in enumerate(piece) if size >= least), piece.index(max(piece)))
+    split = layout.splits[dim]
+    return layout.with_split(dim, split.over(layout.mesh, tuple(sorted((*split.axes, *axes)))))

@@ -27,6 +27,7 @@ def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def is_stack(module: nn.Module) -> bool:
+    """Whether it is a list of layers, several of which have parameters."""
     listed = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
     return listed and sum(any(True for _ in child.parameters()) for child in module.children()) > 1
 
@@ -45,11 +46,8 @@ def parts_of(module: nn.Module, name: str = "") -> Iterator[Part]:
 def _holds_the_stack(child: nn.Module, parent: nn.Module) -> bool:
     """Whether `parent` only wraps the real layers, as in `Sequential(embedding, encoder, head)`."""
     alone = sum(type(sibling) is type(child) for sibling in parent.children()) == 1
-    return (
-        any(map(is_stack, child.modules()))
-        and (alone or is_stack(child))
-        and 2 * _size(child) > _size(parent)
-    )
+    has_stack = any(map(is_stack, child.modules()))
+    return has_stack and (alone or is_stack(child)) and 2 * _size(child) > _size(parent)
 
 
 def _size(module: nn.Module) -> int:
@@ -75,6 +73,10 @@ class Projection:
         return self.weight.shape[self.output_dim]
 
 
+def _is_bias_of(bias: torch.Tensor, weight: torch.Tensor) -> bool:
+    return (weight.ndim, bias.ndim) == (2, 1) and len(bias) in weight.shape
+
+
 def projections_of(module: nn.Module, parent: nn.Module | None = None) -> Iterator[Projection]:
     own = dict(module.named_parameters(recurse=False))
     weight, bias = own.get("weight"), own.get("bias")
@@ -82,12 +84,7 @@ def projections_of(module: nn.Module, parent: nn.Module | None = None) -> Iterat
         yield Projection(module, module, module.in_proj_weight, module.in_proj_bias, 0)
     elif isinstance(module, nn.Linear) and weight is not None:
         yield Projection(module, parent or module, weight, bias, 0)
-    elif (
-        weight is not None
-        and bias is not None
-        and (weight.ndim, bias.ndim) == (2, 1)
-        and len(bias) in weight.shape
-    ):
+    elif weight is not None and bias is not None and _is_bias_of(bias, weight):
         # The bias tells which way round the matrix is. A square one that is no `Linear` is taken as `x @ w`.
         yield Projection(module, parent or module, weight, bias, int(weight.shape[1] == len(bias)))
     for child in module.children():

@@ -1,1 +1,1 @@
-"""Runs compiled graphs: moves as they are, and the stretches between them fused where that pays."""
+"""Runs compiled graphs on a worker, and fuses the stretches of steps between moves. Start with `running.py`."""

@@ -1,9 +1,8 @@
-"""Compiles a stretch with Inductor. Stretches that do the same work share one kernel."""
+"""Compiles a stretch of a graph's steps with Inductor. Stretches that do the same work share one kernel."""
 
 import os
 import shutil
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -26,11 +25,11 @@ _MOST_VARIANTS = 4
 
 
 class Compiler:
-    """`tell` gets a notice where a stretch has to run op by op."""
+    """`notify` gets a notice where a stretch has to run op by op."""
 
-    def __init__(self, tell: Callable[[Notice], None]) -> None:
-        self._tell = tell
-        self._kernels: dict[Any, Kernel | None] = {}
+    def __init__(self, notify: Callable[[Notice], None]) -> None:
+        self._notify = notify
+        self._kernels: dict[object, Kernel | None] = {}
 
     def kernel(self, stretch: Stretch, tensors: Tensors, device: torch.device) -> Kernel | None:
         key = (_outline(stretch), device, settings.key, *((t.shape, t.stride(), t.dtype) for t in tensors))
@@ -47,7 +46,7 @@ class Compiler:
     def gave_up(self, error: Exception) -> None:
         cause = first_line(error)[:300]
         text = f"Workers cannot fuse some ops of a compiled graph ({cause}). They run them one by one"
-        self._tell(Notice("fusion", f"{text}: the result is right, but slower."))
+        self._notify(Notice("fusion", f"{text}: the result is right, but slower."))
 
 
 class Fused:
@@ -60,7 +59,7 @@ class Fused:
             slot: piece for step in stretch.instructions for slot, piece in zip(step.outputs, pieces_of(step))
         }
         self._pieces = [made[slot] for slot in stretch.outputs]
-        self._variants: dict[Any, Kernel | None] = {}
+        self._variants: dict[object, Kernel | None] = {}
 
     def kernel(self, tensors: Tensors) -> Kernel | None:
         """None if the steps must run one by one on these inputs."""
@@ -86,9 +85,8 @@ class Fused:
         kernel = self._compiler.kernel(self.stretch, tensors, self._device)
         if kernel is None:
             return None
-        return self._checked(
-            devices.get(self._device).replayed(kernel, self._written, len(self.stretch.instructions))
-        )
+        launches = len(self.stretch.instructions)
+        return self._checked(devices.get(self._device).replayed(kernel, self._written, launches))
 
     def _checked(self, kernel: Kernel) -> Kernel:
         """Inductor may give equal results one buffer, or another order in memory. One run shows if it does."""
@@ -115,7 +113,7 @@ class Fused:
 def _outline(stretch: Stretch) -> str:
     """What a stretch computes, whatever its slots."""
     names = {slot: place for place, slot in enumerate(stretch.inputs)}
-    lines: list[Any] = []
+    lines = []
     for instruction in stretch.instructions:
         lines.append((instruction.parts, instruction.scalars, [names[slot] for slot in instruction.inputs]))
         for slot in instruction.outputs:

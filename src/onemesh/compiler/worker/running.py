@@ -1,10 +1,9 @@
-"""Runs a graph on the worker's own values, so failures and moves in flight behave as they do op by op."""
+"""Runs a compiled graph on a worker's own values, so failures and moves behave as they do op by op."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -16,14 +15,14 @@ from onemesh.runtime.worker.loop import Worker
 from onemesh.runtime.worker.steps import Runner
 from onemesh.runtime.worker.values import Poisoned
 
-# A reduction holds on to its whole source until it has landed, so only a few large ones may be under way.
+# A reduction holds on to its whole source until it has ended, so only a few large ones may be under way.
 _LARGE_BYTES, _MOST_REDUCTIONS = 1 << 20, 4
 
 
 @dataclass
 class _Run:
     handles: list[int]  # by slot
-    numbers: Sequence[Any]
+    numbers: Sequence[object]
     site: Site
     reductions: deque[int] = field(default_factory=deque)
 
@@ -32,9 +31,9 @@ class _Run:
 class _Action:
     name: str
     kind: str
-    act: Callable[[_Run], Any]  # it may return what it did, if that is not what `name` says
-    frees: list[int] = field(default_factory=list)
-    spends: list[int] = field(default_factory=list)
+    act: Callable[[_Run], str | None]  # it may return what it did, if that is not what `name` says
+    frees: list[int] = field(default_factory=list)  # the slots that it is the last to use
+    frees_if_last: list[int] = field(default_factory=list)  # those that stay if the graph is retained
 
 
 class Interpreter:
@@ -55,7 +54,9 @@ class Interpreter:
         actions = [self._action(item, runners) for item in items]
         self._plan_frees(actions, items, range(given, given + graph.temporaries), set(graph.spent))
 
-        def run(inputs: Sequence[int], outputs: Sequence[int], numbers: Any, last: bool, site: Site) -> None:
+        def run(
+            inputs: Sequence[int], outputs: Sequence[int], numbers: Sequence[object], last: bool, site: Site
+        ) -> None:
             self._lowest -= graph.temporaries
             temporaries = range(self._lowest, self._lowest + graph.temporaries)
             self._run(actions, _Run([*inputs, *outputs, *temporaries], numbers, site), last)
@@ -76,12 +77,12 @@ class Interpreter:
             for slot in action.frees:
                 free(handles[slot])
             if last:
-                for slot in action.spends:
+                for slot in action.frees_if_last:
                     free(handles[slot])
 
     @staticmethod
     def _plan_frees(
-        actions: list[_Action], items: Sequence[Any], temporaries: range, spent: set[int]
+        actions: list[_Action], items: Sequence[Instruction | Stretch], temporaries: range, spent: set[int]
     ) -> None:
         last_use: dict[int, _Action] = {}
         for action, item in zip(actions, items):
@@ -95,7 +96,7 @@ class Interpreter:
             if slot in temporaries:
                 action.frees.append(slot)
             elif slot in spent:
-                action.spends.append(slot)
+                action.frees_if_last.append(slot)
 
     def _action(self, item: Instruction | Stretch, runners: dict[int, Runner]) -> _Action:
         if isinstance(item, Stretch):
@@ -120,9 +121,9 @@ class Interpreter:
             handles = run.handles
             inputs = [handles[slot] for slot in instruction.inputs]
             outputs = [handles[slot] for slot in instruction.outputs]
-            now = (
-                [run.numbers[s.index] if isinstance(s, Scalar) else s for s in scalars] if varies else scalars
-            )
+            now = scalars
+            if varies:
+                now = [run.numbers[s.index] if isinstance(s, Scalar) else s for s in scalars]
             runner(values, inputs, outputs, now, instruction.site or run.site)
 
         return act
@@ -135,9 +136,8 @@ class Interpreter:
         def act(run: _Run) -> None:
             inputs = [run.handles[slot] for slot in instruction.inputs]
             outputs = [run.handles[slot] for slot in instruction.outputs]
-            self._mover.start(
-                instruction.parts, inputs, outputs, instruction.share, instruction.site or run.site
-            )
+            site = instruction.site or run.site
+            self._mover.start(instruction.parts, inputs, outputs, instruction.share, site)
             if reduces:
                 run.reductions.append(outputs[0])
                 if len(run.reductions) > _MOST_REDUCTIONS and (
@@ -147,15 +147,14 @@ class Interpreter:
 
         return act
 
-    def _stretch(self, stretch: Stretch, runners: dict[int, Runner]) -> Callable[[_Run], Any]:
+    def _stretch(self, stretch: Stretch, runners: dict[int, Runner]) -> Callable[[_Run], str | None]:
         values, first = self._values, stretch.instructions[0]
         kernels = Fused(stretch, self._compiler, self._peers.device(first.parts[0].device_type))
         checks, dependants = values.checks, stretch.dependants()
         steps = [self._action(instruction, runners) for instruction in stretch.instructions]
         inner = {slot for instruction in stretch.instructions for slot in instruction.outputs}
-        last_use = {
-            slot: step for step, i in zip(steps, stretch.instructions) for slot in (*i.inputs, *i.outputs)
-        }
+        pairs = zip(steps, stretch.instructions)
+        last_use = {slot: step for step, done in pairs for slot in (*done.inputs, *done.outputs)}
         for slot in inner.difference(stretch.outputs):
             last_use[slot].frees.append(slot)
 

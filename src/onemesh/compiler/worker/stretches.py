@@ -1,10 +1,9 @@
-"""Chooses the runs of steps that are handed to Inductor. Pure: nothing runs here."""
+"""Chooses the stretches of a graph: runs of steps that Inductor fuses into one kernel. Nothing runs here."""
 
 import functools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -63,7 +62,7 @@ def written_by(instruction: Instruction) -> list[int]:
 def fused(instructions: Sequence[Instruction], kept: set[int], wide: bool) -> list[Instruction | Stretch]:
     """The same work, with stretches where they pay. `kept` are the graph's outputs; `wide` takes in products."""
     if wide:
-        instructions = [part for instruction in instructions for part in _mask_apart(instruction)]
+        instructions = [part for instruction in instructions for part in _split_dropout(instruction)]
     runs = list(_runs(instructions, wide))
     result: list[Instruction | Stretch] = []
     later = set(kept)
@@ -73,7 +72,7 @@ def fused(instructions: Sequence[Instruction], kept: set[int], wide: bool) -> li
     return result[::-1]
 
 
-def _mask_apart(instruction: Instruction) -> list[Instruction]:
+def _split_dropout(instruction: Instruction) -> list[Instruction]:
     """Dropout as a draw, which needs no tensor and so can come before its stretch, and a product."""
     step = instruction.parts[0] if instruction.kind is Run else None
     if step is None or step.function is not local_dropout or len(instruction.outputs) != 2:
@@ -90,15 +89,10 @@ def _mask_apart(instruction: Instruction) -> list[Instruction]:
         args=(Input(0), Input(1), 1 / (1 - p)),
         outputs=step.outputs[:1],
     )
+    inputs = [instruction.inputs[x.index], mask]
     return [
         replace(instruction, parts=[draw], inputs=[], outputs=[mask]),
-        replace(
-            instruction,
-            parts=[product],
-            inputs=[instruction.inputs[x.index], mask],
-            outputs=[result],
-            scalars=(),
-        ),
+        replace(instruction, parts=[product], inputs=inputs, outputs=[result], scalars=()),
     ]
 
 
@@ -134,14 +128,13 @@ def _fusable(instruction: Instruction, wide: bool) -> bool:
     if instruction.is_view:
         return function is torch.reshape or (isinstance(function, str) and "as_strided" not in function)
     # Integer arithmetic stays out: compiled, a division by zero would end the worker.
-    if not all(
-        piece.dtype.is_floating_point or piece.dtype == torch.bool for piece in pieces_of(instruction)
-    ):
+    dtypes = [piece.dtype for piece in pieces_of(instruction)]
+    if not all(dtype.is_floating_point or dtype == torch.bool for dtype in dtypes):
         return False
     if not isinstance(function, str):
         return function is kernels.filled or (wide and function in _ATTENTION)
     space, name, *_ = function.split(".")
-    tags: Any = getattr(resolve(function), "tags", ()) if space == "aten" else ()
+    tags = getattr(resolve(function), "tags", ()) if space == "aten" else ()
     loop = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
     return space == "aten" and (loop or name in _LOOPS or (wide and name in _PRODUCTS))
 
@@ -160,7 +153,6 @@ def _stretch(run: list[Instruction], later: set[int]) -> Sequence[Instruction | 
     own = {slot for instruction in run for slot in instruction.outputs}
     inputs = list(dict.fromkeys(slot for step in run for slot in step.inputs if slot not in own))
     written = {slot for step in steps for slot in written_by(step)}
-    stretch = Stretch(
-        run, inputs, [slot for slot in made if slot in needed], [s for s in inputs if s in written]
-    )
+    outputs = [slot for slot in made if slot in needed]
+    stretch = Stretch(run, inputs, outputs, [slot for slot in inputs if slot in written])
     return [stretch, *reversed(after)] if stretch.outputs or stretch.written else run

@@ -1,4 +1,4 @@
-"""Gradients set off for their parameters' layouts during backward, small ones together."""
+"""Reduces gradients into their parameters' layouts while backward runs, small ones together in buckets."""
 
 import weakref
 
@@ -22,30 +22,31 @@ class Buckets:
         self._backward = -1
 
     def watch(self, parameter: Tensor) -> None:
-        """Also a frozen one, which may be thawed later."""
+        """Also a frozen one, which may be unfrozen later."""
         if not (parameter.is_floating_point() or parameter.is_complex()):
             return
         layout, pool = layout_of(parameter), parameter._node.storage.value.pool
-        address = weakref.ref(parameter)
+        reference = weakref.ref(parameter)
 
         @unserializable_hook
-        def arrived(gradient: torch.Tensor | None) -> torch.Tensor | None:
+        def computed(gradient: torch.Tensor | None) -> torch.Tensor | None:
             if gradient is None or gradient.shape != layout.shape:
                 return gradient
-            ours, owner = isinstance(gradient, Tensor), address()
-            if ours and layout_of(gradient).holds(layout):  # type: ignore[arg-type]
-                return gradient
-            first = ours and owner is not None and owner.grad is None and gradient.stride() == owner.stride()
-            return gradient if first else redistributed(gradient, layout, pool)
+            if isinstance(gradient, Tensor):
+                owner = reference()
+                first = owner is not None and owner.grad is None and gradient.stride() == owner.stride()
+                if first or layout_of(gradient).holds(layout):
+                    return gradient
+            return redistributed(gradient, layout, pool)
 
         @unserializable_hook
-        def stored(owner: torch.Tensor) -> None:
+        def accumulated(owner: torch.Tensor) -> None:
             if isinstance(owner.grad, Tensor) and owner.shape == layout.shape:
                 self._add(owner.grad, layout)
 
         wanted, parameter.requires_grad = parameter.requires_grad, True
-        parameter.register_hook(arrived)
-        parameter.register_post_accumulate_grad_hook(stored)
+        parameter.register_hook(computed)
+        parameter.register_post_accumulate_grad_hook(accumulated)
         parameter.requires_grad = wanted
 
     def _add(self, gradient: Tensor, layout: Layout) -> None:
@@ -62,7 +63,6 @@ class Buckets:
     def _send(self) -> None:
         waiting, self._waiting, self._bytes = self._waiting, [], 0
         values = [gradient._node.current() for gradient, _ in waiting]
-        for (gradient, _), value in zip(
-            waiting, move_all(values, [layout for _, layout in waiting], share=True)
-        ):
+        moved = move_all(values, [layout for _, layout in waiting], share=True)
+        for (gradient, _), value in zip(waiting, moved):
             gradient._node = Storage(value)

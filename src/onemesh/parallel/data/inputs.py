@@ -1,7 +1,7 @@
 """Splits what a model is called with: the batch over `dp` and `fsdp`, and the sequence over `cp`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -12,8 +12,10 @@ from onemesh.parallel.plan import axes_named
 from onemesh.runtime.controller.api import current_pool
 from onemesh.tensors.tensor import Tensor, layout_of, redistributed
 
+T = TypeVar("T")
 
-def split_inputs(arguments: Any, mesh: DeviceMesh) -> Any:
+
+def split_inputs(arguments: T, mesh: DeviceMesh) -> T:
     """The batch is the first dimension of the first tensor. Tensors that do not share it stay as they are."""
     tensors = {id(leaf): leaf for leaf in leaves(arguments) if _is_dense(leaf)}
     shapes = [tensor.shape for tensor in tensors.values()]
@@ -28,9 +30,8 @@ def split_input(mesh: DeviceMesh, tensor: torch.Tensor, shapes: Sequence[Sequenc
     if not tensor.is_cpu and tensor.device.type == mesh.device_type:
         # A model makes tensors on its inputs' device, which ours give as `cpu`. Those would not mix with this one.
         whole = Layout.replicated(mesh, tensor.shape)
-        return redistributed(
-            tensor, _split(whole) if len(tensor) == _batch(shapes) else whole, current_pool()
-        )
+        layout = _split(whole) if len(tensor) == _batch(shapes) else whole
+        return redistributed(tensor, layout, current_pool())
     return _placed(tensor, mesh) if len(tensor) == _batch(shapes) else tensor
 
 
@@ -39,13 +40,10 @@ def _batch(shapes: Sequence[Sequence[int]]) -> int:
     return max(shapes[:1] if len(shapes[0]) > 1 else shapes, key=len)[0]
 
 
-def _is_dense(leaf: Any) -> bool:
-    return (
-        isinstance(leaf, torch.Tensor)
-        and leaf.ndim > 0
-        and leaf.layout == torch.strided
-        and not leaf.is_nested
-    )
+def _is_dense(leaf: object) -> bool:
+    if not isinstance(leaf, torch.Tensor):
+        return False
+    return leaf.ndim > 0 and leaf.layout == torch.strided and not leaf.is_nested
 
 
 def _split(layout: Layout) -> Layout:

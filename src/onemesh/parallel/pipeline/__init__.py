@@ -1,1 +1,1 @@
-"""Pipeline parallelism: `stages.py` deals out the layers, and `schedule.py` runs the micro-batches."""
+"""Pipeline parallelism: `stages.py` assigns the layers to stages, and `schedule.py` runs the micro-batches."""

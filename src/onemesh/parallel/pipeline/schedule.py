@@ -8,7 +8,6 @@ one thread runs at a time, and no graph is cut, so any model gets the gradients 
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -18,13 +17,13 @@ from onemesh.torch_compat import internals
 
 
 class _Running(threading.local):
-    batch: Any = None  # the micro-batch that this thread runs
+    batch: "_MicroBatch | None" = None  # the micro-batch that this thread runs
 
 
 running = _Running()
 
 
-class _Abandoned(BaseException):
+class _Cancelled(BaseException):
     """Ends a micro-batch after another has failed."""
 
 
@@ -35,7 +34,7 @@ class _MicroBatch:
         self.ready = 0  # when its input will be there, in units of one stage's forward pass
         self.loss: torch.Tensor | None = None
         self.error: BaseException | None = None
-        self.done = self.abandoned = False
+        self.done = self.cancelled = False
         self._go, self._paused = threading.Semaphore(0), threading.Semaphore(0)
         self._thread = threading.Thread(target=self._run, args=(job,), daemon=True)
         self._thread.start()
@@ -51,10 +50,10 @@ class _MicroBatch:
         self._paused.release()
 
     def _wait(self) -> None:
-        if not self.abandoned:
+        if not self.cancelled:
             self._go.acquire()
-        if self.abandoned:
-            raise _Abandoned
+        if self.cancelled:
+            raise _Cancelled
 
     def pause(self, stage: int, backward: bool) -> None:
         if (stage, backward) != (self.stage, self.backward):
@@ -70,13 +69,13 @@ class _MicroBatch:
         if self.error is not None:
             raise self.error
 
-    def abandon(self) -> None:
-        self.abandoned = True
+    def cancel(self) -> None:
+        self.cancelled = True
         self._go.release()
         self._thread.join()
 
 
-def arrive(stage: int) -> None:
+def enter_stage(stage: int) -> None:
     """The commands that follow are for this stage."""
     if (batch := running.batch) is not None:
         batch.pause(stage, batch.backward or internals.backward_id() >= 0)
@@ -84,10 +83,10 @@ def arrive(stage: int) -> None:
 
 def pipeline_step(
     loss_fn: Callable[..., torch.Tensor],
-    *args: Any,
+    *args: object,
     microbatches: int,
     weights: torch.Tensor | Sequence[float] | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> torch.Tensor:
     """`loss_fn(*args, **kwargs).backward()` in micro-batches, so that a pipeline's stages work at the same time.
 
@@ -112,7 +111,8 @@ def pipeline_step(
             own = mapped((args, kwargs), lambda x: x[part] if isinstance(x, torch.Tensor) and x.ndim else x)
             with torch.autocast(*precision):
                 loss = loss_fn(*own[0], **own[1]) * (sum(shares[part]) / sum(shares))
-            running.batch.pause(running.batch.stage, True)
+            if batch := running.batch:
+                batch.pause(batch.stage, backward=True)
             loss.backward()
             return loss.detach()
 
@@ -124,25 +124,25 @@ def pipeline_step(
     return torch.stack(losses).sum()
 
 
-def _interleaved(jobs: list[Callable[[], torch.Tensor]]) -> list[Any]:
+def _interleaved(jobs: list[Callable[[], torch.Tensor]]) -> list[torch.Tensor]:
     """Whatever could start first goes first, backward before forward. With unit costs that is 1F1B."""
     batches: list[_MicroBatch] = []
     free: dict[int, int] = defaultdict(int)  # when each stage will be
     try:
         while True:
-            flying = [batch for batch in batches if not batch.done]
+            unfinished = [batch for batch in batches if not batch.done]
             deepest = batches[0].deepest if batches else 0
-            if len(flying) <= deepest and len(batches) < len(jobs):
+            if len(unfinished) <= deepest and len(batches) < len(jobs):
                 batches.append(_MicroBatch(jobs[len(batches)]))
                 continue
-            if not flying:
-                return [batch.loss for batch in batches]
+            if not unfinished:
+                return [batch.loss for batch in batches if batch.loss is not None]
             # A stage holds as many micro-batches as there are stages from it to the end: more only cost memory.
             allowed = (
                 batch
-                for place, batch in enumerate(flying)
+                for place, batch in enumerate(unfinished)
                 if batch.backward
-                or sum(older.depth >= batch.depth for older in flying[:place])
+                or sum(older.depth >= batch.depth for older in unfinished[:place])
                 <= max(deepest - batch.depth, 0)
             )
             batch = min(allowed, key=lambda b: (max(b.ready, free[b.stage]), not b.backward))
@@ -150,4 +150,4 @@ def _interleaved(jobs: list[Callable[[], torch.Tensor]]) -> list[Any]:
             batch.resume()
     finally:
         for batch in batches:
-            batch.abandon()
+            batch.cancel()

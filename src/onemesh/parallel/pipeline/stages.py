@@ -1,4 +1,4 @@
-"""Deals a model's layers out to the stages of a pipeline."""
+"""Assigns a model's layers to the stages of a pipeline."""
 
 import itertools
 import math
@@ -30,9 +30,9 @@ def _costs(parts: Sequence[Part]) -> dict[str, int]:
         if own.keys() - seen:
             # A table is looked up, not multiplied. Tied to an output layer it is, and that layer follows it.
             tables = {id(m.weight) for m in part.module.modules() if isinstance(m, nn.Embedding)}
-            free = {
-                key for key in tables if not any(key in held[other] for other in layers if other is not part)
-            }
+            others = [held[other] for other in layers if other is not part] if tables else []
+            free = tables.difference(*others)
+
             costs[part.name] = 1 + sum(size for key, size in own.items() if key not in free)
         seen.update(own)
     return costs

@@ -30,7 +30,7 @@ def cuts_of(model: nn.Module, count: int) -> dict[int, Cut]:
     heads = [p for p in projections if any(p.weight is table for table in tables)]
     for table in tables:
         if len(table) == max(map(len, tables)) or any(head.weight is table for head in heads):
-            cuts[id(table)] = Cut(0, _dealt([Section(0, len(table), 0)], count, 0))
+            cuts[id(table)] = Cut(0, _balanced_spans([Section(0, len(table), 0)], count, 0))
     groups = _groups(_rows_last([p for p in projections if p not in heads]))
     for columns, row in itertools.chain(groups, (([head], None) for head in heads)):
         sections: list[list[Section]] = []
@@ -67,15 +67,17 @@ def _cut_group(
     for column, own in zip(columns, sections):
         if not groups and len(own) == 1 and 0 < own[0].heads < min(count, most):
             continue
-        parts = _dealt(own, count, groups)
+        parts = _balanced_spans(own, count, groups)
         cuts.setdefault(id(column.weight), Cut(column.output_dim, parts))
         if column.bias is not None:
             cuts[id(column.bias)] = Cut(0, parts)
     if row is not None:
-        cuts[id(row.weight)] = Cut(1 - row.output_dim, _dealt([Section(0, row.inputs, most)], count, groups))
+        cuts[id(row.weight)] = Cut(
+            1 - row.output_dim, _balanced_spans([Section(0, row.inputs, most)], count, groups)
+        )
 
 
-def _dealt(sections: Sequence[Section], count: int, groups: int) -> tuple[Span, ...]:
+def _balanced_spans(sections: Sequence[Section], count: int, groups: int) -> tuple[Span, ...]:
     shares = []
     for start, stop, heads in sections:
         units = groups or heads
@@ -108,17 +110,9 @@ def _groups(projections: list[Projection]) -> Iterator[tuple[list[Projection], P
         if rest and _joins(columns, rest[0]) and (size == 3 or not _are_qkv(rest[:3])):
             row, rest = rest[0], rest[1:]
             # A gated layer may register its second column after its row.
-            late = (
-                len(columns) == 1
-                and rest
-                and rest[0].parent is row.parent
-                and rest[0].weight.shape == columns[0].weight.shape
-            )
-            if (
-                late
-                and not isinstance(row.parent, nn.Sequential)
-                and not (rest[1:] and rest[1].parent is row.parent)
-            ):
+            one_more = [p.parent is row.parent for p in rest[:2]] in ([True], [True, False])
+            late = len(columns) == 1 and one_more and rest[0].weight.shape == columns[0].weight.shape
+            if late and not isinstance(row.parent, nn.Sequential):
                 columns, rest = [*columns, rest[0]], rest[1:]
             yield columns, row
         elif wide := [column for column in columns if column.outputs > column.inputs]:
@@ -130,9 +124,8 @@ def _beside(a: Projection, b: Projection) -> bool:
 
 
 def _are_qkv(three: Sequence[Projection]) -> bool:
-    return (
-        len(three) == 3 and all(_beside(three[0], p) for p in three) and len({p.outputs for p in three}) < 3
-    )
+    widths = {p.outputs for p in three}
+    return len(three) == 3 and len(widths) < 3 and all(_beside(three[0], p) for p in three)
 
 
 def _joins(columns: Sequence[Projection], row: Projection) -> bool:

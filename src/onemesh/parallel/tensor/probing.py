@@ -47,35 +47,26 @@ def _views(parent: nn.Module, projections: Sequence[Projection]) -> list[list[to
         seen.append(tensor)
         owners[id(tensor)] = seen
 
-    def watch(func: Any, args: Sequence[Any], result: Any) -> None:
+    def watch(func: internals.OpOverload, args: Sequence[object], result: object) -> None:
         if args and id(args[0]) in owners and func.is_view:
             for tensor in leaves(result):
                 note(owners[id(args[0])], tensor)
 
     # The made-up call may fail anywhere. What was seen until then is all that is needed.
-    with (
-        contextlib.suppress(Exception),
-        warnings.catch_warnings(),
-        torch.no_grad(),
-        torch.random.fork_rng([]),
-    ):
-        warnings.simplefilter("ignore")
-        memo: dict[int, Any] = {
-            id(t): _on_meta(t) for t in itertools.chain(parent.parameters(), parent.buffers())
-        }
-        twin = copy.deepcopy(parent, memo)
-        for module in twin.modules():
+    quiet = warnings.catch_warnings(action="ignore")
+    with contextlib.suppress(Exception), quiet, torch.no_grad(), torch.random.fork_rng([]):
+        tensors = itertools.chain(parent.parameters(), parent.buffers())
+        memo: dict[int, Any] = {id(tensor): _on_meta(tensor) for tensor in tensors}
+        clone = copy.deepcopy(parent, memo)
+        for module in clone.modules():
             internals.drop_forward_hooks(module)
         for projection, seen in zip(projections, views):
             memo[id(projection.module)].register_forward_hook(lambda _, __, out, seen=seen: note(seen, out))
         x = torch.empty(1, _TOKENS, projections[0].inputs, dtype=projections[0].weight.dtype, device="meta")
-        required = [
-            p
-            for p in inspect.signature(twin.forward).parameters.values()
-            if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
-        ]
+        parameters = inspect.signature(clone.forward).parameters.values()
+        required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
         with torch.device("meta"), internals.watching(watch):
-            twin.forward(*[x] * max(1, len(required)))
+            clone.forward(*[x] * max(1, len(required)))
     return views
 
 
@@ -99,13 +90,10 @@ def _sections(width: int, views: Sequence[torch.Tensor]) -> list[Section]:
             heads = dims[0][1] if len(dims) > 1 else 0
             runs[start, start + size] = runs.get((start, start + size)) or heads
     edges = sorted({edge for run in runs for edge in run})
-    pieces = list(itertools.pairwise(edges))
-    cut = (
-        len(pieces) > 1
-        and all(piece in runs for piece in pieces)
-        and _no_heads_across(runs, width, len(pieces))
-    )
-    return [Section(*piece, runs[piece]) for piece in (pieces if cut else [(0, width)])]
+    ranges = list(itertools.pairwise(edges))
+    several = len(ranges) > 1 and all(bounds in runs for bounds in ranges)
+    cut = several and _no_heads_across(runs, width, len(ranges))
+    return [Section(*bounds, runs[bounds]) for bounds in (ranges if cut else [(0, width)])]
 
 
 def _no_heads_across(runs: dict[tuple[int, int], int], width: int, count: int) -> bool:

@@ -9,8 +9,9 @@ import secrets
 import sys
 import traceback
 
-import onemesh as om
 import onemesh.worker.loop
+
+import onemesh as om
 from onemesh.cli.main import main
 from tests.racks import SPINE
 

@@ -1,6 +1,6 @@
 """Lets a script that was written for one GPU run on a "cuda" mesh, although our tensors say `cpu`.
 
-Nothing here takes effect until the process makes its first such mesh, which calls `adapt`.
+Nothing here takes effect until the process makes its first such mesh, which calls `adapt`. Start with `autocast.py`.
 """
 
 import functools

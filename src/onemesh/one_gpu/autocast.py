@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 
@@ -27,9 +26,8 @@ _weights = _Weights()
 
 
 def adapt() -> None:
-    _casts.update(
-        {internals.op_named(name): CUDA_CASTS[name] for name in autocast.cast_ops("CUDA") & {*CUDA_CASTS}}
-    )
+    for name in autocast.cast_ops("CUDA") & {*CUDA_CASTS}:
+        _casts[internals.op_named(name)] = CUDA_CASTS[name]
     autocast.tie(_run, lambda: _weights.cast.clear())
 
 
@@ -49,7 +47,7 @@ def _is_for_gpus(x: object) -> bool:
     return on_gpus(capture.traced.tensor if internals.is_fake(x) else x)
 
 
-def _run(op: OpOverload, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _run(op: OpOverload, usual: Callable[..., object], *args: object, **kwargs: object) -> object:
     cast = _casts.get(op)
     if cast is None or not applies_to(leaves(args, kwargs)):
         return usual(*args, **kwargs)
@@ -57,9 +55,8 @@ def _run(op: OpOverload, usual: Callable[..., Any], *args: Any, **kwargs: Any) -
         if cast is Cast.FLOAT32_RESULT:
             return _with_float32_result(op, args, kwargs)
         dtype = torch.get_autocast_dtype("cpu")
-        if cast is Cast.FLOAT32 or (
-            cast is Cast.WIDEST and any(_dtype(x) not in (None, dtype) for x in leaves(args))
-        ):
+        widens = cast is Cast.WIDEST and any(_dtype(x) not in (None, dtype) for x in leaves(args))
+        if widens or cast is Cast.FLOAT32:
             dtype = torch.float32
         args, kwargs = mapped((args, kwargs), lambda x: x if _dtype(x) in (None, dtype) else _cast(x, dtype))
         return op(*args, **kwargs)
@@ -80,7 +77,7 @@ def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return _weights.cast[key][1]
 
 
-def _with_float32_result(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _with_float32_result(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     """Unless the caller has named a dtype."""
     names = [argument.name for argument in internals.schema(op).arguments]
     given = dict(zip(names[1:], args[1:])) | kwargs

@@ -1,4 +1,4 @@
-"""On a GPU, torch's optimizers update all parameters with each op. They choose that by a parameter's device."""
+"""Makes torch's optimizers use `_foreach` ops on a mesh of GPUs, as they would for parameters that say `cuda`."""
 
 import sys
 from typing import Any
@@ -18,7 +18,7 @@ def adapt() -> None:
     register_optimizer_step_post_hook(_forget_choice)
 
 
-def _choose_foreach(optimizer: Optimizer, *_: Any) -> None:
+def _choose_foreach(optimizer: Optimizer, *_: object) -> None:
     modules = (sys.modules.get(kind.__module__) for kind in type(optimizer).__mro__)
     if any(map(internals.defaults_to_foreach, modules)):
         for group in filter(_suits_foreach, optimizer.param_groups):
@@ -27,14 +27,12 @@ def _choose_foreach(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _suits_foreach(group: dict[str, Any]) -> bool:
-    undecided = (
-        group.get("foreach", False) is None and group.get("fused") is None and not group.get("differentiable")
-    )
+    undecided = group.get("foreach", False) is None and group.get("fused") is None
     numbers = not any(map(torch.is_tensor, (group.get("lr"), *group.get("betas", ()))))
-    return undecided and numbers and all(map(on_gpus, group["params"]))
+    return undecided and numbers and not group.get("differentiable") and all(map(on_gpus, group["params"]))
 
 
-def _forget_choice(optimizer: Optimizer, *_: Any) -> None:
+def _forget_choice(optimizer: Optimizer, *_: object) -> None:
     """So that it is not saved with the optimizer's state."""
     for group in vars(optimizer).pop(_CHOSEN, ()):
         group["foreach"] = None

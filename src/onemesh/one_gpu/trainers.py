@@ -21,7 +21,7 @@ def adapt() -> None:
         after_import(package, _count_one_card)
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def _wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
     """Put `wrapper(usual, ...)` in the place of a method."""
     usual = getattr(owner, name)
     setattr(owner, name, functools.wraps(usual)(lambda *args, **kwargs: wrapper(usual, *args, **kwargs)))
@@ -33,12 +33,12 @@ def _adapt_transformers(module: ModuleType) -> None:
         _wrap(module.Trainer, name, lambda usual, trainer, *a, **k: usual(_on_one_card(trainer), *a, **k))
 
 
-def _make_trainer(usual: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+def _make_trainer(usual: Callable[..., None], trainer: object, *args: object, **kwargs: object) -> None:
     usual(trainer, *args, **kwargs)
     _on_one_card(trainer)
 
 
-def _on_one_card(trainer: Any) -> Any:
+def _on_one_card(trainer: Any) -> object:
     if "training_step" not in vars(trainer) and model_on_gpus(trainer.model):
         # As Trainer does itself for a model that is spread over several devices.
         trainer.is_model_parallel, trainer.args._n_gpu = True, min(trainer.args.n_gpu, 1)
@@ -74,7 +74,9 @@ def _tear_down(usual: Callable[..., None], strategy: Any) -> None:
         del model.cpu
 
 
-def _run_alone(usual: Callable[..., Any], trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _run_alone(
+    usual: Callable[..., object], trainer: Any, model: object = None, *args: object, **kwargs: object
+) -> object:
     processes = trainer.num_devices * trainer.num_nodes
     if processes > 1 and model_on_gpus(trainer.lightning_module if model is None else model):
         raise ValueError(

@@ -1,4 +1,8 @@
-"""Runs a function once a module has been imported, without importing it."""
+"""Runs a function once a module has been imported, without importing it, by a finder on `sys.meta_path`.
+
+Python has no other hook for that, and to import the module ourselves would take seconds. `import onemesh` needs it to
+register its backend where torch's autoload is off, and `one_gpu.trainers` for trainers imported after the first mesh.
+"""
 
 import sys
 from collections.abc import Callable, Sequence

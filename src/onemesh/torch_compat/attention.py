@@ -35,9 +35,7 @@ class Problem(NamedTuple):
 
 class FusedAttention(NamedTuple):
     forward: Callable[[Problem], tuple[Tensor, Tensor]]  # the result and `total`
-    backward: Callable[
-        [Problem, Tensor, Tensor, Tensor], tuple[Tensor, ...]
-    ]  # from the gradient and those two
+    backward: Callable[[Problem, Tensor, Tensor, Tensor], tuple[Tensor, ...]]  # from a gradient and those
 
 
 def chosen_backend(problem: Problem) -> SDPBackend:
@@ -47,9 +45,8 @@ def chosen_backend(problem: Problem) -> SDPBackend:
         q, k, v = (_real(x).detach().requires_grad_() for x in (q, k, v))
         mask = None if mask is None else _real(mask)
         grouped = q.shape[:-2] != k.shape[:-2]
-        return SDPBackend(
-            torch._fused_sdp_choice(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
-        )
+        choice = torch._fused_sdp_choice(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
+    return SDPBackend(choice)
 
 
 def _real(x: Tensor) -> Tensor:
@@ -71,15 +68,13 @@ def _no_seed(x: Tensor) -> Tensor:
 
 
 def _cpu(p: Problem) -> tuple[Tensor, Tensor]:
-    return aten._scaled_dot_product_flash_attention_for_cpu(
-        *p[:3], 0.0, p.causal, attn_mask=p.bias(), scale=p.scale
-    )
+    kernel = aten._scaled_dot_product_flash_attention_for_cpu
+    return kernel(*p[:3], 0.0, p.causal, attn_mask=p.bias(), scale=p.scale)
 
 
 def _cpu_backward(p: Problem, gradient: Tensor, result: Tensor, total: Tensor) -> tuple[Tensor, ...]:
-    return aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        gradient, *p[:3], result, total, 0.0, p.causal, attn_mask=p.bias(), scale=p.scale
-    )
+    kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return kernel(gradient, *p[:3], result, total, 0.0, p.causal, attn_mask=p.bias(), scale=p.scale)
 
 
 def _widened(*tensors: Tensor) -> list[Tensor]:
@@ -88,18 +83,16 @@ def _widened(*tensors: Tensor) -> list[Tensor]:
 
 
 def _flash(p: Problem) -> tuple[Tensor, Tensor]:
-    result, total, *_ = aten._scaled_dot_product_flash_attention(
-        *_widened(*p[:3]), 0.0, p.causal, scale=p.scale
-    )
+    kernel = aten._scaled_dot_product_flash_attention
+    result, total, *_ = kernel(*_widened(*p[:3]), 0.0, p.causal, scale=p.scale)
     return result[..., : p.v.shape[-1]], total
 
 
 def _flash_backward(p: Problem, gradient: Tensor, result: Tensor, total: Tensor) -> tuple[Tensor, ...]:
     lengths, state = (None, None, p.q.shape[2], p.k.shape[2]), p.q.new_empty(2, dtype=torch.uint64)
     tensors = (*_widened(gradient, *p[:3], result), total.contiguous())
-    gradients = aten._scaled_dot_product_flash_attention_backward(
-        *tensors, *lengths, 0.0, p.causal, state, _no_seed(p.q), scale=p.scale
-    )
+    kernel = aten._scaled_dot_product_flash_attention_backward
+    gradients = kernel(*tensors, *lengths, 0.0, p.causal, state, _no_seed(p.q), scale=p.scale)
     return tuple(x[..., : p.q.shape[-1]] for x in gradients)
 
 
@@ -114,10 +107,8 @@ def _efficient_inputs(p: Problem) -> tuple[Tensor | None, ...]:
 
 
 def _efficient(p: Problem) -> tuple[Tensor, Tensor]:
-    inputs = _efficient_inputs(p)
-    result, total, *_ = aten._scaled_dot_product_efficient_attention(
-        *inputs, True, 0.0, p.causal, scale=p.scale
-    )
+    kernel = aten._scaled_dot_product_efficient_attention
+    result, total, *_ = kernel(*_efficient_inputs(p), True, 0.0, p.causal, scale=p.scale)
     return result, total[..., : p.q.shape[2]]
 
 
@@ -137,10 +128,8 @@ _HIDDEN_FOR_CUDNN = -65504.0  # it mishandles -inf
 
 
 def _cudnn(p: Problem) -> tuple[Tensor, Tensor]:
-    bias = p.bias(_HIDDEN_FOR_CUDNN)
-    result, total, *_ = aten._scaled_dot_product_cudnn_attention(
-        *p[:3], bias, True, 0.0, p.causal, scale=p.scale
-    )
+    kernel = aten._scaled_dot_product_cudnn_attention
+    result, total, *_ = kernel(*p[:3], p.bias(_HIDDEN_FOR_CUDNN), True, 0.0, p.causal, scale=p.scale)
     return result, total.reshape(p.q.shape[:3])
 
 

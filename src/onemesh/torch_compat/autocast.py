@@ -1,4 +1,4 @@
-"""Ties the CPU's autocast to CUDA's, and lets us step in before the CPU's lists of ops apply.
+"""Patches `torch.autocast` to tie the CPU's switch to CUDA's, and lets us step in before the CPU's lists of ops apply.
 
 Our tensors say `cpu` wherever they are, and models turn autocast off, or ask whether it is on, by their tensors'
 device: `torch.autocast(x.device.type, enabled=False)`. So inside `torch.autocast("cuda")` both must be one switch.
@@ -7,19 +7,17 @@ torch has no hook for that, so `torch.autocast`'s `__enter__` and `__exit__` are
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
+from torch._C import DispatchKey, DispatchKeySet
 
 from onemesh.torch_compat.internals import OpOverload, op_named
 
 # An autocast key just above the CPU's, for which torch has no kernels. A thread has it while the two are tied.
 _NAME = "AutocastIPU"
 _KEY = torch._C._dispatch_key_parse(_NAME)
-_KEYS = torch._C.DispatchKeySet(_KEY) | torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.AutocastCPU).add(
-    torch._C.DispatchKey.PythonDispatcher
-)
+_KEYS = DispatchKeySet(_KEY) | DispatchKeySet(DispatchKey.AutocastCPU)
+_BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.AutocastCPU).add(DispatchKey.PythonDispatcher)
 _SAVED = "_before_onemesh"
 _libraries: list[torch.library.Library] = []
 
@@ -53,7 +51,7 @@ def _follow(device: str) -> _State | None:
     return before
 
 
-def tie(kernel: Callable[..., Any], left: Callable[[], None]) -> None:
+def tie(kernel: Callable[..., object], left: Callable[[], None]) -> None:
     """From now on, while they are tied, run `kernel(op, usual, *args)` for each op that either would cast.
 
     `usual(*args)` goes on past the CPU's lists. `left()` is called at the end of an outermost autocast block.
@@ -65,7 +63,7 @@ def tie(kernel: Callable[..., Any], left: Callable[[], None]) -> None:
         setattr(self, _SAVED, _follow(self.device))
         return self
 
-    def exited(self: torch.autocast, *error: Any) -> Any:
+    def exited(self: torch.autocast, *error: object) -> object:
         result = leave(self, *error)
         if before := vars(self).pop(_SAVED, None):
             _set(*before)
@@ -76,7 +74,7 @@ def tie(kernel: Callable[..., Any], left: Callable[[], None]) -> None:
         return result
 
     # torch.compile leaves torch's own methods alone, and must do so with these.
-    frames: Any = torch._C._dynamo.eval_frame
+    frames = torch._C._dynamo.eval_frame
     for function in (entered, exited):
         skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
         frames.set_code_exec_strategy(function.__code__, skip)
@@ -89,8 +87,8 @@ def tie(kernel: Callable[..., Any], left: Callable[[], None]) -> None:
     _follow("cuda")
 
 
-def _with_usual(op: OpOverload, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    def caught(keys: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_usual(op: OpOverload, kernel: Callable[..., object]) -> Callable[..., object]:
+    def caught(keys: DispatchKeySet, *args: object, **kwargs: object) -> object:
         return kernel(op, lambda *a, **k: op.redispatch(keys & _BELOW, *a, **k), *args, **kwargs)
 
     return caught
@@ -105,5 +103,5 @@ def cast_ops(device: str) -> set[str]:
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """No autocast for the ops that one op is made of."""
-    with torch._C._ExcludeDispatchKeyGuard(_KEYS.add(torch._C.DispatchKey.AutocastCUDA)):
+    with torch._C._ExcludeDispatchKeyGuard(_KEYS.add(DispatchKey.AutocastCUDA)):
         yield

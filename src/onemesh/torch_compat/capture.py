@@ -1,11 +1,13 @@
-"""The private side of Dynamo and Inductor."""
+"""The private side of Dynamo and Inductor, and the patches under which Dynamo takes our tensors for plain ones."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.fx import GraphModule, Node
 
 from onemesh.torch_compat import settings
 
@@ -17,7 +19,7 @@ class _Traced(threading.local):
 traced = _Traced()
 
 
-def inductor(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> Callable[..., Any]:
+def inductor(function: Callable[..., object], examples: Sequence[torch.Tensor]) -> Callable[..., Any]:
     """`function` compiled for tensors of these shapes and strides that share no memory."""
     import torch._inductor
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -33,13 +35,14 @@ def inductor(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> 
     return torch._inductor.compile(graph, fakes, options)  # type: ignore[arg-type]
 
 
-def mode_change(node: Any) -> tuple[str, Any] | None:
+def mode_change(node: Node) -> tuple[str, Any] | None:
     """What a node of Dynamo's graph does to torch's modes, as a word and a value.
 
     "grad" sets one, and "attention" the kernels allowed. "inference" and "autocast" begin a block, which "exit" ends.
     "none" is for a node that has no effect on us, and "other" for one that is not understood.
     """
-    name, args = getattr(node.target, "__name__", ""), node.args
+    name = getattr(node.target, "__name__", "")
+    args: tuple[Any, ...] = node.args
     if node.op != "call_function":
         return None
     if name == "_set_grad_enabled":
@@ -60,17 +63,17 @@ def mode_change(node: Any) -> tuple[str, Any] | None:
     return ("other", None) if changes_state or name.endswith("_decrement_nesting") else None
 
 
-def restore_checkpoints(graph: Any) -> None:
+def restore_checkpoints(graph: GraphModule) -> None:
     """Dynamo's stand-in for `checkpoint` counts on AOTAutograd: run as it is, it would draw new dropout masks."""
     for module in graph.modules():
-        if isinstance(module, torch.fx.GraphModule):
+        if isinstance(module, GraphModule):
             for node in module.graph.nodes:
                 if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
                     node.target = checkpoint
                     module.recompile()
 
 
-def checkpoint(body: Any, *args: Any, **options: Any) -> Any:
+def checkpoint(body: GraphModule, *args: object, **options: Any) -> object:
     import torch.utils.checkpoint
 
     if context := body.meta.get("_checkpoint_context_fn"):
@@ -78,7 +81,7 @@ def checkpoint(body: Any, *args: Any, **options: Any) -> Any:
     return torch.utils.checkpoint.checkpoint(body, *args, **{**options, "use_reentrant": False})
 
 
-def graph_break(graph: Any) -> tuple[str, str, int] | None:
+def graph_break(graph: GraphModule) -> tuple[str, str, int] | None:
     """Why Dynamo ended a graph before its function's end, and at which file and line."""
     reason = getattr(graph, "compile_subgraph_reason", None)
     if reason is None or not reason.graph_break or not reason.user_stack:
@@ -87,7 +90,7 @@ def graph_break(graph: Any) -> tuple[str, str, int] | None:
 
 
 def never_trace(paths: Sequence[str]) -> None:
-    """Make Dynamo end its graph at a call of any function whose file's path starts with one of these."""
+    """Extend Dynamo's skip list, which has no public setter: a call into these files or folders ends a graph."""
     from torch._dynamo import trace_rules
 
     trace_rules.SKIP_DIRS.extend(paths)
@@ -95,33 +98,29 @@ def never_trace(paths: Sequence[str]) -> None:
 
 
 def dynamo(
-    backend: Callable[..., Any],
-    ours: type,
-    methods: dict[str, Callable[..., Any]],
+    backend: Callable[..., object],
+    ours: type[torch.Tensor],
+    methods: Mapping[str, Callable[..., object]],
     skipped: Callable[[str], bool],
-    failed: Callable[[Any, Exception], bool],
-) -> Callable[[Any], Any]:
+    failed: Callable[[CodeType, Exception], bool],
+) -> Callable[[Callable[..., object]], Callable[..., Any]]:
     """Dynamo as a decorator of functions, with static shapes, that takes tensors of the class `ours` for plain ones.
 
     `methods` are traced in place of those of the same name. A frame whose file is `skipped` runs as it is, with
     all that it calls. `failed(code, error)` says whether never to try again a frame that Dynamo could not trace.
     """
-    import torch._dynamo
+    from torch._dynamo import config, convert_frame, optimize
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
-    context: Any = torch._dynamo.optimize(backend, dynamic=False)
+    context: Any = optimize(backend, dynamic=False)
     convert, patches = context.callback, _as_plain(ours, methods)
 
-    def callback(frame: Any, *args: Any, **kwargs: Any) -> Any:
+    def callback(frame: FrameType, *args: object, **kwargs: object) -> ConvertFrameReturn:
         if skipped(frame.f_code.co_filename):
             wholly = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
             return ConvertFrameReturn(wholly, apply_to_code=False)
         try:
-            with (
-                torch._dynamo.convert_frame.compile_lock,
-                patches(),
-                torch._dynamo.config.patch(recompile_limit=32),
-            ):
+            with convert_frame.compile_lock, patches(), config.patch(recompile_limit=32):
                 return convert(frame, *args, **kwargs)
         except Exception as error:
             return ConvertFrameReturn(apply_to_code=failed(frame.f_code, error))
@@ -131,28 +130,30 @@ def dynamo(
     return context
 
 
-def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[], Any]:
+def _as_plain(
+    ours: type[torch.Tensor], methods: Mapping[str, Callable[..., object]]
+) -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Patches under which Dynamo traces our tensors as plain ones, and stops where code could tell them apart."""
     from unittest.mock import patch
 
     from torch._dynamo import config, exc, side_effects
-    from torch._dynamo.variables import ConstantVariable, TensorVariable, UserFunctionVariable, builder, misc
+    from torch._dynamo.symbolic_convert import InstructionTranslator as Tracer
+    from torch._dynamo.variables import ConstantVariable, TensorVariable, UserFunctionVariable, builder
+    from torch._dynamo.variables.base import VariableTracker as Variable
+    from torch._dynamo.variables.misc import LoggingLoggerVariable as Logger
 
     own_names = {name for name in dir(ours) if not hasattr(torch.Tensor, name)} - {*methods}
     wrap, wrap_float = builder.VariableBuilder._wrap, builder.VariableBuilder.wrap_symfloat
     infer = builder.infer_subclass_type
-    call = TensorVariable.call_method
-    has = TensorVariable.call_obj_hasattr
-
-    log, store = misc.LoggingLoggerVariable.call_method, side_effects.SideEffects.store_attr
+    call, has = TensorVariable.call_method, TensorVariable.call_obj_hasattr
+    log, store = Logger.call_method, side_effects.SideEffects.store_attr
 
     def stop(what: str) -> None:
         end_graph = getattr(exc, "unimplemented_v2", None) or exc.unimplemented
-        end_graph(
-            gb_type=f"a use of {what}", context="", explanation="Only a real tensor can tell.", hints=[]
-        )
+        why = "Only a real tensor can tell."
+        end_graph(gb_type=f"a use of {what}", context="", explanation=why, hints=[])
 
-    def wrapped(self: Any, value: Any) -> Any:
+    def wrapped(self: builder.VariableBuilder, value: object) -> Variable:
         if value is ours:
             stop("om.Tensor")
         if type(value) is not ours:
@@ -160,30 +161,34 @@ def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[]
         traced.tensor = value
         return self.wrap_tensor(value)
 
-    def wrapped_float(self: Any, value: float) -> Any:
+    def wrapped_float(self: builder.VariableBuilder, value: float) -> Variable:
         # A float that has been seen to change, such as a learning rate, becomes an input of the graph.
         with config.patch(automatic_dynamic_shapes=True):
             return wrap_float(self, value)
 
-    def called(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def called(
+        self: TensorVariable, tx: Tracer, name: str, args: list[Variable], kwargs: dict[str, Variable]
+    ) -> Variable:
         if name in methods:
             return UserFunctionVariable(methods[name]).call_function(tx, [self, *args], kwargs)  # type: ignore[arg-type]
         if name in own_names:
             stop(f".{name}()")
         return call(self, tx, name, args, kwargs)
 
-    def had(self: Any, tx: Any, name: str) -> Any:
+    def had(self: TensorVariable, tx: Tracer, name: str) -> Variable:
         if name in own_names or name in methods:
             stop(f".{name}")
         return has(self, tx, name)
 
-    def stored(self: Any, item: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    def stored(self: side_effects.SideEffects, item: Variable, name: str, *args: Any, **kwargs: Any) -> None:
         # After `p -= step` Dynamo no longer knows that `p` came from outside, and would drop `p.grad = None`.
         if isinstance(item, TensorVariable) and item.source is None:
             stop(f".{name} =")
         store(self, item, name, *args, **kwargs)
 
-    def logged(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def logged(
+        self: Logger, tx: Tracer, name: str, args: list[Variable], kwargs: dict[str, Variable]
+    ) -> Variable:
         # A message that is logged once only, as libraries do with warnings, can be logged now.
         method = getattr(getattr(self, "value", None), name, None)
         if hasattr(method, "cache_info") and not kwargs and all(arg.is_python_constant() for arg in args):
@@ -199,17 +204,15 @@ def _as_plain(ours: type, methods: dict[str, Callable[..., Any]]) -> Callable[[]
             # A plain tensor on a GPU mixes in with ours, which say `cpu`.
             torch._functorch.config.patch(fake_tensor_prefer_device_type="cpu"),
             patch.multiple(side_effects.SideEffects, store_attr=stored),
-            patch.multiple(misc.LoggingLoggerVariable, call_method=logged),
+            patch.multiple(Logger, call_method=logged),
             patch.multiple(TensorVariable, call_method=called, call_obj_hasattr=had),
-            patch.object(
-                builder, "infer_subclass_type", lambda value: None if type(value) is ours else infer(value)
-            ),
+            patch.multiple(builder, infer_subclass_type=lambda x: None if type(x) is ours else infer(x)),
         ):
             yield
 
     return patches
 
 
-def trace_instead(wrapper: Callable[..., Any], function: Callable[..., Any]) -> None:
+def trace_instead(wrapper: Callable[..., object], function: Callable[..., object]) -> None:
     """Where Dynamo meets a call of `wrapper`, it traces `function`."""
     wrapper._torchdynamo_inline = function  # type: ignore[attr-defined]

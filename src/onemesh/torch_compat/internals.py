@@ -1,10 +1,10 @@
 """The private side of torch's tensors, ops, autograd and modules."""
 
-import contextlib
 import functools
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ _libraries: list[torch.library.Library] = []
 # Ops
 
 
-def schema(op: Any) -> Any:
+def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
@@ -36,7 +36,7 @@ def op_names() -> list[str]:
     return sorted({name[6:].partition(".")[0] for name in names if name.startswith("aten::")})
 
 
-def op_named(name: str) -> Any:
+def op_named(name: str) -> OpOverload:
     """An aten op, from "name" or "name.overload"."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
@@ -46,12 +46,10 @@ def only_on_cpu(key: str) -> frozenset[str]:
     """The aten ops, as "aten.name.overload", that have a kernel for the CPU and none for this dispatch key."""
     having = torch._C._dispatch_get_registrations_for_dispatch_key
     # Not by the kernel that dispatch would find: a structured op has one for every device, which only calls on.
-    names = set(having("CPU")).difference(
-        *map(having, (key, "CompositeExplicitAutograd", "CompositeImplicitAutograd"))
-    )
-    return frozenset(
-        f"aten.{name[6:]}{'.default' * ('.' not in name)}" for name in names if name[:6] == "aten::"
-    )
+    others = (key, "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+    names = set(having("CPU")).difference(*map(having, others))
+    ops = (name.removeprefix("aten::") for name in names if name.startswith("aten::"))
+    return frozenset(f"aten.{op}" if "." in op else f"aten.{op}.default" for op in ops)
 
 
 def in_place_ops_with_operands() -> list[str]:
@@ -66,23 +64,23 @@ def in_place_ops_with_operands() -> list[str]:
     return found
 
 
-def is_dispatched(op: Any) -> bool:
+def is_dispatched(op: OpOverload) -> bool:
     """False for the overloads that only TorchScript has."""
     return torch._C._dispatch_has_kernel(op.name())
 
 
-def is_composite(op: Any) -> bool:
+def is_composite(op: OpOverload) -> bool:
     """Whether torch defines the op only in terms of others."""
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     return is_dispatched(op) and has(op.name(), "CompositeImplicitAutograd")
 
 
-def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+def decompose(op: OpOverload, *args: object, **kwargs: object) -> Any:
     """Run a composite op's own definition, not the Python one that tracing may have put in its place."""
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def decomposition(op: Any) -> Callable[..., Any] | None:
+def decomposition(op: OpOverload) -> Callable[..., object] | None:
     """The op in terms of others: the definition that torch itself runs, or else the one for compilers."""
     from torch._decomp import decomposition_table
 
@@ -91,22 +89,22 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(op)
 
 
-def unwrapped(function: Any) -> Any:
+def unwrapped(function: Callable[..., object]) -> Callable[..., object]:
     """An op without its Python wrapper; any other function as it is."""
     return function._op if isinstance(function, OpOverload) else function
 
 
-def custom_op_function(op: Any) -> Callable[..., Any] | None:
+def custom_op_function(op: OpOverload) -> Callable[..., object] | None:
     """The Python function behind an op made by `torch.library.custom_op`."""
     definition = torch._library.custom_ops._maybe_get_opdef(op)
     return definition and definition._init_fn
 
 
-def custom_op_overload(op: Any) -> Any:
-    return getattr(op, "_opoverload", op)
+def custom_op_overload(op: OpOverload | torch.library.CustomOpDef) -> OpOverload:
+    return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
 
 
-def python_kernel(op: Any) -> Callable[..., Any] | None:
+def python_kernel(op: OpOverload) -> Callable[..., object] | None:
     """What calls an op's own kernel, past all other dispatch, if Python registered that kernel."""
     table = torch._C._dispatch_dump(op.name())
     for key in ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CUDA"):
@@ -119,48 +117,51 @@ def python_kernel(op: Any) -> Callable[..., Any] | None:
 # Dispatch
 
 
-def catch_whole(name: str, kernel: Callable[..., Any]) -> None:
+def catch_whole(name: str, kernel: Callable[..., object]) -> None:
     """Run `kernel(usual, *args)` for an aten op on our tensors. `usual(*args)` is torch's own way on."""
     if not _libraries:
         _libraries.extend(torch.library.Library(space, "IMPL") for space in ("_", "aten"))
         _libraries[0].fallback(torch.library.fallthrough_kernel, _CATCHING)
     op = op_named(name)
 
-    def caught(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def caught(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
         below = keys.remove(_catching_key)
         return kernel(lambda *a, **k: op.redispatch(below, *a, **k), *args, **kwargs)
 
     _libraries[1].impl(name, caught, _CATCHING, with_keyset=True)
 
 
-def catching() -> contextlib.AbstractContextManager[Any]:
+def catching() -> AbstractContextManager[object]:
     """Inside `__torch_dispatch__`, catch ops whole again."""
     return torch._C._SetExcludeDispatchKeyGuard(_catching_key, False)
 
 
-@contextlib.contextmanager
+@contextmanager
 def usual_dispatch() -> Iterator[None]:
     """Inside `__torch_dispatch__`, let plain tensors have their lazy conjugation and negation again."""
-    keys = torch._C.DispatchKey
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(keys.Conjugate, False),
-        torch._C._SetExcludeDispatchKeyGuard(keys.Negative, False),
-    ):
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.Conjugate, False), exclude(keys.Negative, False):
         yield
 
 
-def below_autograd(op: Any, *args: Any, **kwargs: Any) -> Any:
+def below_autograd(op: OpOverload, *args: object, **kwargs: object) -> Any:
     """Hand a composite op to `__torch_dispatch__` whole. For calls that need no gradient."""
     with torch._C._AutoDispatchBelowAutograd(), torch._C._SetExcludeDispatchKeyGuard(_catching_key, True):
         return op(*args, **kwargs)
 
 
-def watching(watch: Callable[[Any, Sequence[Any], Any], None]) -> contextlib.AbstractContextManager[Any]:
+def watching(watch: Callable[[OpOverload, Sequence[Any], Any], None]) -> AbstractContextManager[object]:
     """Inside the block, call `watch(op, args, result)` after each op."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Watching(TorchDispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self,
+            func: OpOverload,
+            _: object,
+            args: Sequence[object] = (),
+            kwargs: dict[str, object] | None = None,
+        ) -> object:
             result = func(*args, **(kwargs or {}))
             watch(func, args, result)
             return result
@@ -168,7 +169,7 @@ def watching(watch: Callable[[Any, Sequence[Any], Any], None]) -> contextlib.Abs
     return Watching()
 
 
-@contextlib.contextmanager
+@contextmanager
 def without_onednn() -> Iterator[None]:
     before = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
@@ -245,11 +246,11 @@ def parse_to(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
     return torch._C._nn._parse_to(*args, **kwargs)
 
 
-def print_options() -> Any:
+def print_options() -> "torch._tensor_str.__PrinterOptions":
     return torch._tensor_str.PRINT_OPTS
 
 
-def summarised() -> contextlib.AbstractContextManager[Any]:
+def summarised() -> AbstractContextManager[object]:
     """Print every tensor as torch prints a large one."""
     return torch._tensor_str.printoptions(threshold=0)
 
@@ -257,12 +258,12 @@ def summarised() -> contextlib.AbstractContextManager[Any]:
 # Autograd and transforms
 
 
-def gradient_hooks(tensor: torch.Tensor) -> Sequence[Callable[..., Any]]:
+def gradient_hooks(tensor: torch.Tensor) -> Sequence[Callable[..., object]]:
     return list((tensor._backward_hooks or {}).values())
 
 
 def convert_given_gradients(convert: Callable[[object, torch.Tensor], torch.Tensor]) -> None:
-    """From now on, `backward` and `grad` use `convert(output, gradient)`. No hook runs early enough for that."""
+    """Patch `backward` and `grad` to use `convert(output, gradient)`. No hook runs early enough for that."""
     usual = torch.autograd._make_grads
 
     @functools.wraps(usual)
@@ -322,14 +323,8 @@ def tracing() -> bool:
 # Modules
 
 
-OVERRIDABLE_MODULE_METHODS = (
-    "train",
-    "to",
-    "_apply",
-    "state_dict",
-    "load_state_dict",
-    "_load_from_state_dict",
-)
+_STATE_METHODS = ("state_dict", "load_state_dict", "_load_from_state_dict")
+OVERRIDABLE_MODULE_METHODS = ("train", "to", "_apply", *_STATE_METHODS)
 
 
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""torch's process-wide settings that change what an op computes. Their public getters take five times as long."""
+"""Reads and sets torch's process-wide settings that change results. The public getters take five times as long."""
 
 import contextlib
 import operator
@@ -13,8 +13,8 @@ _C: Any = torch._C
 
 
 class _Setting(NamedTuple):
-    get: Callable[[], Any]
-    set: Callable[[Any], None]
+    get: Callable[[], object]
+    set: Callable[..., None]
 
 
 def _named(name: str) -> _Setting:
@@ -26,9 +26,8 @@ def _paired(name: str) -> _Setting:
 
 
 def _precision(*where: str) -> _Setting:
-    return _Setting(
-        partial(_C._get_fp32_precision_getter, *where), partial(_C._set_fp32_precision_setter, *where)
-    )
+    getter, setter = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+    return _Setting(partial(getter, *where), partial(setter, *where))
 
 
 def _determinism() -> tuple[bool, bool]:
@@ -64,17 +63,17 @@ _OLDER = [_named("float32_matmul_precision"), _named("cudnn_allow_tf32")]
 
 
 class Settings(NamedTuple):
-    values: list[Any]
-    older: list[Any]
+    values: list[object]
+    older: list[object]
 
 
-def values() -> list[Any]:
+def values() -> list[object]:
     """Quick, and equal for as long as no setting changes. The first is the default dtype."""
     return list(map(operator.call, _GETTERS))
 
 
 def read() -> Settings:
-    older: list[Any] = [None] * len(_OLDER)
+    older: list[object] = [None] * len(_OLDER)
     for place, setting in enumerate(_OLDER):
         with contextlib.suppress(RuntimeError):
             older[place] = setting.get()

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from onemesh.devices.device import Card
-from onemesh.runtime.controller.affinity import take_seat, thread_counts
+from onemesh.runtime.controller.affinity import choose_affinity, thread_counts
 from onemesh.runtime.protocol.commands import Cores
 from onemesh.topology.machine import Device, Machine
 
@@ -42,7 +42,7 @@ CARDS = [Card(f"uuid{i}", f"bus{i}") for i in range(4)]
 def seats(views, cpus=range(16), machine=MACHINE):
     taken, result = Counter(), []
     for cards in views:
-        result.append(take_seat(cards, machine, frozenset(cpus), taken))
+        result.append(choose_affinity(cards, machine, frozenset(cpus), taken))
         taken[result[-1].uuid] += 1
     return [(seat.gpu, seat.uuid[-1], sorted(seat.cpus)) for seat in result]
 

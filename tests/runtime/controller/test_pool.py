@@ -169,7 +169,7 @@ def test_ctrl_c_at_any_moment_leaves_the_pool_and_its_tensors_whole(mesh, monkey
         assert y.sum().item() == count * (count + 1) // 2 - 1
 
     monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
-    interrupts.keep()  # pytest has put its own hook in place of ours
+    interrupts.install_hook()  # pytest has put its own hook in place of ours
     x, draw = counting(mesh, 40), random.Random(0)
     work(40)
     handlers = {n: signal.signal(n, signal.default_int_handler) for n in (signal.SIGALRM, signal.SIGINT)}

@@ -16,7 +16,7 @@ import pytest
 import onemesh as om
 from onemesh.cli.main import main
 from onemesh.runtime.controller.api import current_pool
-from onemesh.runtime.launchers.control_port import Lobby
+from onemesh.runtime.launchers.control_port import ControlPort
 from onemesh.runtime.protocol import joining
 from onemesh.runtime.protocol.channel import Channel
 from onemesh.runtime.protocol.secure import SecureSocket, context_for
@@ -140,21 +140,21 @@ class TestRunningJob:
             for _ in range(20):
                 silent.enter_context(job.connect())
             job.worker("n3", RACK_ID="r2")
-            assert eventually(current_pool().launcher._lobby.present)
+            assert eventually(current_pool().launcher._port.present)
         mesh = om.init_device_mesh("cpu", (2, 2))
         assert mesh.worker_ids == [[0, 3], [1, 2]]
         assert job.x.redistribute(mesh, ROWS * 2).max().item() == (1 << 20) - 1
 
     def test_at_the_end_workers_leave_quietly_and_a_frozen_one_is_ended(self, job):
         frozen, *others = [worker for worker in job.started if worker.poll() is None]
-        guards = [
+        supervisors = [
             child.pid for worker in (frozen, *others) for child in psutil.Process(worker.pid).children()
         ]
         os.kill(frozen.pid, signal.SIGSTOP)
         om.shutdown()
         assert {ending(worker) for worker in others} == {(0, "")}
         assert ending(frozen)[0] == -signal.SIGKILL
-        assert guards and all_end(guards)
+        assert supervisors and all_end(supervisors)
 
 
 def test_a_wait_for_missing_workers_says_who_joined_and_who_was_refused():
@@ -168,13 +168,13 @@ def test_a_wait_for_missing_workers_says_who_joined_and_who_was_refused():
         with pytest.raises(TimeoutError, match=f"0 of 2 workers joined at {job.address}"):
             om.init(listen=job.address, num_workers=2, join_timeout=0.1)
         assert om.workers() == []
-        with contextlib.closing(Lobby(*job.place, TOKEN, timeout=10)) as lobby:
+        with contextlib.closing(ControlPort(*job.place, TOKEN, timeout=10)) as port:
             refused = job.worker("n2", ONEMESH_TOKEN="another"), job.worker("n3", old)
             job.worker("n1")
             assert [ending(worker)[0] for worker in refused] == [2, 2]
-            assert eventually(lobby.present)
+            assert eventually(port.present)
             with pytest.raises(TimeoutError) as error:
-                lobby.admit(3, patience=0.1)
+                port.admit(3, timeout=0.1)
         for words in ("1 of 3 workers joined", ": n1.", "ONEMESH_TOKEN", "on n3: it has onemesh 0.0"):
             assert words in str(error.value)
         assert all_end([worker.pid for worker in job.started])

@@ -1,4 +1,4 @@
-"""Deals a host's cores and GPUs out to its workers."""
+"""Shares a host's cores and GPUs among its workers."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # Workers are started before torch is imported.
     from onemesh.devices.device import Card
 
 
-class Seat(NamedTuple):
+class Affinity(NamedTuple):
     gpu: int  # as this worker's torch counts them
     uuid: str
     cpus: frozenset[int]
@@ -29,7 +29,9 @@ def thread_counts(cores: Mapping[int, Cores], hosts: Mapping[int, str]) -> dict[
     return counts
 
 
-def take_seat(cards: Sequence["Card"], machine: Machine, cpus: frozenset[int], taken: Counter[str]) -> Seat:
+def choose_affinity(
+    cards: Sequence["Card"], machine: Machine, cpus: frozenset[int], taken: Counter[str]
+) -> Affinity:
     """The least used card, and of those the next along the host's ring of links, with the cores near it."""
     gpus = machine.gpus or ()
     numbers = {gpus[number].name: number for number in machine.gpu_order()}
@@ -38,4 +40,4 @@ def take_seat(cards: Sequence["Card"], machine: Machine, cpus: frozenset[int], t
     if (number := numbers.get(cards[index].bus)) is not None:
         for device in filter(None, (gpus[number], machine.nearest_nic(number))):
             cpus = cpus.intersection(device.cpus) or cpus
-    return Seat(index, cards[index].uuid, cpus)
+    return Affinity(index, cards[index].uuid, cpus)

@@ -1,4 +1,4 @@
-"""The answers that workers owe for one request."""
+"""Collects the workers' answers to one request, and completes the future that the user waits on."""
 
 import asyncio
 import concurrent.futures
@@ -22,14 +22,14 @@ class Future(concurrent.futures.Future[T]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._outcome: tuple[T] | BaseException | None = None
         self._gate = threading.Lock()
         self._gate.acquire()
-        self.add_done_callback(Future._open)  # type: ignore[arg-type]
+        self.add_done_callback(Future._set_outcome)  # type: ignore[arg-type]
 
-    def _open(self) -> None:
+    def _set_outcome(self) -> None:
         error = concurrent.futures.CancelledError() if self.cancelled() else self.exception()
-        self._outcome = (super().result() if error is None else None), error
+        self._outcome = (super().result(),) if error is None else error
         self._gate.release()
 
     def done(self) -> bool:
@@ -40,14 +40,14 @@ class Future(concurrent.futures.Future[T]):
             self._gate.release()
         if self._outcome is None:
             raise TimeoutError
-        if self._outcome[1] is None:
+        if isinstance(self._outcome, tuple):
             return self._outcome[0]
         try:
-            raise self._outcome[1]
+            raise self._outcome
         finally:
             del self  # The traceback holds this frame, and with it a cycle would keep the caller's tensors.
 
-    def __await__(self) -> Generator[Any, None, T]:
+    def __await__(self) -> Generator[object, None, T]:
         return asyncio.wrap_future(self).__await__()
 
 
@@ -63,9 +63,9 @@ class Answers(Generic[T]):
         self.workers = workers
         self.future: Future[T] = Future()
         self._combine, self._explain = combine, explain
-        self._values: dict[int, Any] = {}
+        self._values: dict[int, object] = {}
 
-    def add(self, worker: int, value: Any) -> bool:
+    def add(self, worker: int, value: object) -> bool:
         """Note an answer, and say whether it was the last."""
         self._values[worker] = value
         return len(self._values) == len(self.workers)

@@ -1,4 +1,4 @@
-"""The one pool of this process, and the functions that users call on it."""
+"""This process's one pool of workers, and the public functions on it: `init`, `init_device_mesh`, `shutdown`."""
 
 import atexit
 import contextlib
@@ -17,18 +17,17 @@ from onemesh.layout.mesh import DeviceMesh
 from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.launchers.launcher import Launcher
 from onemesh.runtime.launchers.local import LocalLauncher
-from onemesh.torch_compat import interrupts
 
 _File = str | os.PathLike[str]
 _DEFAULT_TIMEOUT = 30.0
-_LEAST_PATIENCE = 20.0
+_LEAST_JOIN_TIMEOUT = 20.0
 _pool: Pool | None = None
 
 
 def current_pool() -> Pool:
     global _pool
     if _pool is None:
-        settings = complete()
+        settings = complete()  # first, since it may raise
         _pool = Pool(LocalLauncher(), _DEFAULT_TIMEOUT, settings)
     return _pool
 
@@ -53,8 +52,8 @@ def init(
     global _pool
     if not isinstance(timeout, numbers.Real) or not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    patience = max(_LEAST_PATIENCE, 2 * timeout) if join_timeout is None else join_timeout
-    if not isinstance(patience, numbers.Real) or not patience > 0:
+    join_timeout = max(_LEAST_JOIN_TIMEOUT, 2 * timeout) if join_timeout is None else join_timeout
+    if not isinstance(join_timeout, numbers.Real) or not join_timeout > 0:
         raise ValueError(f"join_timeout must be a positive number of seconds, not {join_timeout!r}.")
     for name, count in (("num_workers", num_workers), ("cpus_per_worker", cpus_per_worker)):
         if count is not None and not (isinstance(count, numbers.Integral) and count > 0):
@@ -73,7 +72,7 @@ def init(
 
     settings = complete(None if topology is None else read_topology(topology))
     shutdown()
-    _pool = Pool(_launcher(ray, listen, cpus_per_worker, timeout, patience), float(timeout), settings)
+    _pool = Pool(_launcher(ray, listen, cpus_per_worker, timeout, join_timeout), float(timeout), settings)
     try:
         _pool.grow(num_workers or 0)
     except BaseException:
@@ -82,18 +81,17 @@ def init(
 
 
 def _launcher(
-    ray: str | None, listen: str | None, cpus: int | None, timeout: float, patience: float
+    ray: str | None, listen: str | None, cpus: int | None, timeout: float, join_timeout: float
 ) -> Launcher:
     if ray is not None:
         from onemesh.runtime.launchers.ray import RayLauncher
 
-        return RayLauncher(ray, cpus, float(timeout), patience)
+        return RayLauncher(ray, cpus, float(timeout), join_timeout)
     if listen is not None:
-        from onemesh.runtime.launchers.control_port import Lobby
-        from onemesh.runtime.launchers.join import JoinLauncher
+        from onemesh.runtime.launchers.control_port import ControlPort, JoinLauncher
         from onemesh.runtime.protocol.joining import parse_address, token
 
-        return JoinLauncher(Lobby(*parse_address(listen), token(), float(timeout)), patience)
+        return JoinLauncher(ControlPort(*parse_address(listen), token(), float(timeout)), join_timeout)
     return LocalLauncher()
 
 
@@ -104,9 +102,8 @@ def init_device_mesh(
     try:
         shape = tuple(map(operator.index, mesh_shape))
     except TypeError:
-        raise TypeError(
-            f"mesh_shape must be a tuple of integers, such as (4,), not {mesh_shape!r}."
-        ) from None
+        message = f"mesh_shape must be a tuple of integers, such as (4,), not {mesh_shape!r}."
+        raise TypeError(message) from None
     if not shape or min(shape) < 1:
         raise ValueError(f"mesh_shape must have one or more sizes of at least 1, not {shape}.")
     count = math.prod(shape)
@@ -137,9 +134,8 @@ def workers() -> list[WorkerInfo]:
 
 def _describe(pool: Pool, worker: int, memory: int) -> WorkerInfo:
     link, (*switches, host) = pool.links[worker], pool.path(worker)
-    return WorkerInfo(
-        worker, host, link.hello.result().pid, link.device, memory, switches[-1] if switches else None
-    )
+    rack = switches[-1] if switches else None
+    return WorkerInfo(worker, host, link.hello.result().pid, link.device, memory, rack)
 
 
 def synchronize() -> None:
@@ -166,4 +162,3 @@ def _disown() -> None:
 
 
 os.register_at_fork(after_in_child=_disown)
-interrupts.keep()

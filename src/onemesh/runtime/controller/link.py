@@ -1,4 +1,4 @@
-"""The controller's end of one worker: its replies, its output and its heartbeat."""
+"""The controller's end of one worker: reads its replies and output, and notices when it is lost."""
 
 import contextlib
 import sys
@@ -6,21 +6,10 @@ import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import InvalidStateError
-from typing import Any
 
 from onemesh.runtime.controller.answers import Future
-from onemesh.runtime.launchers.launcher import Arrival
-from onemesh.runtime.protocol.commands import (
-    Goodbye,
-    Hello,
-    LastWords,
-    Lost,
-    Notice,
-    Pace,
-    Printed,
-    Reply,
-    Start,
-)
+from onemesh.runtime.launchers.launcher import NewWorker
+from onemesh.runtime.protocol.commands import Exit, Goodbye, Hello, Lost, Notice, Pace, Printed, Reply, Start
 
 # Importing torch from a cold network disk can take minutes.
 _START_SECONDS = 300.0
@@ -40,41 +29,41 @@ class Link:
     def __init__(
         self,
         worker_id: int,
-        arrival: Arrival,
+        origin: NewWorker,
         timeout: float,
-        on_reply: Callable[[int, int, Any], None],
+        on_reply: Callable[[int, int, object], None],
         on_loss: Callable[[int, str], None],
     ) -> None:
-        self.id, self.arrival = worker_id, arrival
-        self.channel, self._health = arrival.channel, arrival.health
+        self.id, self.origin = worker_id, origin
+        self.channel, self._health = origin.channel, origin.health
         self.hello: Future[Hello] = Future()
         self.ended = threading.Event()
         self.device = "cpu"
         self._timeout, self._on_reply, self._on_loss = timeout, on_reply, on_loss
         self._interval = min(1.0, timeout / 8)
-        self._unwatched = threading.Event()
-        self._own_words = self._guards_words = ""
+        self._health_ended = threading.Event()
+        self._cause = self._supervisors_cause = ""  # why it ended, as it and as its supervisor say
 
     def listen(self, start: Start) -> None:
         self._tell(Pace(self._interval))
-        for job, args in ((self._read, [start]), (self._watch, [])):
+        for job, args in ((self._read_replies, [start]), (self._watch_heartbeat, [])):
             threading.Thread(target=job, args=args, name=f"onemesh-worker-{self.id}", daemon=True).start()
 
     def tell_of_loss(self, worker_id: int) -> None:
         self._tell(Lost(worker_id))
 
-    def dismiss(self) -> None:
+    def say_goodbye(self) -> None:
         self._tell(Goodbye())
 
     def close(self) -> None:
         self.channel.close()
         self._health.close()
 
-    def _tell(self, notice: Any) -> None:
+    def _tell(self, notice: Pace | Lost | Goodbye) -> None:
         with contextlib.suppress(ConnectionError):
             self._health.send(notice)
 
-    def _read(self, start: Start) -> None:
+    def _read_replies(self, start: Start) -> None:
         try:
             self.channel.send(start)
             while True:
@@ -89,32 +78,32 @@ class Link:
                 elif isinstance(message, Hello):
                     with contextlib.suppress(InvalidStateError):
                         self.hello.set_result(message)
-                elif isinstance(message, LastWords):
-                    self._own_words = message.text
+                elif isinstance(message, Exit):
+                    self._cause = message.text
                 message = None
         except ConnectionError:
             pass
         except Exception as error:
-            self._own_words = f"its reply could not be read ({error!r})"
-        self._mourn(self.ended, self._unwatched)
+            self._cause = f"its reply could not be read ({error!r})"
+        self._channel_ended(self.ended, self._health_ended)
 
-    def _watch(self) -> None:
+    def _watch_heartbeat(self) -> None:
         # Silence is counted in intervals, not by the clock, so a job that is suspended whole loses nobody.
-        silence, limit = 0.0, self._timeout if self.arrival.ip else _START_SECONDS
+        silence, limit = 0.0, self._timeout if self.origin.ip else _START_SECONDS
         try:
             while silence < limit:
                 step = min(self._interval, limit - silence)
                 silence += step
                 if self._health.ready(step):
-                    if isinstance(message := self._health.receive(), LastWords):
-                        self._guards_words = message.text
+                    if isinstance(message := self._health.receive(), Exit):
+                        self._supervisors_cause = message.text
                     silence, limit = 0.0, self._timeout
             self._on_loss(self.id, f"it has not answered for {limit:g} s: it is frozen, or cannot be reached")
         except ConnectionError:
-            self._mourn(self._unwatched, self.ended)
+            self._channel_ended(self._health_ended, self.ended)
 
-    def _mourn(self, own: threading.Event, other: threading.Event) -> None:
+    def _channel_ended(self, own: threading.Event, other: threading.Event) -> None:
         """One of the two channels has ended. The other may yet bring the cause."""
         own.set()
         other.wait(0.5)
-        self._on_loss(self.id, self._own_words or self._guards_words or "its process has ended")
+        self._on_loss(self.id, self._cause or self._supervisors_cause or "its process has ended")

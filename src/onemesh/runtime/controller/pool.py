@@ -1,6 +1,7 @@
 """The running workers: starting them, asking them, and noticing when one is lost."""
 
 import contextlib
+import functools
 import itertools
 import threading
 import time
@@ -14,23 +15,26 @@ from typing import Any, TypeVar
 from onemesh.comm.settings import Settings
 from onemesh.errors import WorkerLost
 from onemesh.layout.mesh import DeviceMesh
-from onemesh.runtime.controller.affinity import take_seat, thread_counts
+from onemesh.runtime.controller.affinity import choose_affinity, thread_counts
 from onemesh.runtime.controller.answers import Answers, Future, worker_error
 from onemesh.runtime.controller.link import Link
 from onemesh.runtime.controller.stream import Stream
-from onemesh.runtime.launchers.launcher import Arrival, Launcher
+from onemesh.runtime.launchers.launcher import Launcher, NewWorker
 from onemesh.runtime.protocol.channel import Channel
 from onemesh.runtime.protocol.commands import Ask, Bind, Command, Failure, Meet, Start, mask_of
 from onemesh.topology.model import Topology, with_racks
 from onemesh.topology.ordering import order_workers
+from onemesh.torch_compat import interrupts
 
 T = TypeVar("T")
 
-_PARTING_SECONDS = 2.0
+_EXIT_SECONDS = 2.0
+_install_interrupt_hook = functools.cache(interrupts.install_hook)  # once, however many pools start
 
 
 class Pool:
     def __init__(self, launcher: Launcher, timeout: float, settings: Settings) -> None:
+        _install_interrupt_hook()
         self.launcher = launcher
         self.topology = settings.topology or Topology()  # the files', and the racks that workers report
         self._settings = settings
@@ -39,22 +43,22 @@ class Pool:
         self.closed = False
         self.handles = itertools.count()
         # Plans, by key. They name handles on these workers, so they end with the pool.
-        self.plans: dict[Any, Any] = {}
+        self.plans: dict[object, Any] = {}
         self.sent_plans: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by handle
         self._timeout = timeout
         self._channels: dict[int, Channel] = {}
         self.stream = Stream(self._channels)
-        self._met = 0
+        self._introduced = 0  # how many workers have been told where the others are
         self._requests: dict[int, Answers[Any]] = {}
         self._raised: set[str] = set()
         self._lock = threading.Lock()
-        self._bereaved = threading.Condition(self._lock)
-        self._mourned: set[int] = set()
+        self._loss_noticed = threading.Condition(self._lock)
+        self._seen_losses: set[int] = set()  # the lost workers that the user knows of
         self._lost_at = 0.0
         self._cpus: dict[int, frozenset[int]] = {}  # of the workers that are pinned
         self._cards: dict[int, str] = {}
         self.missing_kernels: frozenset[str] = frozenset()  # of the workers' GPUs: this process may have none
-        self.torch_settings: list[Any] = [None]  # as last sent: see `tensors.settings`
+        self.torch_settings: list[object] = [None]  # as last sent: see `tensors.settings`
 
     @property
     def alive(self) -> list[int]:
@@ -64,45 +68,41 @@ class Pool:
         """Have at least `count` workers, lost ones included. New ones get their ids in topology order."""
         if count > len(self.links):
             try:
-                arrivals = self.launcher.start(count - len(self.links), len(self.alive))
+                new_workers = self.launcher.start(count - len(self.links), len(self.alive))
             except ValueError:
                 self._raise_unseen_loss()
                 raise
-            self.topology = with_racks(self.topology, {arrival.host: arrival.rack for arrival in arrivals})
-            for index in order_workers([arrival.host for arrival in arrivals], topology=self.topology):
-                self._enlist(arrivals[index])
-        if self._met < len(self.links):
-            self._meet()
+            self.topology = with_racks(self.topology, {new.host: new.rack for new in new_workers})
+            for index in order_workers([new.host for new in new_workers], topology=self.topology):
+                self._add_link(new_workers[index])
+        if self._introduced < len(self.links):
+            self._introduce()
 
-    def _enlist(self, arrival: Arrival) -> None:
-        link = Link(len(self.links), arrival, self._timeout, self._answered, self._lose)
-        settings = self._settings
+    def _add_link(self, new: NewWorker) -> None:
+        worker, settings = len(self.links), self._settings
+        link = Link(worker, new, self._timeout, self._answered, self._mark_lost)
         self.links.append(link)
-        self._channels[link.id] = link.channel
-        link.listen(
-            Start(link.id, arrival.towards, settings.topology, settings.calibration, settings.algorithm)
-        )
+        self._channels[worker] = link.channel
+        link.listen(Start(worker, new.towards, settings.topology, settings.calibration, settings.algorithm))
 
-    def _meet(self) -> None:
+    def _introduce(self) -> None:
         """Tell each worker where the others are, and its share of its host's cores."""
         hellos = {worker: self.links[worker].hello.result() for worker in self.alive}
         addresses = {worker: hello.address for worker, hello in hellos.items()}
-        cores = {
-            worker: own._replace(
-                cpus=self._cpus.get(worker, own.cpus), quota=min(own.quota, self.links[worker].arrival.quota)
-            )
-            for worker, own in ((worker, hello.cores) for worker, hello in hellos.items())
-        }
+        cores = {}
+        for worker, hello in hellos.items():
+            quota = min(hello.cores.quota, self.links[worker].origin.quota)
+            cores[worker] = hello.cores._replace(cpus=self._cpus.get(worker, hello.cores.cpus), quota=quota)
         threads = thread_counts(cores, {worker: hello.host for worker, hello in hellos.items()})
         self.stream.extend([Meet(1 << worker, addresses, count) for worker, count in threads.items()])
-        self._met, self.torch_settings = len(self.links), [None]
+        self._introduced, self.torch_settings = len(self.links), [None]
 
     def first(self, count: int) -> list[int]:
         """The first live workers, started as needed, in topology order. Losses so far count as seen."""
         self.grow(count + len(self.lost))
         while len(workers := self.alive[:count]) < count:
             self.grow(count + len(self.lost))
-        self._mourned.update(self.lost)
+        self._seen_losses.update(self.lost)
         return [workers[index] for index in order_workers([*map(self.host, workers)], topology=self.topology)]
 
     def attach(self, mesh: DeviceMesh) -> int:
@@ -111,12 +111,11 @@ class Pool:
         self.grow(max(mesh.workers) + 1)
         self.require_alive(mesh.workers)
         if mesh.device_type != "cpu":
-            self._bind(
-                [worker for worker in mesh.workers if self.links[worker].device == "cpu"], mesh.device_type
-            )
+            self._bind([w for w in mesh.workers if self.links[w].device == "cpu"], mesh.device_type)
         return mask_of(mesh.workers)
 
     def _bind(self, workers: list[int], device_type: str) -> None:
+        """Give each worker a GPU, and pin it to the cores near that."""
         if not workers:
             return
         found = dict(zip(workers, self.ask(workers, "gpus", device_type).result()))
@@ -127,29 +126,27 @@ class Pool:
                     f'(worker {worker}). Use "cpu", or install a CUDA or ROCm build of torch.'
                 )
         taken = Counter(card for worker, card in self._cards.items() if worker not in self.lost)
-        seats = {}
+        affinities = {}
         for worker, gpus in found.items():
-            seats[worker] = take_seat(
-                gpus.cards, gpus.machine, self.links[worker].hello.result().cores.cpus, taken
-            )
+            cpus = self.links[worker].hello.result().cores.cpus
+            affinities[worker] = choose_affinity(gpus.cards, gpus.machine, cpus, taken)
             self.missing_kernels |= gpus.missing_kernels
-            taken[seats[worker].uuid] += 1
-        if any(taken[seat.uuid] > 1 for seat in seats.values()):
-            warnings.warn(
-                "There are more workers than GPUs. Sharing a card is right, but slow.", stacklevel=2
-            )
-        self._cpus |= {worker: seat.cpus for worker, seat in seats.items()}
+            taken[affinities[worker].uuid] += 1
+        if any(taken[own.uuid] > 1 for own in affinities.values()):
+            message = "There are more workers than GPUs. Sharing a card is right, but slow."
+            warnings.warn(message, stacklevel=2)
+        self._cpus |= {worker: own.cpus for worker, own in affinities.items()}
         self.ask(workers, "pin", self._cpus).result()
-        self._meet()
-        for worker, seat in seats.items():
-            self.stream.emit(Bind(1 << worker, device_type, seat.gpu, taken[seat.uuid] > 1))
-            self.links[worker].device, self._cards[worker] = f"{device_type}:{seat.gpu}", seat.uuid
+        self._introduce()
+        for worker, own in affinities.items():
+            self.stream.emit(Bind(1 << worker, device_type, own.gpu, taken[own.uuid] > 1))
+            self.links[worker].device, self._cards[worker] = f"{device_type}:{own.gpu}", own.uuid
         from onemesh import one_gpu
 
         one_gpu.adapt()
 
     def host(self, worker: int) -> str:
-        return self.links[worker].arrival.host
+        return self.links[worker].origin.host
 
     def path(self, worker: int) -> tuple[str, ...]:
         """The switches from the top down to a worker, and then its host."""
@@ -184,20 +181,20 @@ class Pool:
 
     def withdraw(self, request: int | None) -> None:
         """Forget a request whose commands were never sent."""
-        with self._lock:
-            self._requests.pop(request, None)  # type: ignore[arg-type]
+        if request is not None:
+            with self._lock:
+                self._requests.pop(request, None)
 
-    def ask(self, workers: Sequence[int], question: str, *args: Any) -> Future[list[Any]]:
+    def ask(self, workers: Sequence[int], question: str, *args: object) -> Future[list[Any]]:
         return self.request(workers, lambda request: [Ask(mask_of(workers), request, question, args)], list)
 
     def synchronize(self) -> None:
         """Wait for all work. Raises for a loss or a failure that the user has not yet seen."""
-        news = [failure for failures in self.ask(self.alive, "finish").result() for failure in failures]
+        failures = itertools.chain.from_iterable(self.ask(self.alive, "finish").result())
         raised, self._raised = self._raised, set()
         self._raise_unseen_loss()
-        if fresh := [
-            failure for failure in news if failure.headline not in raised and not self._follows(failure)
-        ]:
+        # After a loss, a failed wait for another worker is no news.
+        if fresh := [f for f in failures if f.headline not in raised and not (self.lost and f.follows)]:
             raise worker_error(min(fresh))
 
     def close(self) -> None:
@@ -210,8 +207,8 @@ class Pool:
         self.stream.close()
         try:
             for link in self.links:
-                link.dismiss()
-            deadline = time.monotonic() + _PARTING_SECONDS
+                link.say_goodbye()
+            deadline = time.monotonic() + _EXIT_SECONDS
             for link in self.links:
                 if link.hello.done():
                     link.ended.wait(deadline - time.monotonic())
@@ -225,10 +222,10 @@ class Pool:
         self.closed = True
         self.plans.clear()
         for link in self.links:
-            link.arrival.disown()
+            link.origin.disown()
         self.launcher.disown()
 
-    def _answered(self, worker: int, request: int, value: Any) -> None:
+    def _answered(self, worker: int, request: int, value: object) -> None:
         with self._lock:
             answers = self._requests.get(request)
             if answers is None or not answers.add(worker, value):
@@ -236,39 +233,37 @@ class Pool:
             del self._requests[request]
         answers.complete()
 
-    def _follows(self, failure: Failure) -> bool:
-        return bool(self.lost) and failure.follows
-
     def _explain(self, failure: Failure) -> Exception:
+        """The error to raise for a worker's failure, which may show that another worker is lost."""
         self._raised.add(failure.headline)
         if failure.lost < 0:
             return worker_error(failure)
         # A worker's peers often see its end before the controller does.
-        with self._bereaved:
-            self._bereaved.wait_for(lambda: failure.lost in self.lost, 1.0)
+        with self._loss_noticed:
+            self._loss_noticed.wait_for(lambda: failure.lost in self.lost, 1.0)
         if failure.lost not in self.lost and self._lost_at < failure.time - self._timeout:
-            self._lose(failure.lost, "it answers the controller, but other workers cannot reach it")
+            self._mark_lost(failure.lost, "it answers the controller, but other workers cannot reach it")
         if not self.lost:
             return worker_error(failure)
         return self._loss_of(failure.lost if failure.lost in self.lost else next(reversed(self.lost)))
 
     def _raise_unseen_loss(self) -> None:
-        if unseen := [worker for worker in list(self.lost) if worker not in self._mourned]:
+        if unseen := [worker for worker in list(self.lost) if worker not in self._seen_losses]:
             raise self._loss_of(unseen[0]) from None
 
     def _loss_of(self, worker: int) -> WorkerLost:
-        self._mourned.add(worker)
+        self._seen_losses.add(worker)
         return WorkerLost(self.lost[worker], worker)
 
-    def _lose(self, worker: int, cause: str) -> None:
+    def _mark_lost(self, worker: int, cause: str) -> None:
         link = self.links[worker]
         with self._lock:
             if self.closed or worker in self.lost:
                 return
             pid = f"pid {link.hello.result().pid}" if link.hello.done() else "still starting"
-            self.lost[worker] = f"Worker {worker} ({pid} on {link.arrival.host}) is lost: {cause}"
+            self.lost[worker] = f"Worker {worker} ({pid} on {link.origin.host}) is lost: {cause}"
             self._lost_at = time.time()
-            self._bereaved.notify_all()
+            self._loss_noticed.notify_all()
             waiting = [self._requests.pop(r) for r, a in list(self._requests.items()) if worker in a.workers]
         # Planning checks for lost workers, and running a plan does not.
         self.plans.clear()

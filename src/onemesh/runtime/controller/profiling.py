@@ -1,4 +1,4 @@
-"""`profile`: what moved, what fell back, and where each worker's time went."""
+"""`om.profile`: what moved, what fell back, and where each worker's time went."""
 
 import contextlib
 import json
@@ -6,9 +6,9 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from onemesh.runtime.controller.api import current_pool
+from onemesh.runtime.protocol.commands import Event, Record
 
 # The profiles that are open now.
 active: list["Profile"] = []
@@ -43,11 +43,11 @@ class Profile:
         self.collectives: Counter[str] = Counter()  # tensors moved, by the kind of move
         self.graphs: Counter[str] = Counter()  # runs of compiled graphs, forward and backward
         self.not_captured: list[str] = []
-        self._events: dict[int, list[Any]] = defaultdict(list)
+        self._events: dict[int, list[Event]] = defaultdict(list)
         self._peaks: dict[int, int] = defaultdict(int)
         self._sent: dict[int, int] = {}
 
-    def _add(self, worker: int, sent: int, record: Any) -> None:
+    def _add(self, worker: int, sent: int, record: Record) -> None:
         self.bytes_moved += sent - self._sent.get(worker, 0)
         self._sent[worker] = sent
         self._events[worker] += record.events
@@ -72,31 +72,21 @@ class Profile:
         if len(rows) < 2:
             return None
         usual = sum(row.compute for row in rows[:-1]) / (len(rows) - 1)
-        return (
-            (rows[-1].id, rows[-1].compute - usual) if rows[-1].compute > _STRAGGLER_RATIO * usual else None
-        )
+        last = rows[-1]
+        return (last.id, last.compute - usual) if last.compute > _STRAGGLER_RATIO * usual else None
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a trace that Perfetto and `chrome://tracing` open, with one process for each worker."""
         origin = min((event.start for events in self._events.values() for event in events), default=0.0)
-        trace: list[dict[str, Any]] = []
+        trace: list[dict[str, object]] = []
         for worker, events in sorted(self._events.items()):
-            trace.append(
-                {"name": "process_name", "ph": "M", "pid": worker, "args": {"name": f"worker {worker}"}}
-            )
+            label = {"name": f"worker {worker}"}
+            trace.append({"name": "process_name", "ph": "M", "pid": worker, "args": label})
             for event in events:
                 hidden = event.kind == "hidden"
-                trace.append(
-                    {
-                        "name": event.name,
-                        "cat": "communication" if hidden else event.kind,
-                        "ph": "X",
-                        "pid": worker,
-                        "tid": int(hidden),
-                        "ts": (event.start - origin) * 1e6,
-                        "dur": (event.stop - event.start) * 1e6,
-                    }
-                )
+                what = {"name": event.name, "cat": "communication" if hidden else event.kind, "ph": "X"}
+                when = {"ts": (event.start - origin) * 1e6, "dur": (event.stop - event.start) * 1e6}
+                trace.append({**what, "pid": worker, "tid": int(hidden), **when})
         with open(path, "w") as file:
             json.dump({"traceEvents": trace}, file)
 
@@ -115,9 +105,8 @@ class Profile:
             lines.append(f"graphs: {self.graphs['forward']} forward, {self.graphs['backward']} backward")
             lines += [f"not captured: {reason}" for reason in self.not_captured]
         if straggler := self.straggler:
-            lines.append(
-                f"straggler: worker {straggler[0]}, which costs each other worker {straggler[1] * 1e3:.1f} ms"
-            )
+            worker, seconds = straggler
+            lines.append(f"straggler: worker {worker}, which costs each other worker {seconds * 1e3:.1f} ms")
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -1,4 +1,4 @@
-"""The bounded queue of commands, and the thread that sends them in batches.
+"""Queues the controller's commands, within a bound, and sends them to the workers in batches from a thread.
 
 But for a lone fetch, the user's thread only appends to a deque, so neither Ctrl-C nor a finaliser can cut a
 message in half.
@@ -23,7 +23,8 @@ class Stream:
     def __init__(self, channels: Mapping[int, Channel]) -> None:
         self._channels = channels
         self._commands: deque[Command] = deque()
-        self._bell: queue.SimpleQueue[Callable[[], None] | bool] = queue.SimpleQueue()
+        # For the sender. False: gather a batch. True: send now. A function: send now, and then call it.
+        self._wakeups: queue.SimpleQueue[Callable[[], None] | bool] = queue.SimpleQueue()
         self._asleep, self._sending = True, False
         self._bytes = 0
         self._closed = False
@@ -38,7 +39,7 @@ class Stream:
 
     def _queued(self) -> None:
         if self._asleep:
-            self._bell.put(False)
+            self._wakeups.put(False)
         elif len(self._commands) > _MOST_COMMANDS:
             self.drain()
 
@@ -69,13 +70,13 @@ class Stream:
 
     def flush(self) -> None:
         if self._commands:
-            self._bell.put(True)
+            self._wakeups.put(True)
 
     def drain(self) -> None:
         """Wait until all that is queued has been sent."""
         sent = threading.Lock()  # Ctrl-C could leave an Event locked, and the sender stuck in `set`.
         sent.acquire()
-        self._bell.put(sent.release)
+        self._wakeups.put(sent.release)
         while not sent.acquire(timeout=0.5) and not self._closed:
             pass
         self._bytes = 0
@@ -83,23 +84,23 @@ class Stream:
     def close(self) -> None:
         self._closed = True
         self.append = lambda command: None
-        self._bell.put(True)
+        self._wakeups.put(True)
 
     def _serve(self) -> None:
         linger: float | None = None
         while not self._closed:
             try:
-                ring = self._bell.get(timeout=linger)
+                wakeup = self._wakeups.get(timeout=linger)
             except queue.Empty:
-                ring = True
-            if ring is False:
+                wakeup = True
+            if wakeup is False:
                 self._asleep, linger = False, _FIRST_LINGER
                 continue
             self._sending = True
             linger = _LINGER if self._send() else None
             self._sending = False
-            if callable(ring):
-                ring()
+            if callable(wakeup):
+                wakeup()
             self._asleep = linger is None
             if self._asleep and self._commands:
                 linger = _FIRST_LINGER
@@ -111,12 +112,11 @@ class Stream:
         encoded = {}
         for worker, channel in list(self._channels.items()):
             mine = frozenset(mask for mask in masks if mask >> worker & 1)
-            if mine and mine not in encoded:
-                encoded[mine] = encode(
-                    to_batch(batch if mine == masks else [c for c in batch if c.mask in mine])
-                )
-            if mine:
-                # The worker's own reader notices and reports a closed channel.
-                with contextlib.suppress(ConnectionError):
-                    channel.send_encoded(encoded[mine])
+            if not mine:
+                continue
+            if mine not in encoded:
+                own = batch if mine == masks else [command for command in batch if command.mask in mine]
+                encoded[mine] = encode(to_batch(own))
+            with contextlib.suppress(ConnectionError):  # The worker's `Link` reports a closed channel.
+                channel.send_encoded(encoded[mine])
         return bool(batch)

@@ -1,1 +1,1 @@
-"""Start workers on this host, under Ray, or wherever the user does. `launcher.py` is their interface."""
+"""Starts workers on this host, under Ray, or wherever the user does. Start with the interface, `launcher.py`."""

@@ -1,4 +1,4 @@
-"""What the pool needs of whatever starts its workers."""
+"""The interface between the pool and whatever starts its workers."""
 
 import math
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from onemesh.runtime.protocol.channel import Channel
 
 
 @dataclass(eq=False)
-class Arrival:
-    """A worker that has no id yet."""
+class NewWorker:
+    """The sockets and whereabouts of a worker that has started. The pool gives it its id."""
 
     channel: Channel
     health: Channel
@@ -26,7 +26,7 @@ class Arrival:
 
 
 class Launcher(Protocol):
-    def start(self, count: int, running: int) -> list[Arrival]:
+    def start(self, count: int, running: int) -> list[NewWorker]:
         """`count` workers more, beside `running` live ones. Raises ValueError if there cannot be so many."""
 
     def stop(self) -> None:

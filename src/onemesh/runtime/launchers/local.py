@@ -1,4 +1,4 @@
-"""The launcher for workers on this host."""
+"""The launcher for workers on this host, which asks a fork server for each."""
 
 import os
 import socket
@@ -6,7 +6,7 @@ import subprocess
 import sys
 from importlib import import_module
 
-from onemesh.runtime.launchers.launcher import Arrival
+from onemesh.runtime.launchers.launcher import NewWorker
 from onemesh.runtime.protocol.channel import Channel
 from onemesh.topology.detect import host_name, rack_id
 
@@ -39,21 +39,21 @@ class LocalLauncher:
                 start_new_session=True,
             )
 
-    def start(self, count: int, running: int) -> list[Arrival]:
+    def start(self, count: int, running: int) -> list[NewWorker]:
         limit = max(_LEAST_LIMIT, 2 * len(os.sched_getaffinity(0)))
         if running + count > limit:
             raise ValueError(f"The mesh needs {running + count} workers, but this host runs at most {limit}.")
         if self._fork_server.poll() is not None:
             self._requests.close()
             self._open()
-        arrivals = []
+        new_workers = []
         for _ in range(count):
             (commands, their_commands), (health, their_health) = socket.socketpair(), socket.socketpair()
             with their_commands, their_health:
                 socket.send_fds(self._requests, [b"."], [their_commands.fileno(), their_health.fileno()])
-            arrivals.append(Arrival(Channel(commands), Channel(health), host_name(), rack_id()))
+            new_workers.append(NewWorker(Channel(commands), Channel(health), host_name(), rack_id()))
         import_module("torch")  # It takes seconds, which the workers are spending on the same.
-        return arrivals
+        return new_workers
 
     def stop(self) -> None:
         self._requests.close()

@@ -1,5 +1,7 @@
 """The launcher for Ray. It reserves room, and runs `onemesh worker` there; Ray carries nothing after that."""
 
+from __future__ import annotations
+
 import contextlib
 import logging
 import math
@@ -9,12 +11,16 @@ import socket
 import subprocess
 import sys
 import time
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from onemesh.errors import require
-from onemesh.runtime.launchers.control_port import Lobby
-from onemesh.runtime.launchers.launcher import Arrival
+from onemesh.runtime.launchers.control_port import ControlPort
+from onemesh.runtime.launchers.launcher import NewWorker
 from onemesh.runtime.protocol import joining
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.util.placement_group import PlacementGroup
 
 _REPORT_SECONDS = 3.0  # Ray's totals lag behind what has just been given back
 
@@ -28,11 +34,11 @@ class _Bundle(NamedTuple):
 
 
 class RayLauncher:
-    def __init__(self, address: str, cpus: int | None, timeout: float, patience: float) -> None:
-        self._ray: Any = require("ray", "ray")
-        self._cpus, self._patience = cpus, patience
-        self._groups: list[Any] = []
-        self._tasks: dict[_Bundle, Any] = {}
+    def __init__(self, address: str, cpus: int | None, timeout: float, join_timeout: float) -> None:
+        self._ray = require("ray", "ray")
+        self._cpus, self._join_timeout = cpus, join_timeout
+        self._groups: list[PlacementGroup] = []
+        self._tasks: dict[_Bundle, ObjectRef[str]] = {}
         self._connected = not self._ray.is_initialized()
         if self._connected:
             _probe(address)
@@ -40,31 +46,31 @@ class RayLauncher:
         try:
             # It travels through Ray, so it is this job's own and never the user's ONEMESH_TOKEN.
             self._token = secrets.token_hex(32)
-            self._lobby = Lobby(self._ray.util.get_node_ip_address(), 0, self._token, timeout)
+            self._port = ControlPort(self._ray.util.get_node_ip_address(), 0, self._token, timeout)
         except BaseException:
             self._disconnect()
             raise
-        self.disown = self._lobby.disown
+        self.disown = self._port.disown
 
-    def start(self, count: int, running: int) -> list[Arrival]:
+    def start(self, count: int, running: int) -> list[NewWorker]:
         bundles, groups = self._vacated(len(self._tasks) - running)[:count], len(self._groups)
-        tasks: list[Any] = []
+        tasks: list[ObjectRef[str]] = []
         try:
             bundles += self._reserve(count - len(bundles))
             tasks += map(self._run_in, bundles)
-            arrivals = self._lobby.admit(count, self._patience, lambda: self._require_running(tasks))
+            new_workers = self._port.admit(count, self._join_timeout, lambda: self._require_running(tasks))
         except BaseException:
             for task in tasks:
                 self._ray.cancel(task, force=True)
-            self._lobby.dismiss_waiting()
+            self._port.send_away_waiting()
             while len(self._groups) > groups:
                 self._ray.util.remove_placement_group(self._groups.pop())
             raise
         self._tasks |= zip(bundles, tasks)
         quotas = {node["NodeManagerAddress"]: node["Resources"].get("CPU") for node in self._ray.nodes()}
-        for arrival in arrivals:
-            arrival.quota = quotas.get(arrival.ip) or math.inf
-        return arrivals
+        for new in new_workers:
+            new.quota = quotas.get(new.ip) or math.inf
+        return new_workers
 
     def _vacated(self, lost: int) -> list[_Bundle]:
         """The room of lost workers, where their hosts live on."""
@@ -84,31 +90,26 @@ class RayLauncher:
         needs = {"CPU": self._cpus or 1, **({"GPU": 1} if gpus else {})}
         # GPUs talk fastest within a host; CPU workers gain from having a host's cores and memory alone.
         self._groups.append(self._ray.util.placement_group([needs] * count, "PACK" if gpus else "SPREAD"))
-        if not self._groups[-1].wait(min(self._patience, 1e6)):
+        if not self._groups[-1].wait(min(self._join_timeout, 1e6)):
             free = self._ray.available_resources()
             each = " and ".join(f"{number} {kind}" for kind, number in needs.items())
             raise ValueError(
-                f"Ray found no room within {self._patience:g} s for {count} workers with {each} each. Its "
+                f"Ray found no room within {self._join_timeout:g} s for {count} workers with {each} each. Its "
                 f"cluster has {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs free."
             )
         return [_Bundle(len(self._groups) - 1, index, gpus) for index in range(count)]
 
-    def _run_in(self, bundle: _Bundle) -> Any:
+    def _run_in(self, bundle: _Bundle) -> ObjectRef[str]:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         there = PlacementGroupSchedulingStrategy(self._groups[bundle.group], bundle.place)
-        task = self._ray.remote(
-            num_cpus=self._cpus or 1,
-            num_gpus=bundle.gpus,
-            max_retries=0,
-            max_calls=1,
-            scheduling_strategy=there,
-        )(_run_worker)
-        return task.remote(self._lobby.address, self._token, self._cpus, bool(bundle.gpus))
+        needs = {"num_cpus": self._cpus or 1, "num_gpus": bundle.gpus}
+        task = self._ray.remote(**needs, max_retries=0, max_calls=1, scheduling_strategy=there)(_run_worker)
+        return task.remote(self._port.address, self._token, self._cpus, bool(bundle.gpus))
 
     def stop(self) -> None:
-        self._lobby.close()
-        # At exit Ray may have gone first, and its reservations with it. Any call would start a new Ray.
+        self._port.close()
+        # At exit Ray may have gone first, and its reservations with it. A call would start a new Ray.
         if self._ray.is_initialized():
             with contextlib.suppress(self._ray.exceptions.RayError):
                 if self._tasks:
@@ -129,7 +130,7 @@ class RayLauncher:
             time.sleep(0.1)
         return True
 
-    def _require_running(self, tasks: list[Any]) -> None:
+    def _require_running(self, tasks: list[ObjectRef[str]]) -> None:
         for ended in self._ray.wait(tasks, timeout=0)[0]:
             try:
                 cause = self._ray.get(ended)

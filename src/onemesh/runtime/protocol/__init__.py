@@ -1,1 +1,1 @@
-"""All that controller and worker share."""
+"""What the controller and its workers say to each other, and how it travels. Start with `commands.py`."""

@@ -7,7 +7,7 @@ import socket
 import struct
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -20,9 +20,10 @@ _LENGTH = struct.Struct("<Q")
 _INLINE_BYTES = 1 << 16
 
 Frames = list[bytes | memoryview]
+Buffer = TypeVar("Buffer", bytearray, memoryview)
 
 
-def encode(message: Any) -> Frames:
+def encode(message: object) -> Frames:
     raw: Frames = []
 
     def inline(buffer: pickle.PickleBuffer) -> bool:
@@ -35,7 +36,7 @@ def encode(message: Any) -> Frames:
     return [_HEADER.pack(len(body), len(raw) // 2) + body, *raw]
 
 
-def read_into(connection: "socket.socket | SecureSocket", buffer: Any) -> Any:
+def read_into(connection: "socket.socket | SecureSocket", buffer: Buffer) -> Buffer:
     """Fill all of `buffer`, and return it."""
     view = memoryview(buffer)
     while view:
@@ -46,7 +47,7 @@ def read_into(connection: "socket.socket | SecureSocket", buffer: Any) -> Any:
 
 
 class Channel:
-    """Any thread may send; one thread receives. Both raise `ConnectionError` once the other end is gone."""
+    """All threads may send; one receives. Both raise `ConnectionError` once the other end is gone."""
 
     def __init__(self, connection: "socket.socket | SecureSocket") -> None:
         self._socket = connection
@@ -57,7 +58,7 @@ class Channel:
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         self.send_encoded(encode(message))
 
     def send_encoded(self, frames: Frames) -> None:
@@ -81,10 +82,10 @@ class Channel:
         buffers = []
         for _ in range(count):
             (size,) = _LENGTH.unpack(self._fill(bytearray(_LENGTH.size)))
-            buffers.append(self._fill(np.empty(size, np.uint8)))
+            buffers.append(self._fill(np.empty(size, np.uint8).data))
         return pickle.loads(body, buffers=buffers)
 
-    def _fill(self, buffer: Any) -> Any:
+    def _fill(self, buffer: Buffer) -> Buffer:
         try:
             return read_into(self._socket, buffer)
         except OSError as error:

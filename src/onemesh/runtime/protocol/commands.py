@@ -18,8 +18,10 @@ from onemesh.layout.moves import Stage
 if TYPE_CHECKING:
     import torch
 
+    from onemesh.collectives.calibration.file import Calibration
     from onemesh.comm.address import Address
     from onemesh.runtime.protocol.packing import Packed
+    from onemesh.topology.model import Topology
     from onemesh.torch_compat.settings import Settings
 
 EVERY_WORKER = -1  # as a mask
@@ -129,6 +131,10 @@ class ApplySettings(Command):
     attention_backends: tuple[int, ...]
 
 
+def mask_of(workers: Sequence[int]) -> int:
+    return sum(1 << worker for worker in set(workers))
+
+
 Batch = tuple[list[type[Command]], list[tuple[object, ...]]]
 
 
@@ -158,9 +164,9 @@ class LocalDevice:
 
 @dataclass(frozen=True)
 class PerRank:
-    """An argument of a task with one entry for each rank."""
+    """An argument of an SPMD call with one entry for each rank."""
 
-    values: Sequence[Any]
+    values: Sequence[object]
 
 
 class Piece(NamedTuple):
@@ -180,9 +186,9 @@ class Step:
     """One worker's part of a plan: a local call."""
 
     name: str
-    function: str | Callable[..., Any] | bytes  # an aten op's name, a function, or a cloudpickled one
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    function: str | Callable[..., object] | bytes  # an aten op's name, a function, or a cloudpickled one
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
     outputs: Sequence[Piece | None]  # for each result, flattened; None for those that get no handle
     writes: Sequence[int]
     device_type: str
@@ -235,7 +241,7 @@ class Instruction:
     parts: Sequence[Any]  # a `Run`'s one Step, or the Routes that travel together
     inputs: Sequence[int]
     outputs: Sequence[int]
-    scalars: Sequence[Any] = ()  # a `Scalar` among them stands for one of the run's numbers
+    scalars: Sequence[object] = ()  # a `Scalar` among them stands for one of the run's numbers
     site: Site | None = None  # None for the line that runs the graph
     share: bool = False
 
@@ -251,7 +257,7 @@ class Graph:
     Values are named by slot. Slots number the inputs, then the outputs, and then the values that last for one run.
     """
 
-    interpreter: Callable[[Any], Any]  # made once for each worker; see `compiler/worker/running.py`
+    interpreter: Callable[..., object]  # made once for each worker; see `compiler/worker/running.py`
     instructions: Sequence[Instruction]
     temporaries: int
     spent: Sequence[int] = ()  # inputs that a last run frees as it goes
@@ -271,9 +277,9 @@ class Start(NamedTuple):
     """The first message to a worker."""
 
     worker: int
-    towards: str | None  # see `controller.launcher.Arrival`
-    topology: Any
-    calibration: Any
+    towards: str | None  # see `launchers.launcher.NewWorker`
+    topology: Topology | None
+    calibration: Calibration | None
     algorithm: str | None
 
 
@@ -287,13 +293,25 @@ class Cores(NamedTuple):
 class Hello(NamedTuple):
     pid: int
     host: str
-    address: Any
+    address: Address
     cores: Cores
 
 
 class Reply(NamedTuple):
     request: int
-    value: Any
+    value: object
+
+
+class Event(NamedTuple):
+    name: str
+    kind: str  # compute, communication (the worker stood still for it), hidden, or wait (for commands)
+    start: float
+    stop: float
+
+
+class Record(NamedTuple):
+    events: list[Event]  # of one worker, while a profile was open
+    peak_bytes: int
 
 
 class Printed(NamedTuple):
@@ -301,7 +319,7 @@ class Printed(NamedTuple):
     text: str
 
 
-class LastWords(NamedTuple):
+class Exit(NamedTuple):
     """Why the worker is about to end."""
 
     text: str
@@ -314,17 +332,13 @@ class Lost(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """On the health channel: beat this often."""
+    """On the health channel: send a heartbeat this often."""
 
     seconds: float
 
 
 class Goodbye(NamedTuple):
     """On the health channel: the job is over."""
-
-
-def mask_of(workers: Sequence[int]) -> int:
-    return sum(1 << worker for worker in set(workers))
 
 
 class Notice(NamedTuple):

@@ -19,33 +19,23 @@ from onemesh.torch_compat import internals
 
 
 class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, thing: object) -> Any:
+    def reducer_override(self, thing: object) -> object:
         """cloudpickle refuses modules that have a class of their own, as `torch.backends.cudnn` has."""
-        if (
-            isinstance(thing, ModuleType)
-            and type(thing) is not ModuleType
-            and sys.modules.get(thing.__name__) is thing
-        ):
-            return import_module, (thing.__name__,)
+        name = thing.__name__ if isinstance(thing, ModuleType) and type(thing) is not ModuleType else None
+        if name and sys.modules.get(name) is thing:
+            return import_module, (name,)
         return super().reducer_override(thing)
 
 
-def shipped(payload: Any, *functions: Any) -> bytes:
+def shipped(payload: object, *functions: object) -> bytes:
     """Pickle `payload`, with the user's own modules that define it or `functions` by value.
 
     By name, a worker would import such a module afresh, and miss what the user has changed in it since.
     """
     registered = cloudpickle.list_registry_pickle_by_value()
-    named = (
-        getattr(getattr(function, "func", function), "__module__", None) for function in (payload, *functions)
-    )
-    modules = [
-        module
-        for name in set(named) - {None, "__main__", *registered}
-        if (module := sys.modules.get(name or ""))
-        and (path := getattr(module, "__file__", None))
-        and not path.startswith(LIBRARIES)
-    ]
+    named = {getattr(getattr(f, "func", f), "__module__", None) for f in (payload, *functions)}
+    loaded = (sys.modules.get(name) for name in named - {"__main__", *registered} if name)
+    modules = [m for m in loaded if (path := getattr(m, "__file__", None)) and not path.startswith(LIBRARIES)]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -56,7 +46,7 @@ def shipped(payload: Any, *functions: Any) -> bytes:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def resolve(function: str | bytes | Callable[..., Any]) -> Callable[..., Any]:
+def resolve(function: str | bytes | Callable[..., object]) -> Callable[..., Any]:
     if isinstance(function, str):
         return functools.reduce(getattr, function.split("."), torch.ops)  # type: ignore[return-value]
     return pickle.loads(function) if isinstance(function, bytes) else function
@@ -68,11 +58,11 @@ class _Format:
 
     name: str
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[str], object], tuple[str]]:
         return pkgutil.resolve_name, (self.name,)
 
 
-def wire_form(thing: Any) -> Any:
+def wire_form(thing: object) -> Any:
     """Ops cannot be pickled, so they travel by name."""
     if isinstance(thing, torch.memory_format):
         return _Format(str(thing))

@@ -45,7 +45,7 @@ def versions() -> dict[str, str]:
     return {"onemesh": onemesh.__version__, "torch": torch.partition("+")[0], "Python": python}
 
 
-def send_note(connection: SecureSocket, **note: Any) -> None:
+def send_note(connection: SecureSocket, **note: object) -> None:
     text = json.dumps(note).encode()
     connection.sendall(len(text).to_bytes(4) + text)
 

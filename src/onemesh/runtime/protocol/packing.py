@@ -1,4 +1,4 @@
-"""Local tensors: their bytes on the wire, and the boxes inside them."""
+"""Packs a local tensor's bytes for the wire, and reads and writes boxes of it."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from onemesh.layout.spans import Box
 class Packed(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
-    data: Any
+    data: Any  # a uint8 array, which NumPy's stubs do not count as a buffer before Python 3.12
 
 
 def pack(tensor: torch.Tensor, copy: bool = False) -> Packed:

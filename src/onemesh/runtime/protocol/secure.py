@@ -48,9 +48,8 @@ def context_for(role: Literal["controller", "worker"], token: str) -> ssl.SSLCon
 def _certificate(role: str, key: Ed25519PrivateKey) -> bytes:
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"onemesh {role}")])
     always = datetime.datetime(1970, 1, 1), datetime.datetime(9999, 1, 1)
-    return (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, *always).sign(key, None).public_bytes(_PEM)
-    )
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *always)
+    return builder.sign(key, None).public_bytes(_PEM)
 
 
 class SecureSocket:
@@ -62,14 +61,13 @@ class SecureSocket:
         self.fileno, self.shutdown, self.close = connection.fileno, connection.shutdown, connection.close
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(
-            self._incoming, self._outgoing, context.protocol == ssl.PROTOCOL_TLS_SERVER
-        )
+        is_server = context.protocol == ssl.PROTOCOL_TLS_SERVER
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, is_server)
         self._lock = threading.Lock()
         deadline = time.monotonic() + seconds
-        while not self._shake():
+        while not self._try_handshake():
             connection.settimeout(max(deadline - time.monotonic(), 1e-3))
-            self._take()
+            self._receive_encrypted()
         connection.settimeout(seconds)
 
     def sendall(self, data: bytes | memoryview) -> None:
@@ -77,21 +75,21 @@ class SecureSocket:
         while rest:
             with self._lock:
                 rest = rest[self._tls.write(rest[:_CHUNK_BYTES]) :]
-                sealed = self._outgoing.read()
-            self.raw.sendall(sealed)
+                encrypted = self._outgoing.read()
+            self.raw.sendall(encrypted)
 
     def recv_into(self, view: memoryview) -> int:
         while True:
             with self._lock, suppress(ssl.SSLWantReadError):
                 return self._tls.read(min(len(view), _CHUNK_BYTES), view)  # type: ignore[return-value]
-            self._take()
+            self._receive_encrypted()
 
     def pending(self) -> bool:
         """Whether bytes have left the socket, where `poll` would see them, but have not been read."""
         with self._lock:
             return bool(self._incoming.pending or self._tls.pending())
 
-    def _shake(self) -> bool:
+    def _try_handshake(self) -> bool:
         try:
             self._tls.do_handshake()
         except ssl.SSLWantReadError:
@@ -101,8 +99,8 @@ class SecureSocket:
                 self.raw.sendall(self._outgoing.read())
         return True
 
-    def _take(self) -> None:
-        if not (sealed := self.raw.recv(_CHUNK_BYTES)):
+    def _receive_encrypted(self) -> None:
+        if not (encrypted := self.raw.recv(_CHUNK_BYTES)):
             raise ConnectionError("the stream has ended")
         with self._lock:
-            self._incoming.write(sealed)
+            self._incoming.write(encrypted)

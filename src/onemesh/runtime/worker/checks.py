@@ -1,4 +1,4 @@
-"""Checks whose outcome is not yet known, and the values that stand or fall with them.
+"""Tracks the checks that a device has not yet finished, and the values that depend on each.
 
 A GPU finds a bad index, or an aborted transfer, long after the worker has queued the op and its successors. Rather
 than wait, the worker notes which values depend on each check, and fails those if the check fails. Nothing leaves the
@@ -18,13 +18,13 @@ _POLL_SECONDS = 1e-3
 class PendingCheck:
     def __init__(self, check: Check, explain: Callable[[Exception], Failure], depends: int) -> None:
         self.done, self.depends = check.done, depends
-        self.moot = False  # its data had failed before it, so what it finds is of no interest
+        self.irrelevant = False  # its data had failed before it, so what it finds is of no interest
         self._verify: Callable[[], None] | None = check.verify
         self._explain, self._lock = explain, threading.Lock()
         self._failure: Failure | None = None
 
     def failure(self) -> Failure | None:
-        """Waits. Any thread may ask."""
+        """Waits. All threads may ask."""
         with self._lock:
             if self._verify is not None:
                 try:
@@ -68,22 +68,23 @@ class PendingChecks:
         for check in self._checks:
             if not (wait or check.done()):
                 break
-            if not (check.moot or check.depends & failed) and (failure := check.failure()):
+            if not (check.irrelevant or check.depends & failed) and (failure := check.failure()):
                 causes.append((1 << count, failure))
                 failed |= 1 << count
             count += 1
         if not count:
             return {}
-        fallen = {
+        failures = {
             handle: min(failure for bit, failure in causes if mask & bit)
             for handle, mask in (self.masks.items() if failed else ())
             if mask & failed
         }
         del self._checks[:count]
         for check in self._checks:
-            check.moot, check.depends = check.moot or bool(check.depends & failed), check.depends >> count
+            check.irrelevant |= bool(check.depends & failed)
+            check.depends >>= count
         self.masks = {handle: mask >> count for handle, mask in self.masks.items() if mask >> count}
-        return fallen
+        return failures
 
 
 def first_failure(checks: Sequence[PendingCheck]) -> Failure | None:

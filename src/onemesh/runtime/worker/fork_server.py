@@ -1,6 +1,6 @@
 """Forks local workers from one process that has imported torch, so that each starts in milliseconds.
 
-It stays on as their guard.
+It stays on as their supervisor.
 """
 
 import contextlib
@@ -11,56 +11,56 @@ import socket
 from typing import NoReturn
 
 from onemesh.runtime.protocol.channel import Channel
-from onemesh.runtime.protocol.commands import LastWords
-from onemesh.runtime.worker.process import live
-from onemesh.runtime.worker.supervisor import Ward, channel_pair, fork_dependant, rest
+from onemesh.runtime.protocol.commands import Exit
+from onemesh.runtime.worker.process import run_worker
+from onemesh.runtime.worker.supervisor import Supervised, channel_pair, fork_tied, wait_for_events
 
 
 def serve(descriptor: int) -> NoReturn:
     """Start a worker for each request, and end them all when the controller's end of the socket closes."""
     requests = socket.socket(fileno=descriptor)
-    wards: list[Ward] = []
+    workers: list[Supervised] = []
     gc.freeze()  # Collections would touch, and so copy, every inherited page.
     # The controller's SIGTERM is to cut the imports short. From here on there are workers to wait for.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with contextlib.suppress(ConnectionError):
         while True:
-            if rest(wards, requests):
+            if wait_for_events(workers, requests):
                 if not (descriptors := socket.recv_fds(requests, 1, 2)[1]):
                     break
-                wards.append(_start(descriptors, requests, wards))
-            for ward in [ward for ward in wards if not ward.tend()]:
-                wards.remove(ward)
-                _bury(ward)
-    # A child is reaped only when it leaves `wards`, so none of these ids can have gone to another process.
-    for ward in wards:
-        os.kill(ward.pid, signal.SIGKILL)
-    for ward in wards:
-        os.waitpid(ward.pid, 0)
+                workers.append(_start(descriptors, requests, workers))
+            for worker in [worker for worker in workers if not worker.poll()]:
+                workers.remove(worker)
+                _reap(worker)
+    # A child is reaped only when it leaves `workers`, so none of these ids can have gone to another process.
+    for worker in workers:
+        os.kill(worker.pid, signal.SIGKILL)
+    for worker in workers:
+        os.waitpid(worker.pid, 0)
     os._exit(0)
 
 
-def _start(descriptors: list[int], requests: socket.socket, siblings: list[Ward]) -> Ward:
+def _start(descriptors: list[int], requests: socket.socket, siblings: list[Supervised]) -> Supervised:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     channel, health = (Channel(socket.socket(fileno=descriptor)) for descriptor in descriptors)
     ours, theirs = channel_pair()
-    if pid := fork_dependant():
-        return Ward(pid, health, ours)
+    if pid := fork_tied():
+        return Supervised(pid, health, ours)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     requests.close()
-    for inherited in (health, ours, *(end for ward in siblings for end in (ward.health, ward.notices))):
+    for inherited in (health, ours, *(end for worker in siblings for end in (worker.health, worker.notices))):
         inherited.disown()
-    live(channel, theirs, os._exit)
+    run_worker(channel, theirs, os._exit)
 
 
-def _bury(ward: Ward) -> None:
-    status = os.waitstatus_to_exitcode(os.waitpid(ward.pid, 0)[1])
+def _reap(worker: Supervised) -> None:
+    status = os.waitstatus_to_exitcode(os.waitpid(worker.pid, 0)[1])
     cause = f"its process has ended with status {status}"
     if status == -signal.SIGKILL:
         cause = "its process was killed (SIGKILL), by someone or for lack of memory"
     elif status < 0:
         cause = f"its process has ended on signal {-status} ({signal.strsignal(-status)})"
     with contextlib.suppress(ConnectionError):
-        ward.health.send(LastWords(cause))
-    ward.health.close()
+        worker.health.send(Exit(cause))
+    worker.health.close()

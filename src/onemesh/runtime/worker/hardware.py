@@ -1,4 +1,4 @@
-"""What a worker finds on its own host, and its pinning to part of it."""
+"""Finds the cores that a worker may use, and pins it to some of them."""
 
 import contextlib
 import math
@@ -20,9 +20,8 @@ def _quota() -> float:
     """The cores' worth of time that a container may use."""
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):
-            quota, period = (
-                int(word) for name in files for word in Path("/sys/fs/cgroup", name).read_text().split()
-            )
+            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
+            quota, period = map(int, text.split())
             if quota > 0:
                 return quota / period
     return math.inf

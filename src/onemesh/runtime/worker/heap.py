@@ -8,17 +8,12 @@ import mmap
 import os
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
-# Holes can pile up (see `controller/local_launcher.py`). They are given back once they are this much of the most that
-# was ever in use.
+# Holes can pile up (see `launchers/local.py`). They are given back once they are this much of the peak in use.
 _SPARE, _SPARE_BYTES = 0.5, 64 << 20
 
 
 class _Usage(ctypes.Structure):
-    _fields_ = (
-        ("_before", ctypes.c_size_t * 7),
-        ("in_use", ctypes.c_size_t),
-        ("_after", ctypes.c_size_t * 2),
-    )
+    _fields_ = (("_head", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("_tail", ctypes.c_size_t * 2))
 
 
 _libc = ctypes.CDLL(None)

@@ -1,4 +1,4 @@
-"""The loop that runs the controller's commands, in order."""
+"""The worker's main loop, which runs the controller's commands in order."""
 
 import functools
 import gc
@@ -13,26 +13,21 @@ from onemesh.comm.endpoint import Endpoint
 from onemesh.devices import inventory
 from onemesh.runtime.protocol import commands
 from onemesh.runtime.protocol.channel import Channel
-from onemesh.runtime.protocol.commands import (
-    Command,
-    Failure,
-    Graph,
-    Reply,
-    Step,
-)
+from onemesh.runtime.protocol.commands import Command, Failure, Graph, Record, Reply, Step
 from onemesh.runtime.protocol.packing import pack, unpack
 from onemesh.runtime.worker import hardware, heap
 from onemesh.runtime.worker.peers import Peers
 from onemesh.runtime.worker.recorder import Recorder
 from onemesh.runtime.worker.routes import Mover
 from onemesh.runtime.worker.settings import settings
-from onemesh.runtime.worker.spmd import Collaboration
+from onemesh.runtime.worker.spmd import SpmdRunner
+from onemesh.runtime.worker.stalls import watched
 from onemesh.runtime.worker.steps import Runner
 from onemesh.runtime.worker.values import Values, allocate, conformed
 
 # Longer than a pause for data or for a checkpoint: faulting the heap back in can take as long as a step.
 _IDLE_SECONDS = 20.0
-_UPKEEP_SECONDS = 0.02
+_POLL_SECONDS = 0.02  # between looks at the size of the heap, and at pending checks
 # A batch is thousands of objects, none in a cycle: by default each would set off several collections.
 _YOUNG_OBJECTS = 20_000
 
@@ -45,11 +40,11 @@ class Worker:
         self.peers = Peers(worker_id, endpoint)
         self.recorder = Recorder(self.values)
         self.mover = Mover(self.values, self.peers, self.recorder)
-        self._collaboration = Collaboration(self.values, self.peers, self.recorder)
+        self._spmd = SpmdRunner(self.values, self.peers)
         # A plan is a `Runner`, a `Route`, or a `Graph`, which becomes a function at its first run.
         self.plans: dict[int, Any] = {}
         self._interpreter = functools.cache(lambda kind: kind(self))
-        self.handlers: dict[type[Command], Callable[[Any], object]] = {
+        self.handlers: dict[type[Command], Callable[..., object]] = {
             commands.Define: self._define,
             commands.Forget: self._forget,
             commands.Run: self._run,
@@ -86,7 +81,7 @@ class Worker:
                 if clock() > due:
                     memory.bound()
                     self.values.resolve(wait=False)
-                    due = clock() + _UPKEEP_SECONDS
+                    due = clock() + _POLL_SECONDS
             batch = fields = None
 
     def _run_recorded(self, command: Command) -> None:
@@ -122,7 +117,8 @@ class Worker:
         self.plans[run.plan](run.inputs, run.outputs, run.numbers, run.last, run.site)
 
     def _run_spmd(self, run: commands.RunSpmd) -> None:
-        reply = self._collaboration.run(run.call)
+        with watched(self.recorder, self.peers.wait_for_device):
+            reply = self._spmd.run(run.call)
         if run.request is not None:
             self.channel.send(Reply(run.request, reply))
 
@@ -130,9 +126,8 @@ class Worker:
         device = devices.get(self.peers.device(upload.device_type))
         tensor, piece = device.upload(unpack(upload.packed)), upload.piece
         # On the host that is still the message's memory, which is not aligned as kernels would like.
-        self.values[upload.handle] = (
-            allocate(piece, device.where).copy_(tensor) if device.is_host else conformed(tensor, piece)
-        )
+        own = allocate(piece, device.where).copy_(tensor) if device.is_host else conformed(tensor, piece)
+        self.values[upload.handle] = own
 
     def _fetch(self, fetch: commands.Fetch) -> None:
         answer: object = None
@@ -165,22 +160,26 @@ class Worker:
 
     def finish(self) -> list[Failure]:
         """Wait for all work, and give the failures since the last call."""
-        self.values.land_all()
+        self.values.finish_moves()
         self.values.resolve(wait=True)
         self.peers.wait_for_device()
-        news, self.values.news = self.values.news, {}
-        return list(news.values())
+        failures, self.values.unreported = self.values.unreported, {}
+        return list(failures.values())
 
-    def profile(self, recording: bool) -> tuple[int, Any]:
+    def memory(self) -> int:
+        self.values.finish_moves()
+        return self.values.ready_bytes()
+
+    def profile(self, recording: bool) -> tuple[int, Record]:
         """The bytes sent so far, and the record since the last call."""
-        self.values.land_all()
+        self.values.finish_moves()
         return self.peers.bytes_sent, self.recorder.collect(stop=not recording)
 
 
-QUESTIONS: dict[str, Callable[..., Any]] = {
+QUESTIONS: dict[str, Callable[..., object]] = {
     "finish": Worker.finish,
     "profile": Worker.profile,
-    "memory": lambda worker: worker.values.memory_bytes(),
+    "memory": Worker.memory,
     "gpus": lambda worker, device_type: inventory.gpus(device_type),
     "pin": lambda worker, cpus: hardware.pin(cpus[worker.id]),
 }

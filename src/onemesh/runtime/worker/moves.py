@@ -1,12 +1,12 @@
-"""Runs the stages of moves. Several moves of one kind travel in one buffer."""
+"""Starts one stage of a move, as a collective or an exchange. Several moves of one kind share a buffer."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from onemesh.comm.communicator import Communicator
+from onemesh.comm.work import Work
 from onemesh.layout.moves import AllGather, AllReduce, Exchange, Neutral, ReduceScatter
 from onemesh.layout.spans import Box, box_shape
 from onemesh.layout.strides import dense_strides
@@ -14,7 +14,7 @@ from onemesh.runtime.protocol.packing import is_block, put, take
 
 Tensors = Sequence[torch.Tensor]
 # The communication under way, if any, and what gives the results once it is done.
-Started = tuple[Any, Callable[[], Sequence[Any]]]
+Started = tuple[Work | None, Callable[[], Tensors]]
 
 
 def _count(box: Box) -> int:
@@ -92,15 +92,16 @@ def all_gather(comm: Communicator, stages: Sequence[AllGather], pieces: Tensors,
     return comm.all_gather(buffer, own, counts, async_op=True), finish
 
 
-def exchange(comm: Communicator | None, stage: Exchange, piece: torch.Tensor, strides: Any) -> Started:
-    """`strides` are those that the result should have, or None."""
-    result = None
-    if stage.shape is not None:
-        strides = strides if strides is not None else dense_strides(stage.shape)
-        result = piece.new_empty_strided(stage.shape, strides)
+def exchange(
+    comm: Communicator | None, stage: Exchange, piece: torch.Tensor, strides: Sequence[int] | None
+) -> Started:
+    """`strides` are those that the result should have. A worker that only sends gets an empty result."""
+    if stage.shape is None:
+        result = piece.new_empty(0)
+    else:
+        result = piece.new_empty_strided(stage.shape, strides or dense_strides(stage.shape))
     receives, later = [], []
     for rank, box in stage.receives:
-        assert result is not None
         room = take(result, box) if is_block(box) else None
         if room is None or not room.is_contiguous():
             room = piece.new_empty(box_shape(box))
@@ -108,12 +109,12 @@ def exchange(comm: Communicator | None, stage: Exchange, piece: torch.Tensor, st
         receives.append((rank, room))
     sends = [(rank, take(piece, box).contiguous()) for rank, box in stage.sends]
     work = comm.exchange(sends, receives, async_op=True) if comm and (sends or receives) else None
-    if stage.keep and result is not None:
+    if stage.keep and stage.shape is not None:
         put(result, stage.keep[1], take(piece, stage.keep[0]))
 
-    def finish() -> Sequence[Any]:
+    def finish() -> Tensors:
         for box, room in later:
-            put(result, box, room)  # type: ignore[arg-type]
+            put(result, box, room)
         return [result]
 
     return work, finish

@@ -20,7 +20,7 @@ from onemesh.runtime.worker.values import Poisoned
 
 _NOTICE_BYTES = 4096
 # The tags of groups that carry no tensors, only word of failures. Different threads use them.
-AGREEMENTS, HAND_OVERS = "agreements", "hand-overs"
+AGREEMENTS, NOTICES = "agreements", "notices"
 
 
 class Peers:
@@ -29,12 +29,12 @@ class Peers:
         self.endpoint = endpoint
         self._devices = {"cpu": CPU}
         # A notice may have to wait for checks, and the worker must not.
-        self._messenger = ThreadPoolExecutor(1, "onemesh-notices")
+        self._notifier = ThreadPoolExecutor(1, "onemesh-notices")
 
     @property
     def bytes_sent(self) -> int:
         """Tensor bytes alone."""
-        return self.endpoint.bytes_sent_without((AGREEMENTS, HAND_OVERS))
+        return self.endpoint.bytes_sent_without((AGREEMENTS, NOTICES))
 
     def bind(self, device_type: str, index: int, shared: bool) -> None:
         if shared:
@@ -55,7 +55,7 @@ class Peers:
         return comm
 
     def agree(self, workers: tuple[int, ...], failure: Failure | None) -> Failure | None:
-        """Every worker learns of one failure among them all, a cause rather than a consequence."""
+        """Every worker hears of one failure among them all, a cause rather than a consequence."""
         if len(workers) == 1:
             return failure
         comm = self.endpoint.group(workers, CPU, AGREEMENTS)
@@ -67,19 +67,24 @@ class Peers:
         comm.broadcast(notice, winner % comm.size)
         return failure if winner % comm.size == comm.rank else _failure(notice)
 
-    def hand_over(
-        self, route: Route, failure: Failure | None, checks: Sequence[PendingCheck]
-    ) -> Check | None:
-        """Workers that a tensor leaves tell its heir whether it has failed, once its `checks` are done.
+    def notify(self, route: Route, failure: Failure | None, checks: Sequence[PendingCheck]) -> Check | None:
+        """Workers that a tensor leaves tell one that receives it whether it has failed, once its `checks` are done.
 
-        The heir gets a check that raises if it has.
+        The receiver gets a check that raises if it has.
         """
         group = (route.informed, *route.leaving)
         if self.worker_id not in group or not route.leaving:
             return None
-        comm = self.endpoint.group(group, CPU, HAND_OVERS)
+        comm = self.endpoint.group(group, CPU, NOTICES)
+
+        def send() -> None:
+            for device in list(self._devices.values()):
+                devices.get(device).select()
+            with contextlib.suppress(CommError):  # The receiver hears of that from the group itself.
+                comm.send(_notice(failure or first_failure(checks)), 0)
+
         if self.worker_id != route.informed:
-            self._send_notice(comm, failure, checks)
+            self._notifier.submit(send)
             return None
         receives = [(rank, _notice(None)) for rank in range(1, len(group))]
         work = comm.exchange([], receives, async_op=True)
@@ -90,17 +95,6 @@ class Peers:
                 raise Poisoned(min(failures))
 
         return Check(work.done, verify)
-
-    def _send_notice(
-        self, comm: Communicator, failure: Failure | None, checks: Sequence[PendingCheck]
-    ) -> None:
-        def send() -> None:
-            for device in list(self._devices.values()):
-                devices.get(device).select()
-            with contextlib.suppress(CommError):  # The heir hears of that from the group itself.
-                comm.send(_notice(failure or first_failure(checks)), 0)
-
-        self._messenger.submit(send)
 
 
 def _notice(failure: Failure | None) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A worker's life: its greeting, its output, and its end."""
+"""A worker process from start to exit: it greets the controller, forwards its output, and says why it ends."""
 
 import contextlib
 import io
@@ -8,15 +8,17 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Literal, NoReturn
 
 from onemesh.errors import DeviceLost
 from onemesh.runtime.protocol.channel import Channel
-from onemesh.runtime.protocol.commands import Goodbye, Hello, LastWords, Printed, Start
+from onemesh.runtime.protocol.commands import Exit, Goodbye, Hello, Printed, Start
 from onemesh.runtime.worker import hardware
 
-# Exit statuses.
-DISMISSED, ABANDONED, FAILED = 0, 1, 3
+if TYPE_CHECKING:
+    from onemesh.comm.endpoint import Endpoint
+
+FINISHED, DISCONNECTED, FAILED = 0, 1, 3  # exit statuses
 
 
 class _Forwarded(io.TextIOBase):
@@ -24,7 +26,7 @@ class _Forwarded(io.TextIOBase):
 
     encoding = "utf-8"
 
-    def __init__(self, channel: Channel, name: Any, descriptor: int) -> None:
+    def __init__(self, channel: Channel, name: Literal["stdout", "stderr"], descriptor: int) -> None:
         self._channel, self._name, self._descriptor = channel, name, descriptor
         self._text = ""
 
@@ -43,26 +45,26 @@ class _Forwarded(io.TextIOBase):
         return self._descriptor
 
 
-def live(channel: Channel, notices: Channel, leave: Callable[[int], NoReturn]) -> NoReturn:
-    """Serve the controller until it goes, then `leave` with an exit status. `notices` come from the guard."""
-    endpoint: Future[Any] = Future()
+def run_worker(channel: Channel, notices: Channel, leave: Callable[[int], NoReturn]) -> NoReturn:
+    """Serve the controller until it goes, then `leave` with an exit status. `notices` come from the supervisor."""
+    endpoint: Future[Endpoint] = Future()
     listener = threading.Thread(target=_listen, args=(notices, endpoint, leave), daemon=True)
     try:
         listener.start()
         _serve(channel, endpoint)
     except ConnectionError:
-        listener.join(2)  # It is about to learn whether the controller said goodbye.
-        leave(ABANDONED)
+        listener.join(2)  # It is about to hear whether the controller said goodbye.
+        leave(DISCONNECTED)
     except DeviceLost as error:
-        channel.send(LastWords(str(error)))
+        channel.send(Exit(str(error)))
     except BaseException:
         # A fault in the middle of a move leaves the others waiting; ending is what releases them.
-        channel.send(LastWords(f"it ended on an error.\n\n{traceback.format_exc()}"))
+        channel.send(Exit(f"it ended on an error.\n\n{traceback.format_exc()}"))
     finally:
         leave(FAILED)
 
 
-def _serve(channel: Channel, made: Future[Any]) -> None:
+def _serve(channel: Channel, made: Future["Endpoint"]) -> None:
     # These import torch, which a worker that joins a cluster does only once it has been let in.
     from onemesh.comm.address import address_towards
     from onemesh.comm.endpoint import Endpoint
@@ -91,9 +93,9 @@ def _forward_output(channel: Channel) -> None:
     os.register_at_fork(after_in_child=restore)
 
 
-def _listen(notices: Channel, endpoint: Future[Any], leave: Callable[[int], NoReturn]) -> NoReturn:
+def _listen(notices: Channel, endpoint: Future["Endpoint"], leave: Callable[[int], NoReturn]) -> NoReturn:
     with contextlib.suppress(ConnectionError):
         while not isinstance(notice := notices.receive(), Goodbye):
             endpoint.result().mark_lost(notice.worker)
-        leave(DISMISSED)
-    leave(ABANDONED)
+        leave(FINISHED)
+    leave(DISCONNECTED)

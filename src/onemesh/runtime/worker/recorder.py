@@ -1,25 +1,14 @@
-"""What a worker did while a profile was open."""
+"""Records what a worker does, and when, while a profile is open."""
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
+from onemesh.comm.work import Work
+from onemesh.runtime.protocol.commands import Event, Record
 from onemesh.runtime.worker.values import Values
 
 # Counting memory walks every value, so it waits for this much other work.
 _MEMORY_INTERVAL = 1e-3
-
-
-class Event(NamedTuple):
-    name: str
-    kind: str  # compute, communication (the worker stood still for it), hidden, or wait (for commands)
-    start: float
-    stop: float
-
-
-class Record(NamedTuple):
-    events: list[Event]
-    peak_bytes: int
 
 
 class Recorder:
@@ -27,7 +16,7 @@ class Recorder:
         self.active = False
         self._values = values
         self._events: list[Event] = []
-        self._flying: dict[Any, float] = {}
+        self._under_way: set[Work] = set()
         self._stalls: list[Event] = []
         self._peak = 0
         self._counted = 0.0
@@ -37,17 +26,17 @@ class Recorder:
         self.active, self._events, self._peak = not stop, [], 0
         return record
 
-    def started(self, work: Any) -> Callable[[], None]:
+    def started(self, work: Work | None) -> Callable[[], None]:
         """Note communication that has begun. Returns what waits for it."""
         if work is None:
             return lambda: None
         if not self.active:
             return work.wait
-        self._flying[work] = time.time()
+        self._under_way.add(work)
 
         def wait() -> None:
             start = time.time()
-            self._flying.pop(work, None)
+            self._under_way.discard(work)
             work.wait()
             self.stalled("wait for a move", start)
 
@@ -65,10 +54,10 @@ class Recorder:
             start = stall.stop
         self._stalls.clear()
         self._events.append(Event(name, kind, start, stop))
-        if self._flying and kind == "compute":
+        if self._under_way and kind == "compute":
             # A move that is still under way has been hidden behind this command.
-            self._flying = {work: since for work, since in self._flying.items() if not work.done()}
-            if self._flying:
+            self._under_way = {work for work in self._under_way if not work.done()}
+            if self._under_way:
                 self._events.append(Event("move", "hidden", start, stop))
         if stop - self._counted > _MEMORY_INTERVAL:
             self._peak = max(self._peak, self._values.ready_bytes())

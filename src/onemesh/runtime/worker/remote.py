@@ -1,4 +1,4 @@
-"""A worker that joins a controller over the network."""
+"""`onemesh worker`: joins a controller over the network, and forks a supervisor for itself."""
 
 import contextlib
 import os
@@ -8,60 +8,61 @@ import socket
 import ssl
 import threading
 import time
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import NoReturn
 
 from onemesh.errors import InputError
 from onemesh.runtime.protocol import joining
 from onemesh.runtime.protocol.channel import Channel
 from onemesh.runtime.protocol.secure import SecureSocket, context_for
 from onemesh.runtime.worker import process
-from onemesh.runtime.worker.supervisor import Ward, channel_pair, fork_dependant, rest
+from onemesh.runtime.worker.supervisor import Supervised, channel_pair, fork_tied, wait_for_events
 from onemesh.topology.detect import host_name, rack_id
 from onemesh.topology.readers import read_topology, topology_files
 
 _RETRY_SECONDS = 0.25
 _ENDINGS = {
-    process.ABANDONED: "the controller at {} has gone, cannot be reached, or has given this worker up",
+    process.DISCONNECTED: "the controller at {} has gone, cannot be reached, or has given this worker up",
     process.FAILED: "ended on an error, which the controller at {} was told",
 }
 
 
 def join(address: str, wait: float) -> NoReturn:
     """Become a worker of the controller at `address`, which may take `wait` seconds to start listening."""
-    place = joining.parse_address(address)
+    joining.parse_address(address)  # A bad address is reported before a missing token.
     context = context_for("worker", joining.token())
     if rack := _rack():
         os.environ["RACK_ID"] = rack
     greeting = {"versions": joining.versions(), "host": host_name(), "rack": rack, "pid": os.getpid()}
-    channel, health = _connect(address, place, context, greeting, time.monotonic() + wait)
+    channel, health = _connect(address, context, greeting, time.monotonic() + wait)
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # As an exception it would only fail the running op.
-    worker, (notices, guards_end) = os.getpid(), channel_pair()
-    if not (guard := fork_dependant()):
+    worker, (notices, supervisors_end) = os.getpid(), channel_pair()
+    if not (supervisor := fork_tied()):
         channel.disown()
         notices.disown()
-        _guard(Ward(worker, health, guards_end))
+        _supervise(Supervised(worker, health, supervisors_end))
     health.disown()
-    guards_end.disown()
+    supervisors_end.disown()
     leaving = threading.Lock()
 
     def leave(status: int) -> NoReturn:
         leaving.acquire()
         with contextlib.suppress(OSError):
-            os.kill(guard, signal.SIGKILL)
-            os.waitpid(guard, 0)
+            os.kill(supervisor, signal.SIGKILL)
+            os.waitpid(supervisor, 0)
             if status in _ENDINGS:
                 os.write(2, f"onemesh worker: {_ENDINGS[status].format(address)}\n".encode())
         os._exit(status)
 
-    process.live(channel, notices, leave)
+    process.run_worker(channel, notices, leave)
 
 
-def _guard(ward: Ward) -> NoReturn:
+def _supervise(worker: Supervised) -> NoReturn:
     try:
-        while ward.tend():
-            rest([ward])
+        while worker.poll():
+            wait_for_events([worker])
     finally:
         os._exit(0)
 
@@ -80,34 +81,32 @@ def _rack() -> str | None:
 
 
 def _connect(
-    address: str, place: tuple[str, int], context: ssl.SSLContext, greeting: dict[str, Any], deadline: float
+    address: str, context: ssl.SSLContext, greeting: Mapping[str, object], deadline: float
 ) -> tuple[Channel, Channel]:
+    place = joining.parse_address(address)
     while True:
         try:
             with contextlib.ExitStack() as opened:
                 key, ends = secrets.token_hex(16), []
                 for role in ("commands", "health"):
-                    raw = opened.enter_context(socket.create_connection(place, _patience(deadline)))
+                    raw = opened.enter_context(socket.create_connection(place, _time_to_connect(deadline)))
                     if raw.getsockname() == raw.getpeername():  # TCP can connect a socket to itself.
                         raise ConnectionRefusedError("Connection refused")
                     ends.append(SecureSocket(raw, context, joining.HANDSHAKE_SECONDS))
                     joining.send_note(ends[-1], **greeting, key=key, role=role)
-                    if "refused" in (verdict := joining.receive_note(ends[-1])):
-                        raise InputError(
-                            f"the controller at {address} refused this worker: {verdict['refused']}"
-                        )
+                    verdict = joining.receive_note(ends[-1])
+                    if reason := verdict.get("refused"):
+                        raise InputError(f"the controller at {address} refused this worker: {reason}")
                     raw.settimeout(None)
                 _give_up_after(raw, verdict["timeout"])
                 opened.pop_all()
                 return Channel(ends[0]), Channel(ends[1])
         except ssl.SSLCertVerificationError:
-            raise InputError(
-                f"refused: ONEMESH_TOKEN is not the token of the controller at {address}"
-            ) from None
+            message = f"refused: ONEMESH_TOKEN is not the token of the controller at {address}"
+            raise InputError(message) from None
         except ssl.SSLError as error:
-            raise InputError(
-                f"what answers at {address} is not a onemesh controller ({error.reason})"
-            ) from None
+            message = f"what answers at {address} is not a onemesh controller ({error.reason})"
+            raise InputError(message) from None
         except (OSError, UnicodeError) as error:
             unknown = isinstance(error, socket.gaierror) and error.errno == socket.EAI_NONAME
             if unknown or isinstance(error, UnicodeError) or time.monotonic() + _RETRY_SECONDS > deadline:
@@ -116,7 +115,7 @@ def _connect(
             time.sleep(_RETRY_SECONDS)
 
 
-def _patience(deadline: float) -> float:
+def _time_to_connect(deadline: float) -> float:
     return min(max(deadline - time.monotonic(), 1.0), joining.HANDSHAKE_SECONDS)
 
 

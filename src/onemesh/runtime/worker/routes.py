@@ -1,8 +1,8 @@
-"""Starts a move, stage by stage. The last stage stays in flight until its result is first used."""
+"""Runs a worker's part of a move, stage by stage. The last stage is waited for only when its result is used."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -13,30 +13,31 @@ from onemesh.comm.work import Work
 from onemesh.layout.moves import Exchange, Neutral, Stage
 from onemesh.runtime.protocol.commands import Failure, Route, Site
 from onemesh.runtime.worker import moves
+from onemesh.runtime.worker.moves import Tensors
 from onemesh.runtime.worker.peers import Peers
 from onemesh.runtime.worker.recorder import Recorder
-from onemesh.runtime.worker.values import Flight, Poisoned, Values, allocate, conformed, memory_of
+from onemesh.runtime.worker.values import PendingMove, Poisoned, Values, allocate, conformed, memory_of
 
 # Sends whose results are on other workers only. Past this many, the oldest is waited for.
-_MOST_DEPARTURES = 64
+_MOST_SENDS = 64
 
 
 class Mover:
     def __init__(self, values: Values, peers: Peers, recorder: Recorder) -> None:
         self._values, self._peers, self._recorder = values, peers, recorder
-        self._departures: deque[tuple[Work, Flight]] = deque()
+        self._sends: deque[tuple[Work, PendingMove]] = deque()
 
     def start(
         self, routes: Sequence[Route], inputs: Sequence[int], outputs: Sequence[int], share: bool, site: Site
     ) -> None:
         """Routes that come together have the same kinds of stages. With `share`, a result may be its input."""
         values = self._values
-        self._clear_departures()
+        self._finish_sends()
         pieces, failures = zip(*map(self._source, routes, inputs))
         sources = [memory_of(piece) for piece in pieces]
         try:
             behind = values.checks.behind(inputs[0]) if routes[0].leaving else ()
-            checks = [self._peers.hand_over(routes[0], failures[0], behind)]
+            checks = [self._peers.notify(routes[0], failures[0], behind)]
             works, arrive = self._stages(routes, pieces)
         except CommError as error:
             if routes[0].target is not None:
@@ -63,12 +64,12 @@ class Mover:
                 for route, result, failure, source in zip(routes, results, failures, sources)
             ]
 
-        flight = Flight(outputs, finish, set(sources), site)
-        values.expect(flight)
+        move = PendingMove(outputs, finish, set(sources), site)
+        values.expect(move)
         if work is None:
-            values.land(flight)
+            values.land(move)
         elif routes[0].target is None:
-            self._departures.append((work, flight))
+            self._sends.append((work, move))
 
     def _source(self, route: Route, handle: int) -> tuple[torch.Tensor, Failure | None]:
         """The piece to move. A failed one still takes part, as zeros, so that no other worker is left waiting."""
@@ -93,22 +94,18 @@ class Mover:
             return allocate(route.target, device).copy_(result)
         return conformed(result, route.target)
 
-    def _stages(
-        self, routes: Sequence[Route], pieces: Sequence[torch.Tensor]
-    ) -> tuple[list[Work], Callable[[], Sequence[Any]]]:
+    def _stages(self, routes: Sequence[Route], pieces: Tensors) -> tuple[list[Work], Callable[[], Tensors]]:
         """The communication of all stages, and what waits for the last and gives the results."""
         works, mine = [], False
-        arrive: Callable[[], Sequence[Any]] = lambda: pieces  # noqa: E731
+        arrive: Callable[[], Tensors] = lambda: pieces  # noqa: E731
         for stages in zip(*(route.stages for route in routes)):
             if isinstance(stages[0], Exchange | Neutral) or len(stages[0].group) > 1:
                 work, results = self._stage(routes[0], stages, arrive(), mine)
-                arrive, mine = _after(self._recorder.started(work), results), True
+                arrive, mine = functools.partial(_after, self._recorder.started(work), results), True
                 works += [work] if work else []
         return works, arrive
 
-    def _stage(
-        self, route: Route, stages: Sequence[Stage], pieces: Sequence[torch.Tensor], mine: bool
-    ) -> moves.Started:
+    def _stage(self, route: Route, stages: Sequence[Stage], pieces: Tensors, mine: bool) -> moves.Started:
         stage = stages[0]
         if isinstance(stage, Neutral):
             results = [moves.neutral(stage, pieces[0])]
@@ -120,20 +117,17 @@ class Mover:
         comm = self._peers.group(stage.group, pieces[0].device)
         return moves.COLLECTIVES[type(stage)](comm, stages, pieces, mine)
 
-    def _clear_departures(self) -> None:
-        departures = self._departures
-        while departures:
-            work, flight = departures[0]
-            if flight.handles[0] in self._values.arriving:
-                if len(departures) < _MOST_DEPARTURES and not work.done():
+    def _finish_sends(self) -> None:
+        sends = self._sends
+        while sends:
+            work, move = sends[0]
+            if move.handles[0] in self._values.arriving:
+                if len(sends) < _MOST_SENDS and not work.done():
                     return
-                self._values.land(flight)
-            departures.popleft()
+                self._values.land(move)
+            sends.popleft()
 
 
-def _after(wait: Callable[[], None], results: Callable[[], Sequence[Any]]) -> Callable[[], Sequence[Any]]:
-    def arrive() -> Sequence[Any]:
-        wait()
-        return results()
-
-    return arrive
+def _after(wait: Callable[[], None], results: Callable[[], Tensors]) -> Tensors:
+    wait()
+    return results()

@@ -1,4 +1,4 @@
-"""The controller's settings of torch, which a worker follows."""
+"""Keeps a worker's process-wide torch settings equal to the controller's."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,9 +1,8 @@
-"""Runs a function on all workers of a mesh, so that one that raises leaves none of the others waiting."""
+"""Runs an SPMD call: one function on all workers of a mesh. If one raises, none of the others is left waiting."""
 
 import pickle
 import sys
 from collections import Counter
-from typing import Any
 
 import torch
 
@@ -11,11 +10,10 @@ from onemesh.comm.communicator import Communicator
 from onemesh.comm.failure import CommError
 from onemesh.devices.device import begun_checks
 from onemesh.nested import mapped
-from onemesh.runtime.protocol.commands import Input, SpmdCall
+from onemesh.runtime.protocol.commands import Failure, Input, SpmdCall
 from onemesh.runtime.worker.peers import Peers
-from onemesh.runtime.worker.recorder import Recorder
 from onemesh.runtime.worker.settings import settings
-from onemesh.runtime.worker.stalls import timed, waiting, watched
+from onemesh.runtime.worker.stalls import timed, waiting
 from onemesh.runtime.worker.values import Values, conformed, unshared
 
 _running: list[Communicator] = []
@@ -28,52 +26,48 @@ def communicator() -> Communicator:
     return _running[-1]
 
 
-class Collaboration:
-    def __init__(self, values: Values, peers: Peers, recorder: Recorder) -> None:
-        self._values, self._peers, self._recorder = values, peers, recorder
-        # An aborted group is of no more use, so each failure gives a mesh's tasks a new one.
+class SpmdRunner:
+    def __init__(self, values: Values, peers: Peers) -> None:
+        self._values, self._peers = values, peers
+        # An aborted group is of no more use, so each failure gives a mesh's calls a new one.
         self._failures: Counter[tuple[int, ...]] = Counter()
 
-    def run(self, task: SpmdCall) -> Any:
-        """The task's reply, or its failure."""
-        with watched(self._recorder, self._peers.wait_for_device):
-            return self._run(task)
-
-    def _run(self, task: SpmdCall) -> Any:
+    def run(self, call: SpmdCall) -> bytes | Failure | None:
+        """The call's reply, or its failure."""
         values, peers = self._values, self._peers
-        written = [task.inputs[index] for index in task.writes]
+        written = [call.inputs[index] for index in call.writes]
         failure, reply, comm = None, None, None
         try:
-            tag = ("task", task.checked, self._failures[task.workers])
+            tag = ("spmd", call.checked, self._failures[call.workers])
             with waiting("join the group"):
-                comm = peers.endpoint.group(task.workers, peers.device(task.device_type), tag, task.checked)
-            reply = self._call(task, timed(comm), written)
+                comm = peers.endpoint.group(call.workers, peers.device(call.device_type), tag, call.checked)
+            reply = self._call_function(call, timed(comm), written)
         except BaseException as error:
             # SystemExit too: a user's function must not end the worker.
             begun_checks.clear()
-            failure = values.failure(error, task.name, task.site)
+            failure = values.failure(error, call.name, call.site)
             if comm is not None:
                 comm.abort()
         try:
             with waiting("wait for the others"):
-                failure = peers.agree(task.workers, failure)
+                failure = peers.agree(call.workers, failure)
         except CommError as error:
-            failure = values.failure(error, task.name, task.site)
+            failure = values.failure(error, call.name, call.site)
         if failure is None:
             return reply
-        self._failures[task.workers] += 1
+        self._failures[call.workers] += 1
         if comm is not None:
             peers.endpoint.drop(comm)
-        values.fail([*task.outputs, *written], failure)
+        values.fail([*call.outputs, *written], failure)
         return failure
 
-    def _call(self, task: SpmdCall, comm: Communicator, written: list[int]) -> Any:
+    def _call_function(self, call: SpmdCall, comm: Communicator, written: list[int]) -> bytes | None:
         values = self._values
         # What a function does with a value cannot be followed, so it gets only sound ones.
-        inputs = [values.checked(handle) for handle in task.inputs]
-        values.before_write(task.inputs if task.checked else written)
-        sys.path.extend(folder for folder in task.path if folder not in sys.path)
-        function, args = pickle.loads(task.pickled)
+        inputs = [values.checked(handle) for handle in call.inputs]
+        values.before_write(call.inputs if call.checked else written)
+        sys.path.extend(folder for folder in call.path if folder not in sys.path)
+        function, args = pickle.loads(call.pickled)
         args = mapped(args, lambda leaf: inputs[leaf.index] if isinstance(leaf, Input) else leaf)
         _running.append(comm)
         try:
@@ -81,21 +75,20 @@ class Collaboration:
                 result = function(comm, *args)
         finally:
             _running.pop()
-        if task.checked:
+        if call.checked:
             # A worker that is still inside a collective hears that the others have left.
             comm.barrier()
-        # Before all agree that it went well, since a later task that fails aborts the group.
+        # Before all agree that it went well, since a later call that fails aborts the group.
         comm.confirm()
         while begun_checks:
             begun_checks.pop(0).verify()
-        if task.returns == "pieces":
+        if call.returns == "pieces":
             results = [] if result is None else [result] if isinstance(result, torch.Tensor) else list(result)
-            for handle, tensor, piece in zip(
-                task.outputs, unshared(results, inputs), task.pieces, strict=True
-            ):
+            results = unshared(results, inputs)
+            for handle, tensor, piece in zip(call.outputs, results, call.pieces, strict=True):
                 values[handle] = conformed(tensor, piece)
             return None
-        kept, reply = result if task.returns == "both" else (result, result)
-        if task.outputs:
-            values[task.outputs[0]] = kept
-        return None if task.returns == "kept" else pickle.dumps(reply)
+        kept, reply = result if call.returns == "both" else (result, result)
+        if call.outputs:
+            values[call.outputs[0]] = kept
+        return None if call.returns == "kept" else pickle.dumps(reply)

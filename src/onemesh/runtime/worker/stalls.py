@@ -1,4 +1,4 @@
-"""Tells a profile when a function that runs on all workers stands waiting for the others."""
+"""Tells a profile when an SPMD call stands waiting for other workers."""
 
 import contextlib
 import functools
@@ -51,25 +51,23 @@ def timed(comm: Communicator) -> Any:
 
 
 class _Timed:
-    """Stands in for a communicator, or for a call in flight."""
+    """Stands in for a communicator, or for a call that is under way."""
 
     _target: Communicator | Work
 
     def __init__(self, target: Communicator | Work) -> None:
         object.__setattr__(self, "_target", target)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return functools.partial(_call, self._target, name) if name in _CALLS else getattr(self._target, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._target, name, value)
 
 
-def _call(target: Any, name: str, *args: Any, **options: Any) -> Any:
+def _call(target: Communicator | Work, name: str, *args: object, **options: object) -> object:
     # Members of a group of GPUs meet before they start a collective, so even to start one is to wait.
-    starts_at_once = options.get("async_op") and (
-        name not in COLLECTIVES or devices.get(target.device).is_host
-    )
-    with contextlib.nullcontext() if starts_at_once else waiting(name):
+    meets = name in COLLECTIVES and not isinstance(target, Work) and not devices.get(target.device).is_host
+    with contextlib.nullcontext() if options.get("async_op") and not meets else waiting(name):
         result = getattr(target, name)(*args, **options)
     return _Timed(result) if isinstance(result, Work) else result

@@ -1,4 +1,4 @@
-"""Turns a step into a function that runs it with little overhead."""
+"""Turns a step, a worker's part of a plan, into a function that runs it with little overhead."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,41 +10,38 @@ from onemesh.layout.strides import dense_strides
 from onemesh.nested import leaves
 from onemesh.runtime.protocol.commands import Input, LocalDevice, Scalar, Site, Step
 from onemesh.runtime.protocol.functions import resolve
-from onemesh.runtime.worker.values import Values, conformed
+from onemesh.runtime.worker.values import Handles, Values, conformed
 from onemesh.torch_compat.internals import unwrapped
 
 # Common ops whose Python bindings take the schema's arguments. On small tensors they save a third of a call.
 _BINDINGS = {
     **{f"aten.{name}.Tensor": getattr(torch, name) for name in ("add", "sub", "mul", "div")},
-    **{
-        f"aten.{name}.default": getattr(torch, name)
-        for name in ("neg", "rsqrt", "t", "mm", "addmm", "unsqueeze")
-    },
+    **{f"aten.{name}.default": getattr(torch, name) for name in ("neg", "rsqrt", "t", "mm", "addmm", "cat")},
+    "aten.unsqueeze.default": torch.unsqueeze,
     "aten.add_.Tensor": torch.Tensor.add_,
     "aten.mul_.Tensor": torch.Tensor.mul_,
-    "aten.cat.default": torch.cat,
     "aten.linear.default": torch.nn.functional.linear,
     "aten.transpose.int": torch.transpose,
 }
 
 
-def _quickest(step: Step) -> Callable[..., Any]:
-    regular = isinstance(step.function, str) and step.args and not isinstance(step.args[0], Scalar)
-    return (regular and _BINDINGS.get(step.function)) or unwrapped(resolve(step.function))  # type: ignore[arg-type]
+def _quickest(step: Step) -> Callable[..., object]:
+    name = step.function if isinstance(step.function, str) else ""
+    regular = name in _BINDINGS and step.args and not isinstance(step.args[0], Scalar)
+    return _BINDINGS[name] if regular else unwrapped(resolve(step.function))
 
 
-def caller(step: Step, device: torch.device) -> Callable[[Any, Sequence[int], Sequence[Any]], Any]:
+def caller(step: Step, device: torch.device) -> Callable[..., Any]:
     """`lambda values, handles, scalars: function(...)`, generated, so that no run walks the arguments."""
-    names: dict[str, Any] = {"function": _quickest(step)}
+    names: dict[str, object] = {"function": _quickest(step)}
 
-    def source(argument: Any) -> str:
+    def source(argument: object) -> str:
         if isinstance(argument, Input):
             return f"values[handles[{argument.index}]]"
         if isinstance(argument, Scalar):
             return f"scalars[{argument.index}]"
-        if type(argument) in (list, tuple) and any(
-            isinstance(item, Input | Scalar | LocalDevice) for item in leaves(argument)
-        ):
+        varies = any(isinstance(item, Input | Scalar | LocalDevice) for item in leaves(argument))
+        if varies and (type(argument) is list or type(argument) is tuple):
             return f"[{', '.join(map(source, argument))}]"
         name = f"constant{len(names)}"
         names[name] = device if isinstance(argument, LocalDevice) else argument
@@ -67,12 +64,7 @@ class Runner:
         self._contiguous = only is not None and only.strides == dense_strides(only.shape)
 
     def __call__(
-        self,
-        values: Values,
-        inputs: Sequence[int],
-        outputs: Sequence[int],
-        scalars: Sequence[Any],
-        site: Site,
+        self, values: Values, inputs: Handles, outputs: Handles, scalars: Sequence[object], site: Site
     ) -> None:
         step = self.step
         try:
@@ -88,9 +80,9 @@ class Runner:
             if self._proven and (self._view or (self._contiguous and result.is_contiguous())):
                 values[outputs[0]] = result
             elif outputs:
-                pairs = [pair for pair in zip(leaves(result), step.outputs) if pair[1] is not None]
+                pairs = [(x, piece) for x, piece in zip(leaves(result), step.outputs) if piece is not None]
                 for handle, (tensor, piece) in zip(outputs, pairs, strict=True):
-                    values[handle] = conformed(tensor, piece)  # type: ignore[arg-type]
+                    values[handle] = conformed(tensor, piece)
                 self._proven = values[outputs[0]] is result
         except Exception as error:
             begun_checks.clear()
@@ -99,5 +91,5 @@ class Runner:
             if values.checks.masks or begun_checks:
                 values.inherit(inputs, self._results(inputs, outputs), step.name, site)
 
-    def _results(self, inputs: Sequence[int], outputs: Sequence[int]) -> Sequence[int]:
+    def _results(self, inputs: Handles, outputs: Handles) -> Handles:
         return [*outputs, *(inputs[index] for index in self.step.writes)] if self.step.writes else outputs

@@ -11,7 +11,6 @@ import select
 import signal
 import socket
 import time
-from typing import Any
 
 from onemesh.runtime.protocol.channel import Channel
 from onemesh.runtime.protocol.commands import Goodbye, Pace
@@ -25,7 +24,7 @@ def channel_pair() -> tuple[Channel, Channel]:
     return Channel(one), Channel(other)
 
 
-def fork_dependant() -> int:
+def fork_tied() -> int:
     """`os.fork`, for a child that the kernel kills when this thread ends."""
     parent = os.getpid()
     if not (pid := os.fork()):
@@ -35,38 +34,38 @@ def fork_dependant() -> int:
     return pid
 
 
-class Ward:
-    """One worker, as its guard sees it. What the controller says on `health` is passed on to `notices`."""
+class Supervised:
+    """One worker, as its supervisor sees it. What the controller says on `health` is passed on to `notices`."""
 
     def __init__(self, pid: int, health: Channel, notices: Channel) -> None:
         self.pid, self.health, self.notices = pid, health, notices
-        self.dismissed = False
-        self.due = math.inf  # the next beat or, once dismissed, the end of its grace
+        self.exiting = False
+        self.due = math.inf  # the next heartbeat or, once it is exiting, the time to kill it
         self._interval = math.inf
 
-    def tend(self) -> bool:
+    def poll(self) -> bool:
         """Do what is due, and say whether the worker still lives."""
         state = _state(self.pid)
         if state in "ZX":
             return False
-        if not self.dismissed and self.notices.ready(0):  # Its end has closed, so it is on its way out.
-            self._dismiss()
-        if not self.dismissed:
+        if not self.exiting and self.notices.ready(0):  # Its end has closed, so it is on its way out.
+            self._expect_exit()
+        if not self.exiting:
             try:
                 self._listen()
-                if not self.dismissed and time.monotonic() >= self.due:
-                    # On the clock's own grid, so that a guard wakes once for all of its wards.
+                if not self.exiting and time.monotonic() >= self.due:
+                    # On the clock's own grid, so that a supervisor wakes once for all of its workers.
                     self.due = (time.monotonic() // self._interval + 1) * self._interval
                     if state not in "Tt":
                         self.health.send(None)
             except ConnectionError:
-                self._dismiss()
-        if self.dismissed and (state in "Tt" or time.monotonic() >= self.due):
+                self._expect_exit()
+        if self.exiting and (state in "Tt" or time.monotonic() >= self.due):
             os.kill(self.pid, signal.SIGKILL)  # No waiting for it: one that is stuck in a driver never goes.
         return True
 
     def _listen(self) -> None:
-        while not self.dismissed and self.health.ready(0):
+        while not self.exiting and self.health.ready(0):
             message = self.health.receive()
             if isinstance(message, Pace):
                 self._interval, self.due = message.seconds, 0.0
@@ -74,20 +73,22 @@ class Ward:
                 with contextlib.suppress(ConnectionError):
                     self.notices.send(message)
             if isinstance(message, Goodbye):
-                self._dismiss()
+                self._expect_exit()
 
-    def _dismiss(self) -> None:
+    def _expect_exit(self) -> None:
         self.notices.close()
-        self.dismissed, self.due = True, time.monotonic() + _GRACE_SECONDS
+        self.exiting, self.due = True, time.monotonic() + _GRACE_SECONDS
 
 
-def rest(wards: list[Ward], *others: Any) -> bool:
-    """Sleep until a ward needs tending. Says whether one of the sockets `others` can be read."""
+def wait_for_events(workers: list[Supervised], *others: socket.socket) -> bool:
+    """Sleep until a worker is due for `poll`. Says whether one of the sockets `others` can be read."""
     poller = select.poll()
-    listened = [channel for ward in wards if not ward.dismissed for channel in (ward.health, ward.notices)]
-    for source in (*listened, *others):
-        poller.register(source, select.POLLIN)
-    seconds = min((0.02 if ward.dismissed else ward.due - time.monotonic() for ward in wards), default=60)
+    for worker in workers:
+        for channel in () if worker.exiting else (worker.health, worker.notices):
+            poller.register(channel, select.POLLIN)
+    for other in others:
+        poller.register(other, select.POLLIN)
+    seconds = min((0.02 if w.exiting else w.due - time.monotonic() for w in workers), default=60)
     ready = dict(poller.poll(1000 * min(max(seconds, 0), 60)))
     return any(other.fileno() in ready for other in others)
 

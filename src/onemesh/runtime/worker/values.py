@@ -5,7 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,6 +17,9 @@ from onemesh.layout.strides import dense_strides, same_strides
 from onemesh.runtime.protocol.commands import Failure, Piece, Site
 from onemesh.runtime.worker.checks import PendingChecks
 
+T = TypeVar("T")
+Handles = Sequence[int]
+
 
 class Poisoned(Exception):
     """A command's input has failed, so its outputs fail in the same way."""
@@ -26,10 +29,10 @@ class Poisoned(Exception):
 
 
 @dataclass(eq=False)
-class Flight:
+class PendingMove:
     """Moves that have started. `finish` waits for them, and gives each handle its piece or failure."""
 
-    handles: Sequence[int]
+    handles: Handles
     finish: Callable[[], Sequence[torch.Tensor | Failure | None]]
     reads: set[int]
     site: Site
@@ -40,12 +43,12 @@ class Values(dict[int, Any]):
 
     def __init__(self, worker_id: int) -> None:
         self.worker_id = worker_id
-        self.arriving: dict[int, Flight] = {}
+        self.arriving: dict[int, PendingMove] = {}
         self.failed: dict[int, Failure] = {}
-        self.news: dict[str, Failure] = {}  # since the controller last asked, by headline
+        self.unreported: dict[str, Failure] = {}  # since the controller last asked, by headline
         self.checks = PendingChecks()
 
-    def __missing__(self, handle: int) -> Any:
+    def __missing__(self, handle: int) -> object:
         if handle in self.arriving:
             self.land(self.arriving[handle])
             return self[handle]
@@ -58,32 +61,33 @@ class Values(dict[int, Any]):
         self.failed.pop(handle, None)
         self.checks.masks.pop(handle, None)
 
-    def expect(self, flight: Flight) -> None:
-        self.arriving.update(dict.fromkeys(flight.handles, flight))
+    def expect(self, move: PendingMove) -> None:
+        self.arriving.update(dict.fromkeys(move.handles, move))
 
-    def land(self, flight: Flight) -> None:
-        for handle in flight.handles:
+    def land(self, move: PendingMove) -> None:
+        """Wait for a move, and store its results."""
+        for handle in move.handles:
             del self.arriving[handle]
         try:
-            results = flight.finish()
+            results = move.finish()
         except CommError as error:
-            results = [self.failure(error, "a move", flight.site)] * len(flight.handles)
-        for handle, result in zip(flight.handles, results):
+            results = [self.failure(error, "a move", move.site)] * len(move.handles)
+        for handle, result in zip(move.handles, results):
             if isinstance(result, Failure):
                 self.failed[handle] = result
             elif result is not None:
                 self[handle] = result
 
-    def land_all(self) -> None:
+    def finish_moves(self) -> None:
         while self.arriving:
             self.land(next(iter(self.arriving.values())))
 
     def before_write(self, handles: Iterable[int]) -> None:
         """Finish the moves that still read memory which is about to change."""
         memory = {memory_of(self[handle]) for handle in handles if torch.is_tensor(self.get(handle))}
-        for flight in dict.fromkeys(self.arriving.values()):
-            if flight.reads & memory:
-                self.land(flight)
+        for move in dict.fromkeys(self.arriving.values()):
+            if move.reads & memory:
+                self.land(move)
 
     def fail(self, handles: Iterable[int], failure: Failure) -> None:
         for handle in handles:
@@ -98,14 +102,14 @@ class Values(dict[int, Any]):
             self.fail([target], poisoned.failure)
         self.checks.mark([target], self.checks.mask_of([source]))
 
-    def inherit(self, inputs: Iterable[int], results: Sequence[int], name: str, site: Site) -> None:
+    def inherit(self, inputs: Iterable[int], results: Handles, name: str, site: Site) -> None:
         """After an op: its results depend on its inputs' checks, and on those that it has begun."""
         self.checks.mark(results, self.checks.mask_of(inputs))
         if begun_checks:
             self.depend(results, begun_checks, name, site)
             begun_checks.clear()
 
-    def depend(self, handles: Sequence[int], checks: Iterable[Check], name: str, site: Site) -> None:
+    def depend(self, handles: Handles, checks: Iterable[Check], name: str, site: Site) -> None:
         explain = functools.partial(self.failure, name=name, site=site)
         for check in checks:
             self.checks.mark(handles, self.checks.add(check, explain, self.checks.mask_of(handles)))
@@ -117,7 +121,7 @@ class Values(dict[int, Any]):
 
     def checked(self, handle: int) -> Any:
         """A value that is known to be sound."""
-        self[handle]  # A move has its checks once it has landed.
+        self[handle]  # A move has its checks once it has finished.
         if handle in self.checks.masks:
             self.resolve(wait=True)
         return self[handle]
@@ -125,10 +129,8 @@ class Values(dict[int, Any]):
     def failure(self, error: BaseException, name: str, site: Site) -> Failure:
         if isinstance(error, Poisoned):
             return error.failure
-        headline, cause = (
-            f"{name} at {site[0]}:{site[1]}",
-            "".join(traceback.format_exception_only(error)).strip(),
-        )
+        headline = f"{name} at {site[0]}:{site[1]}"
+        cause = "".join(traceback.format_exception_only(error)).strip()
         if any(device.is_lost() for device in devices.in_use()):
             raise DeviceLost(
                 f"{headline}, or a kernel queued before it, has left its GPU unusable ({first_line(error)}). "
@@ -137,12 +139,8 @@ class Values(dict[int, Any]):
         details = f"on worker {self.worker_id}: {cause}\n\n{''.join(traceback.format_exception(error))}"
         follows, lost = (True, error.lost) if isinstance(error, CommError) else (False, -1)
         failure = Failure(follows, time.time(), headline, details, lost)
-        self.news.setdefault(headline, failure)
+        self.unreported.setdefault(headline, failure)
         return failure
-
-    def memory_bytes(self) -> int:
-        self.land_all()
-        return self.ready_bytes()
 
     def ready_bytes(self) -> int:
         tensors = [value for value in self.values() if isinstance(value, torch.Tensor)]
@@ -165,7 +163,7 @@ def _laid_out(tensor: torch.Tensor, piece: Piece) -> bool:
     return same_strides(piece.shape, tensor.stride(), piece.strides)
 
 
-def conformed(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
+def conformed(tensor: object, piece: Piece) -> torch.Tensor:
     """`tensor` with the dtype and the order in memory that the controller has promised the user."""
     if not isinstance(tensor, torch.Tensor) or tensor.shape != piece.shape:
         found = tuple(tensor.shape) if isinstance(tensor, torch.Tensor) else tensor
@@ -175,14 +173,13 @@ def conformed(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
     return allocate(piece, tensor.device).copy_(tensor)
 
 
-def unshared(tensors: list[Any], inputs: list[Any]) -> list[Any]:
+def unshared(tensors: Iterable[T], inputs: Iterable[object]) -> list[T | torch.Tensor]:
     """Each result with memory of its own, since the controller knows of no aliases between them."""
     seen = {memory_of(tensor) for tensor in inputs if isinstance(tensor, torch.Tensor)}
-    results = []
-    for tensor in tensors:
+    results: list[T | torch.Tensor] = list(tensors)
+    for place, tensor in enumerate(results):
         if isinstance(tensor, torch.Tensor):
             tensor = tensor.detach().resolve_conj().resolve_neg()
-            tensor = tensor.clone() if memory_of(tensor) in seen else tensor
+            results[place] = tensor = tensor.clone() if memory_of(tensor) in seen else tensor
             seen.add(memory_of(tensor))
-        results.append(tensor)
     return results

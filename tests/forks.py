@@ -9,9 +9,8 @@ import secrets
 import sys
 import traceback
 
-import onemesh.worker.loop
-
 import onemesh as om
+import onemesh.runtime.worker.loop
 from onemesh.cli.main import main
 from tests.racks import SPINE
 

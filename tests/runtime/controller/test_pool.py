@@ -252,7 +252,7 @@ def test_workers_are_pinned_near_the_gpus_that_they_report(mesh, monkeypatch):
         patch.setattr(pool.stream, "emit", binds.append)
         patch.setattr(one_gpu, "adapt", lambda: None)
         om.init_device_mesh("cuda", (3,))
-    assert [bind[3:] for bind in binds] == [(0, True), (1, False), (0, True)]
+    assert [(bind.gpu, bind.shared) for bind in binds] == [(0, True), (1, False), (0, True)]
     for info, own in zip(om.workers(), [*near, near[0]]):
         assert all(
             os.sched_getaffinity(thread.id) == set(own) for thread in psutil.Process(info.pid).threads()

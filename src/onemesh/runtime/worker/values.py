@@ -5,7 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -17,7 +17,6 @@ from onemesh.layout.strides import dense_strides, same_strides
 from onemesh.runtime.protocol.commands import Failure, Piece, Site
 from onemesh.runtime.worker.checks import PendingChecks
 
-T = TypeVar("T")
 Handles = Sequence[int]
 
 
@@ -173,10 +172,10 @@ def conformed(tensor: object, piece: Piece) -> torch.Tensor:
     return allocate(piece, tensor.device).copy_(tensor)
 
 
-def unshared(tensors: Iterable[T], inputs: Iterable[object]) -> list[T | torch.Tensor]:
+def unshared(tensors: Iterable[object], inputs: Iterable[object]) -> list[Any]:
     """Each result with memory of its own, since the controller knows of no aliases between them."""
     seen = {memory_of(tensor) for tensor in inputs if isinstance(tensor, torch.Tensor)}
-    results: list[T | torch.Tensor] = list(tensors)
+    results = list(tensors)
     for place, tensor in enumerate(results):
         if isinstance(tensor, torch.Tensor):
             tensor = tensor.detach().resolve_conj().resolve_neg()

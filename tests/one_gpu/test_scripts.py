@@ -86,6 +86,19 @@ def test_plain_cuda_tensors_mix_in_and_get_their_gradients_there(compiled, make_
         assert_whole(profile)
 
 
+def test_in_place_ops_take_numbers(mesh):
+    def outcome(x):
+        y = x * 1
+        y += 1
+        y.mul_(2).div_(4).sub_(1, alpha=3).remainder_(5).multiply_(2).true_divide_(3).pow_(2)
+        y.sum().backward()
+        return y.cpu(), x.grad.cpu()
+
+    plain = torch.arange(24.0).view(4, 6)
+    ours = split(plain, mesh).requires_grad_()
+    assert_same(outcome(ours), outcome(plain.cuda().requires_grad_()))
+
+
 def test_a_plain_cuda_tensor_can_be_written_to(mesh):
     plain, index = torch.randn(4, 6), torch.tensor([5, 0, 2, 3]).cuda()
 

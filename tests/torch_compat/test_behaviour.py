@@ -256,6 +256,11 @@ def test_the_patches_that_last_take_effect():
         y = x.neg()
     assert y.sum() == -20 and y.grad_fn, "the key DeferredInit no longer lies above autograd"
 
+    internals.catch_whole("mul_.Tensor", lambda usual, x, number: usual(x, number + 1))
+    with torch._C._IncludeDispatchKeyGuard(internals._catching_key):
+        y = torch.ones(()).mul_(2)
+    assert y == 3, "_should_allow_numbers_as_tensors has changed"
+
     seen = []
     autocast.tie(lambda op, usual, *args: seen.append(str(op)) or usual(*args), lambda: seen.append("left"))
     block = torch.autocast("cuda", torch.float16)

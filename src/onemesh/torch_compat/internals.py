@@ -100,8 +100,8 @@ def custom_op_function(op: OpOverload) -> Callable[..., object] | None:
     return definition and definition._init_fn
 
 
-def custom_op_overload(op: OpOverload | torch.library.CustomOpDef) -> OpOverload:
-    return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+def custom_op_overload(op: Any) -> OpOverload:
+    return getattr(op, "_opoverload", op)
 
 
 def python_kernel(op: OpOverload) -> Callable[..., object] | None:
@@ -123,8 +123,15 @@ def catch_whole(name: str, kernel: Callable[..., object]) -> None:
         _libraries.extend(torch.library.Library(space, "IMPL") for space in ("_", "aten"))
         _libraries[0].fallback(torch.library.fallthrough_kernel, _CATCHING)
     op = op_named(name)
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(name.partition(".")[0])
+
+    def uncaught(*args: object, **kwargs: object) -> object:
+        with torch._C._SetExcludeDispatchKeyGuard(_catching_key, True):
+            return op(*args, **kwargs)
 
     def caught(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
+        if takes_numbers:  # `redispatch` would refuse the 2 of `x.mul_(2)`, which the schema calls a tensor.
+            return kernel(uncaught, *args, **kwargs)
         below = keys.remove(_catching_key)
         return kernel(lambda *a, **k: op.redispatch(below, *a, **k), *args, **kwargs)
 

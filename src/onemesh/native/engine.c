@@ -21,21 +21,21 @@
 #define NAP_NS 200000000
 
 static size_t control_bytes(size_t size) {
-    size_t bytes = sizeof(struct header) + size * sizeof(struct seat) + LANES * size * size * sizeof(struct counters);
+    size_t bytes = sizeof(struct header) + size * sizeof(struct member) + LANES * size * size * sizeof(struct counters);
     return (bytes + PAGE - 1) / PAGE * PAGE;
 }
 
 size_t engine_bytes(int size, size_t ring_bytes) { return control_bytes(size) + ring_bytes * LANES * size * size; }
 
-int engine_open(struct engine *e, int fd, int seat, int size, size_t ring_bytes, int64_t spin_ns) {
-    *e = (struct engine){.seat = seat, .size = size, .ring_bytes = ring_bytes, .spin_ns = spin_ns, .epoll = -1, .stop = -1};
+int engine_open(struct engine *e, int fd, int member, int size, size_t ring_bytes, int64_t spin_ns) {
+    *e = (struct engine){.member = member, .size = size, .ring_bytes = ring_bytes, .spin_ns = spin_ns, .epoll = -1, .stop = -1};
     e->mapped = engine_bytes(size, ring_bytes);
     if (ftruncate(fd, e->mapped)) return errno;
     char *memory = mmap(NULL, e->mapped, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
     if (memory == MAP_FAILED) return errno;
     e->header = (struct header *)memory;
-    e->seats = (struct seat *)(e->header + 1);
-    e->counters = (struct counters *)(e->seats + size);
+    e->members = (struct member *)(e->header + 1);
+    e->counters = (struct counters *)(e->members + size);
     e->rings = memory + control_bytes(size);
     e->last = &e->first;
     pthread_mutex_init(&e->lock, NULL);
@@ -45,8 +45,8 @@ int engine_open(struct engine *e, int fd, int seat, int size, size_t ring_bytes,
     return e->ends && e->gone ? 0 : ENOMEM;
 }
 
-void ring_bell(struct engine *e, int seat) {
-    struct seat *s = &e->seats[seat];
+void ring_bell(struct engine *e, int member) {
+    struct member *s = &e->members[member];
     /* Clearing the flag makes one system call do for all that happens until the sleeper is back. */
     uint32_t sleepers;
     if (atomic_load(&s->sleepers) && (sleepers = atomic_exchange(&s->sleepers, 0))) {
@@ -58,7 +58,7 @@ void ring_bell(struct engine *e, int seat) {
 void record_failure(struct engine *e, enum cause cause, uint32_t culprit) {
     uint64_t none = 0;
     atomic_compare_exchange_strong(&e->header->failure, &none, (uint64_t)cause << 32 | culprit);
-    for (int seat = 0; seat < e->size; seat++) ring_bell(e, seat);
+    for (int member = 0; member < e->size; member++) ring_bell(e, member);
 }
 
 static inline void relax(void) {
@@ -86,7 +86,7 @@ static bool doze(struct engine *e, enum sleeper who, uint32_t bell) {
     pthread_mutex_unlock(&e->lock);
     int64_t end = now_ns() + NAP_NS;
     struct timespec until = {end / 1000000000, end % 1000000000};
-    bool quiet = syscall(SYS_futex, &e->seats[e->seat].bell, FUTEX_WAIT_BITSET, bell, who == WAITER ? &until : NULL,
+    bool quiet = syscall(SYS_futex, &e->members[e->member].bell, FUTEX_WAIT_BITSET, bell, who == WAITER ? &until : NULL,
                          NULL, who) && errno != EAGAIN;
     pthread_mutex_lock(&e->lock);
     return quiet && who == WAITER;
@@ -95,8 +95,8 @@ static bool doze(struct engine *e, enum sleeper who, uint32_t bell) {
 /* Leaves the calls in flight to the thread, which sleeps on until one of them can move. */
 static void hand_over(struct engine *e) {
     if (!e->first) return;
-    atomic_fetch_or(&e->seats[e->seat].sleepers, THREAD);
-    if (advance_calls(e)) ring_bell(e, e->seat);
+    atomic_fetch_or(&e->members[e->member].sleepers, THREAD);
+    if (advance_calls(e)) ring_bell(e, e->member);
 }
 
 /* Whether there is more to do for a waiter on `call`, or with none for the thread. */
@@ -106,7 +106,7 @@ static bool wanted(struct engine *e, struct call *call) {
 
 /* Entered and left with the lock. A waiter gives up after one quiet sleep, to look for signals. */
 static void drive(struct engine *e, struct call *call, int64_t spin_ns) {
-    struct seat *own = &e->seats[e->seat];
+    struct member *own = &e->members[e->member];
     enum sleeper who = call ? WAITER : THREAD;
     int64_t idle_since = 0;
     for (unsigned tries = 0; wanted(e, call);) {
@@ -138,7 +138,7 @@ static void *progress(void *argument) {
     pthread_mutex_lock(&e->lock);
     while (!e->closing) {
         if (wanted(e, NULL)) drive(e, NULL, e->spin_ns < THREAD_SPIN_NS ? e->spin_ns : THREAD_SPIN_NS);
-        else doze(e, THREAD, atomic_load(&e->seats[e->seat].bell));
+        else doze(e, THREAD, atomic_load(&e->members[e->member].bell));
     }
     pthread_mutex_unlock(&e->lock);
     return NULL;
@@ -188,7 +188,7 @@ int engine_start(struct engine *e, struct call *call, bool background) {
 void engine_wait(struct engine *e, struct call *call) {
     e->waiters++; /* before the lock: it tells the thread to let go */
     enter(e);
-    _Atomic uint32_t *sleepers = &e->seats[e->seat].sleepers;
+    _Atomic uint32_t *sleepers = &e->members[e->member].sleepers;
     if (*sleepers & THREAD) atomic_fetch_and(sleepers, ~THREAD);
     drive(e, call, e->spin_ns);
     e->waiters--;
@@ -204,28 +204,28 @@ void engine_fail(struct engine *e, enum cause cause, uint32_t culprit) {
     pthread_mutex_unlock(&e->lock);
 }
 
-void engine_depart(struct engine *e, int seat) {
-    e->gone[seat] = true;
-    ring_bell(e, e->seat);
+void engine_depart(struct engine *e, int member) {
+    e->gone[member] = true;
+    ring_bell(e, e->member);
 }
 
-static int awaited_seat(const struct engine *e, const struct call *call) {
+static int awaited_member(const struct engine *e, const struct call *call) {
     if (!call->agreed && !call->program->table_rows) {
-        for (int seat = 0; seat < e->size; seat++)
-            if (e->seats[seat].postings[call->turn & 1].turn != call->turn) return seat;
+        for (int member = 0; member < e->size; member++)
+            if (e->members[member].postings[call->turn & 1].turn != call->turn) return member;
         return -1;
     }
     for (int64_t q = 0; q < call->program->queue_count; q++) {
         const struct step *step = next_step(call, q);
-        if (step && step->kind <= RECEIVE) return step->seat;
+        if (step && step->kind <= RECEIVE) return step->member;
     }
     return -1;
 }
 
-bool engine_waiting(struct engine *e, uint64_t *calls_ended, int *seat) {
+bool engine_waiting(struct engine *e, uint64_t *calls_ended, int *member) {
     enter(e);
     bool waiting = e->first;
-    if (waiting) *calls_ended = e->calls_ended, *seat = awaited_seat(e, e->first);
+    if (waiting) *calls_ended = e->calls_ended, *member = awaited_member(e, e->first);
     pthread_mutex_unlock(&e->lock);
     return waiting;
 }
@@ -234,8 +234,8 @@ void engine_close(struct engine *e) {
     if (!e->header) return;
     enter(e);
     e->closing = true;
-    atomic_fetch_or(&e->seats[e->seat].sleepers, THREAD);
-    ring_bell(e, e->seat);
+    atomic_fetch_or(&e->members[e->member].sleepers, THREAD);
+    ring_bell(e, e->member);
     pthread_mutex_unlock(&e->lock);
     if (e->has_thread) pthread_join(e->thread, NULL);
     streams_close(e);

@@ -15,7 +15,7 @@
 
 enum kind { SEND, RECEIVE, COPY, SEND_FAR, RECEIVE_FAR };
 enum lane { COLLECTIVE, POINT_TO_POINT, LANES };
-enum cause { ABORTED = 1, LOST, OUT_OF_STEP, BY_RANK = 8 }; /* a failure names seats, unless BY_RANK */
+enum cause { ABORTED = 1, LOST, OUT_OF_STEP, BY_RANK = 8 }; /* a failure names members, unless BY_RANK */
 enum sleeper { WAITER = 1, THREAD = 2 };
 enum wait { NOT_AWAITED, AWAITED, IN_VAIN };
 enum state { RUNNING, DONE, FAILED, DISAGREED };
@@ -23,10 +23,10 @@ enum state { RUNNING, DONE, FAILED, DISAGREED };
 struct place { int64_t buffer, offset; }; /* buffer < 0: none */
 
 /* SEND reads `from`. RECEIVE and COPY write `to`: what comes in (from the ring, or `from`), reduced
-   with `with` if there is one. The `seat` of a FAR step is a rank on another host.
+   with `with` if there is one. The `member` of a FAR step is a rank on another host.
    A `guarded` step waits until the ranks have agreed on the call. */
 struct step {
-    int64_t kind, seat, bytes;
+    int64_t kind, member, bytes;
     struct place to, from, with;
     int64_t incoming_first, stamp, guarded, first_need, end_need;
 };
@@ -61,7 +61,7 @@ struct call {
 };
 
 struct posting { _Atomic uint64_t turn; int64_t signature[SIGNATURE_WORDS]; };
-struct seat {
+struct member { /* a rank on this host */
     APART _Atomic uint32_t bell, sleepers; /* a futex, and who wants it rung: WAITER, THREAD or both */
     APART struct posting postings[2];
 };
@@ -84,11 +84,11 @@ struct stream {
 
 struct engine {
     struct header *header;
-    struct seat *seats;
+    struct member *members;
     struct counters *counters;
     char *rings;
     size_t mapped, ring_bytes;
-    int seat, size;
+    int member, size;
     int64_t spin_ns;
     struct end *ends;
     _Atomic bool *gone;
@@ -109,7 +109,7 @@ struct engine {
 };
 
 size_t engine_bytes(int size, size_t ring_bytes);
-int engine_open(struct engine *, int fd, int seat, int size, size_t ring_bytes, int64_t spin_ns);
+int engine_open(struct engine *, int fd, int member, int size, size_t ring_bytes, int64_t spin_ns);
 void engine_close(struct engine *);
 size_t call_bytes(const struct program *);
 void call_init(struct call *, const struct program *, void *memory);
@@ -117,14 +117,14 @@ void call_init(struct call *, const struct program *, void *memory);
 int engine_start(struct engine *, struct call *, bool background);
 /* Drives the engine until the call is over, or has slept a while with no news. */
 void engine_wait(struct engine *, struct call *);
-/* Fails the group for every seat. On return no call of this process is running. */
+/* Fails the group for every member. On return no call of this process is running. */
 void engine_fail(struct engine *, enum cause, uint32_t culprit);
-/* A seat's process has ended. What it sent can still be read; waiting for more fails the group. */
-void engine_depart(struct engine *, int seat);
-/* False if no call is in flight. Otherwise a seat that the first one waits for, or -1. */
-bool engine_waiting(struct engine *, uint64_t *calls_ended, int *seat);
+/* A member's process has ended. What it sent can still be read; waiting for more fails the group. */
+void engine_depart(struct engine *, int member);
+/* False if no call is in flight. Otherwise a member that the first one waits for, or -1. */
+bool engine_waiting(struct engine *, uint64_t *calls_ended, int *member);
 
-/* Whether a message from a seat, or from a `far` rank, has begun to arrive and no call is reading. */
+/* Whether a message from a member, or from a `far` rank, has begun to arrive and no call is reading. */
 bool engine_has_message(struct engine *, int lane, int peer, bool far);
 
 /* Makes this a group of `ranks` that spans hosts. Returns an errno, as does the next. */
@@ -140,7 +140,7 @@ void streams_awaited(struct engine *, char *awaited);
 
 /* What engine.c, rings.c and streams.c share. */
 bool advance_calls(struct engine *);
-void ring_bell(struct engine *, int seat);
+void ring_bell(struct engine *, int member);
 void record_failure(struct engine *, enum cause, uint32_t culprit);
 void enter(struct engine *);
 void give_way(struct engine *);

@@ -68,13 +68,13 @@ static void call_free(Call *self) {
 static PyObject *call_done(Call *self, PyObject *Py_UNUSED(none)) { return PyBool_FromLong(self->call.state != RUNNING); }
 
 static PyObject *group_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    int fd, seat, size;
+    int fd, member, size;
     Py_ssize_t ring_bytes, spin_ns;
-    if (!PyArg_ParseTuple(args, "iiinn", &fd, &seat, &size, &ring_bytes, &spin_ns)) return NULL;
+    if (!PyArg_ParseTuple(args, "iiinn", &fd, &member, &size, &ring_bytes, &spin_ns)) return NULL;
     Group *self = (Group *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->owner = getpid();
-    if ((errno = engine_open(&self->engine, fd, seat, size, ring_bytes, spin_ns))) {
+    if ((errno = engine_open(&self->engine, fd, member, size, ring_bytes, spin_ns))) {
         PyErr_SetFromErrno(PyExc_OSError);
         Py_CLEAR(self);
     }
@@ -123,7 +123,7 @@ static PyObject *finish(Group *self, Call *call, bool started) {
         Py_END_ALLOW_THREADS
         started = true;
         if (call->call.state == RUNNING && PyErr_CheckSignals()) {
-            engine_fail(e, ABORTED, e->seat); /* half a collective cannot be taken back */
+            engine_fail(e, ABORTED, e->member); /* half a collective cannot be taken back */
             return NULL;
         }
     }
@@ -181,21 +181,21 @@ static PyObject *group_failure(Group *self, PyObject *Py_UNUSED(none)) {
 }
 
 static PyObject *group_depart(Group *self, PyObject *args) {
-    int seat;
-    if (!PyArg_ParseTuple(args, "i", &seat)) return NULL;
-    if (seat < 0 || seat >= self->engine.size) return PyErr_Format(PyExc_IndexError, "no seat %d", seat);
-    engine_depart(&self->engine, seat);
+    int member;
+    if (!PyArg_ParseTuple(args, "i", &member)) return NULL;
+    if (member < 0 || member >= self->engine.size) return PyErr_Format(PyExc_IndexError, "no member %d", member);
+    engine_depart(&self->engine, member);
     Py_RETURN_NONE;
 }
 
 static PyObject *group_waiting(Group *self, PyObject *Py_UNUSED(none)) {
     uint64_t calls_ended;
-    int seat;
+    int member;
     bool waiting;
     Py_BEGIN_ALLOW_THREADS
-    waiting = engine_waiting(&self->engine, &calls_ended, &seat);
+    waiting = engine_waiting(&self->engine, &calls_ended, &member);
     Py_END_ALLOW_THREADS
-    return waiting ? Py_BuildValue("Ki", (unsigned long long)calls_ended, seat) : Py_NewRef(Py_None);
+    return waiting ? Py_BuildValue("Ki", (unsigned long long)calls_ended, member) : Py_NewRef(Py_None);
 }
 
 static bool is_peer(Group *self, int lane, int peer, bool far) {

@@ -36,7 +36,7 @@ static void publish(struct end *end, char *to, const char *from, int64_t n) {
 }
 
 static inline struct end *end_of(struct engine *e, int lane, const struct step *step) {
-    return &e->ends[(lane * 2 + (step->kind == SEND)) * e->size + step->seat];
+    return &e->ends[(lane * 2 + (step->kind == SEND)) * e->size + step->member];
 }
 
 static bool transfer(struct engine *e, struct call *call, const struct step *step, int64_t *done) {
@@ -45,8 +45,8 @@ static bool transfer(struct engine *e, struct call *call, const struct step *ste
     int64_t at = opening ? 0 : *done, n = least(allowed(call, step) - at, SLICE);
     if (at + n < step->bytes && n < LINE) return false;
 
-    size_t index = ((size_t)lane * e->size + (sending ? e->seat : step->seat)) * e->size +
-                   (sending ? step->seat : e->seat);
+    size_t index = ((size_t)lane * e->size + (sending ? e->member : step->member)) * e->size +
+                   (sending ? step->member : e->member);
     struct counters *counters = &e->counters[index];
     struct end *end = end_of(e, lane, step);
     bool tiny = step->bytes <= LINE - (int64_t)sizeof(struct envelope);
@@ -55,9 +55,9 @@ static bool transfer(struct engine *e, struct call *call, const struct step *ste
     if (room < lead + n) {
         end->theirs = atomic_load(sending ? &counters->read : &counters->written);
         if (!(room = end->theirs + slack - end->mine)) {
-            /* Read again after the flag, or the last thing that a seat sent could be missed. */
-            if (e->gone[step->seat] && end->theirs == atomic_load(sending ? &counters->read : &counters->written))
-                record_failure(e, LOST, step->seat);
+            /* Read again after the flag, or the last thing that a member sent could be missed. */
+            if (e->gone[step->member] && end->theirs == atomic_load(sending ? &counters->read : &counters->written))
+                record_failure(e, LOST, step->member);
             return false;
         }
     }
@@ -71,14 +71,14 @@ static bool transfer(struct engine *e, struct call *call, const struct step *ste
         if (opening) memcpy(ring, &envelope, sizeof envelope);
         if (n) publish(end, ring + lead, address(call, step->from, at), n);
     } else if (opening && memcmp(ring, &envelope, sizeof envelope)) {
-        record_failure(e, OUT_OF_STEP, step->seat << 16 | e->seat);
+        record_failure(e, OUT_OF_STEP, step->member << 16 | e->member);
         return false;
     } else {
         deliver(call, step, at, ring + lead, n);
     }
     *done = at + n;
     atomic_store(sending ? &counters->written : &counters->read, end->mine += whole_lines(lead + n));
-    ring_bell(e, step->seat);
+    ring_bell(e, step->member);
     return true;
 }
 
@@ -92,7 +92,7 @@ static bool copy(struct call *call, const struct step *step, int64_t *done) {
 
 static bool refuse(struct engine *e, struct call *call, int64_t rows) {
     if (!(call->signatures = malloc(rows * sizeof call->program->signature)))
-        return record_failure(e, ABORTED, e->seat), false;
+        return record_failure(e, ABORTED, e->member), false;
     call->left = 0;
     return true;
 }
@@ -109,30 +109,30 @@ static bool agree_by_table(struct engine *e, struct call *call) {
     return call->agreed = true;
 }
 
-/* Every seat posts what it was asked to do, and reads the others'. Two postings are enough: a seat
+/* Every member posts what it was asked to do, and reads the others'. Two postings are enough: a member
    cannot be two turns ahead of one that has yet to read. */
 static bool agree_by_postings(struct engine *e, struct call *call) {
     const int64_t *signature = call->program->signature;
     size_t bytes = sizeof call->program->signature;
     if (!call->turn) {
-        struct posting *own = &e->seats[e->seat].postings[(call->turn = ++e->turns) & 1];
+        struct posting *own = &e->members[e->member].postings[(call->turn = ++e->turns) & 1];
         memcpy(own->signature, signature, bytes);
         atomic_store(&own->turn, call->turn);
-        for (int seat = 0; seat < e->size; seat++) ring_bell(e, seat);
+        for (int member = 0; member < e->size; member++) ring_bell(e, member);
     }
     bool same = true, all_here = true;
-    for (int seat = 0; seat < e->size; seat++) {
-        struct posting *posting = &e->seats[seat].postings[call->turn & 1];
-        bool gone = e->gone[seat], here = atomic_load(&posting->turn) == call->turn;
-        if (gone && !here) record_failure(e, LOST, seat);
+    for (int member = 0; member < e->size; member++) {
+        struct posting *posting = &e->members[member].postings[call->turn & 1];
+        bool gone = e->gone[member], here = atomic_load(&posting->turn) == call->turn;
+        if (gone && !here) record_failure(e, LOST, member);
         all_here &= here;
         same &= here && !memcmp(posting->signature, signature, bytes);
     }
     if (!all_here) return false;
     if (!same) {
         if (!refuse(e, call, e->size)) return false;
-        for (int seat = 0; seat < e->size; seat++)
-            memcpy(call->signatures + seat * SIGNATURE_WORDS, e->seats[seat].postings[call->turn & 1].signature, bytes);
+        for (int member = 0; member < e->size; member++)
+            memcpy(call->signatures + member * SIGNATURE_WORDS, e->members[member].postings[call->turn & 1].signature, bytes);
     }
     return call->agreed = true;
 }
@@ -146,7 +146,7 @@ static bool advance(struct engine *e, struct call *call) {
         if (!step) continue;
         int64_t *done = &call->done[call->cursors[q]];
         bool far = step->kind >= SEND_FAR;
-        uint64_t *busy = far ? &stream_of(e, program->lane, step->kind == SEND_FAR, step->seat)->busy_in_pass
+        uint64_t *busy = far ? &stream_of(e, program->lane, step->kind == SEND_FAR, step->member)->busy_in_pass
                          : step->kind == COPY ? NULL : &end_of(e, program->lane, step)->busy_in_pass;
         if (busy && *busy == e->passes) continue; /* an earlier call has this ring or stream */
         moved |= far ? stream_transfer(e, call, step, done) : busy ? transfer(e, call, step, done) : copy(call, step, done);
@@ -176,20 +176,20 @@ bool advance_calls(struct engine *e) {
         ended = true;
         e->calls_ended++;
     }
-    if (ended) ring_bell(e, e->seat);
+    if (ended) ring_bell(e, e->member);
     if (ended && (e->dismissed || atomic_load(&e->header->failure))) pthread_cond_broadcast(&e->news);
     return moved || ended;
 }
 
 bool engine_has_message(struct engine *e, int lane, int peer, bool far) {
     enter(e);
-    const struct step from = {.kind = far ? RECEIVE_FAR : RECEIVE, .seat = peer};
+    const struct step from = {.kind = far ? RECEIVE_FAR : RECEIVE, .member = peer};
     bool has = far ? stream_has_message(e, lane, peer)
-                   : e->counters[((size_t)lane * e->size + peer) * e->size + e->seat].written != end_of(e, lane, &from)->mine;
+                   : e->counters[((size_t)lane * e->size + peer) * e->size + e->member].written != end_of(e, lane, &from)->mine;
     for (const struct call *call = e->first; call; call = call->next)
         for (int64_t q = 0; q < call->program->queue_count && call->program->lane == lane; q++) {
             const struct step *step = next_step(call, q);
-            has &= !step || step->kind != from.kind || step->seat != peer;
+            has &= !step || step->kind != from.kind || step->member != peer;
         }
     pthread_mutex_unlock(&e->lock);
     return has;

@@ -63,7 +63,7 @@ static bool take(struct engine *e, struct stream *s, struct call *call, const st
         return false;
     if (s->head_done < s->head_bytes) return true;
     if (*done < 0 && memcmp(s->head, &(struct envelope){step->bytes, step->stamp}, sizeof(struct envelope))) {
-        record_failure(e, OUT_OF_STEP | BY_RANK, step->seat << 16 | e->rank);
+        record_failure(e, OUT_OF_STEP | BY_RANK, step->member << 16 | e->rank);
         return false;
     }
     if (reducing) {
@@ -79,10 +79,10 @@ static bool take(struct engine *e, struct stream *s, struct call *call, const st
 bool stream_transfer(struct engine *e, struct call *call, const struct step *step, int64_t *done) {
     int lane = call->program->lane;
     bool sending = step->kind == SEND_FAR;
-    struct stream *s = stream_of(e, lane, sending, step->seat);
+    struct stream *s = stream_of(e, lane, sending, step->member);
     bool moved = s->fd >= 0 && !s->blocked && (sending ? put(s, call, step, done) : take(e, s, call, step, done));
     if (*done == step->bytes) s->open = false, s->head_bytes = s->head_done = 0;
-    if (!moved && !e->troubled && stream_lost(e, lane, sending, step->seat)) {
+    if (!moved && !e->troubled && stream_lost(e, lane, sending, step->member)) {
         e->troubled = true;
         pthread_cond_broadcast(&e->news);
     }
@@ -138,7 +138,7 @@ void streams_depart(struct engine *e, int rank) {
     enter(e);
     e->gone_ranks[rank] = true;
     pthread_mutex_unlock(&e->lock);
-    ring_bell(e, e->seat);
+    ring_bell(e, e->member);
 }
 
 bool streams_watch(struct engine *e) {
@@ -170,8 +170,8 @@ void streams_awaited(struct engine *e, char *awaited) {
         for (int64_t q = 0; q < program->queue_count; q++) {
             const struct step *step = next_step(call, q);
             if (!step || step->kind < SEND_FAR) continue;
-            if (stream_lost(e, program->lane, step->kind == SEND_FAR, step->seat)) awaited[step->seat] = IN_VAIN;
-            else if (!awaited[step->seat]) awaited[step->seat] = AWAITED;
+            if (stream_lost(e, program->lane, step->kind == SEND_FAR, step->member)) awaited[step->member] = IN_VAIN;
+            else if (!awaited[step->member]) awaited[step->member] = AWAITED;
         }
     }
     pthread_mutex_unlock(&e->lock);

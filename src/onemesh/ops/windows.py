@@ -65,7 +65,7 @@ def _with_halo(x: Operand, target: Layout, windows: Mapping[int, Window]) -> Lay
         return target.with_splits([whole[d] if d in windows else s for d, s in enumerate(target.splits)])
     boxes = tuple(
         tuple(
-            spans.between(*windows[dim].reach(*ends(span))) if dim in windows else span
+            spans.between(*windows[dim].reach(*range_of(span))) if dim in windows else span
             for dim, span in enumerate(box)
         )
         for box in target.boxes
@@ -74,13 +74,13 @@ def _with_halo(x: Operand, target: Layout, windows: Mapping[int, Window]) -> Lay
     return x.layout if stays else Region(target.mesh, boxes)
 
 
-def ends(span: spans.Span) -> Range:
+def range_of(span: spans.Span) -> Range:
     return span[0] if span else (0, 0)
 
 
-def shares(place: Place, labels: Sequence[Hashable]) -> list[Range]:
+def ranges_of(place: Place, labels: Sequence[Hashable]) -> list[Range]:
     """A worker's range of each of some ordered factors."""
-    return [ends(place.spans[label]) for label in labels]
+    return [range_of(place.spans[label]) for label in labels]
 
 
 def per_dim(values: int | Sequence[int], count: int) -> list[int]:

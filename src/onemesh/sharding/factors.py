@@ -54,7 +54,7 @@ class Factors:
     small: bool = False  # the operands are summaries, which cost little to gather
     linear: bool = False  # pending sums pass through, where every operand has them
     kernel: Callable[[Place], Kernel] | None = None
-    probe: bool = False  # learn dtypes and strides from the real op on tiny tensors, not from its meta kernel
+    probe: bool = False  # take dtypes and strides from the real op on tiny tensors, not from its meta kernel
     sizes: dict[Hashable, int] = field(default_factory=dict)
     units: Mapping[Hashable, int] = field(default_factory=dict)  # ordered factors that are cut in whole units
 

@@ -133,7 +133,7 @@ def run_rounds(
                     operands = [incoming] if operand is None else [incoming, at(operand, size)]
                     # The lower rank's goes first, so two ranks that reduce the same pair get the same bits.
                     afterwards.append((at(target, size), operands[:: 1 if peer < group.rank() else -1]))
-        for work in grouped_transfers(group, device, transfers) if transfers else ():
+        for work in grouped_transfers(group, device, transfers) if transfers and group is not None else ():
             work.wait()
         for out, operands in afterwards:
             if len(operands) == 1:

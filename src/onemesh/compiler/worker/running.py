@@ -143,7 +143,7 @@ class Interpreter:
                 if len(run.reductions) > _MOST_REDUCTIONS and (
                     flight := values.arriving.get(run.reductions.popleft())
                 ):
-                    values.land(flight)
+                    values.finish_move(flight)
 
         return act
 

@@ -17,7 +17,7 @@ from onemesh.layout.strides import dense_strides
 from onemesh.layout.windows import Range, Window
 from onemesh.ops.registry import rule
 from onemesh.ops.results import blank, image_format
-from onemesh.ops.windows import ends, framed, per_dim, shares, windowed
+from onemesh.ops.windows import framed, per_dim, range_of, ranges_of, windowed
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, Place
 from onemesh.sharding.op_table import aten
@@ -103,11 +103,11 @@ class Geometry:
 
     def for_coarse(self, place: Place) -> LocalConv:
         """One worker's convolution, where workers share out the coarse image."""
-        coarse = shares(place, self.space)
+        coarse = ranges_of(place, self.space)
         return self._local([w.reach(*own) for w, own in zip(self.windows.values(), coarse)], coarse)
 
     def for_fine(self, place: Place) -> LocalConv:
-        fine = shares(place, self.space)
+        fine = ranges_of(place, self.space)
         return self._local(fine, [w.reach(*own) for w, own in zip(self.reverse.values(), fine)])
 
     def _local(self, fine: Sequence[Range], coarse: Sequence[Range]) -> LocalConv:
@@ -151,7 +151,7 @@ def _product(
     def kernel(place: Place) -> Kernel:
         conv = geometry.for_fine(place) if wanted == "fine" else geometry.for_coarse(place)
         if groups > 1:
-            start, stop = ends(place.spans["o"])
+            start, stop = range_of(place.spans["o"])
             conv = conv._replace(groups=(stop - start) // units["o"])
         local = place.shapes[wanted == "weight"]
         if wanted == "weight":

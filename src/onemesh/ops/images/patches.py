@@ -11,7 +11,7 @@ from onemesh.layout.windows import Window
 from onemesh.ops.images.convolution import Geometry, LocalConv
 from onemesh.ops.registry import define, rule
 from onemesh.ops.results import blank
-from onemesh.ops.windows import framed, per_dim, shares, windowed
+from onemesh.ops.windows import framed, per_dim, ranges_of, windowed
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, Place
 from onemesh.sharding.op_table import aten
@@ -97,7 +97,7 @@ def _unfold_backward(
     reverse = Window.sliding(gradient.shape[dim], sizes[dim], size, step).reversed()
 
     def kernel(place: Place) -> Kernel:
-        [own] = shares(place, [dim])
+        [own] = ranges_of(place, [dim])
         offset = reverse.reach(*own)[0] * step - own[0]
         return Kernel(overlap_add, gradient, dim, step, offset, place.shapes[0])
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from onemesh import devices
 from onemesh.layout.windows import Range, Window
 from onemesh.ops.registry import rule
-from onemesh.ops.windows import framed, per_dim, shares, windowed
+from onemesh.ops.windows import framed, per_dim, ranges_of, windowed
 from onemesh.runtime.protocol.functions import resolve
 from onemesh.sharding.calls import Call, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, Place
@@ -188,7 +188,7 @@ def _pool(call: Call, x: Operand, *options: object) -> Factors | Local:
     geometry, labels = _Geometry(call, x, shape), range(x.ndim)
 
     def kernel(place: Place) -> Kernel:
-        own = shares(place, geometry.space)
+        own = ranges_of(place, geometry.space)
         held, sizes = _starts(_reaches(geometry.windows, own)), [stop - start for start, stop in own]
         frame, image = geometry.frame(own), x.shape[geometry.space.start :]
         return Kernel(pool_piece, call.op.func, x, options, frame, held, _starts(own), sizes, image)
@@ -212,7 +212,7 @@ def _average_backward(call: Call, gradient: Operand, x: Operand, *options: objec
     reverse = {dim: window.reversed() for dim, window in geometry.windows.items()}
 
     def kernel(place: Place) -> Kernel:
-        own = shares(place, geometry.space)
+        own = ranges_of(place, geometry.space)
         held = _reaches(reverse, own)
         arguments = options, geometry.frame(held), _starts(held), _starts(own), place.shapes[0]
         return Kernel(avg_pool_backward, call.op.func, gradient, *arguments)
@@ -234,7 +234,7 @@ def _max_backward(call: Call, gradient: Operand, x: Operand, *options: object) -
     windows = _adaptive(space, gradient.shape, x) if adaptive else _Geometry(call, x, gradient.shape).windows
 
     def kernel(place: Place) -> Kernel:
-        own = _starts(shares(place, space))
+        own = _starts(ranges_of(place, space))
         return Kernel(max_pool_backward, gradient, options[-1], x.shape[space.start :], own, place.shapes[0])
 
     return _backward(call, x, {dim: window.reversed() for dim, window in windows.items()}, kernel)
@@ -249,7 +249,7 @@ def _adaptive_max(call: Call, x: Operand, size: Sequence[int]) -> Factors | Loca
     function = getattr(aten, f"max_pool{len(space)}d_with_indices").default
 
     def kernel(place: Place) -> Kernel:
-        own, tables = shares(place, space), []
+        own, tables = ranges_of(place, space), []
         for window, share in zip(windows.values(), own):
             low, high = np.array([window.bounds(index) for index in range(*share)]).T
             tables.append(np.minimum(low[:, None] + np.arange((high - low).max()), high[:, None] - 1))

@@ -16,7 +16,7 @@ from onemesh import devices
 from onemesh.layout.windows import Window
 from onemesh.ops.registry import define, rule
 from onemesh.ops.results import blank, image_format
-from onemesh.ops.windows import shares, windowed
+from onemesh.ops.windows import ranges_of, windowed
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, Place
 from onemesh.sharding.op_table import aten, base_name
@@ -93,7 +93,7 @@ def _along_rule(call: Call, x: Operand, dim: int, backward: bool, name: str, *op
     picks = "nearest" in name and not backward
 
     def kernel(place: Place) -> Kernel:
-        [(start, stop)] = shares(place, [dim])
+        [(start, stop)] = ranges_of(place, [dim])
         own = (rows >= start) & (rows < stop)
         taps = rows[own] - start, columns[own] - window.reach(start, stop)[0], None if picks else weights[own]
         return Kernel(resample_along, x, dim, stop - start, *taps)

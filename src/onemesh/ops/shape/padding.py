@@ -14,7 +14,7 @@ from onemesh.layout.layout import Region
 from onemesh.layout.windows import Range, Window
 from onemesh.ops.registry import dims_of, rule
 from onemesh.ops.results import blank, image_format
-from onemesh.ops.windows import framed, shares, windowed
+from onemesh.ops.windows import framed, ranges_of, windowed
 from onemesh.runtime.protocol.functions import resolve
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, Place
@@ -55,7 +55,7 @@ def _constant_pad(call: Call, x: Operand, pad: Sequence[int], value: float) -> L
 
     def kernel(place: Place) -> Kernel:
         offsets = [0] * x.ndim
-        for dim, own in zip(lows, shares(place, list(lows))):
+        for dim, own in zip(lows, ranges_of(place, list(lows))):
             offsets[dim] = windows[dim].reach(*own)[0] + lows[dim] - own[0]
         return Kernel(local_pad, x, offsets, place.shapes[0], value)
 
@@ -70,7 +70,7 @@ def _slice_backward(call: Call, gradient: Operand, sizes: Sequence[int], dim: in
     window = Window.embedding(sizes[dim], gradient.shape[dim], first, step)
 
     def kernel(place: Place) -> Kernel:
-        [own] = shares(place, [dim])
+        [own] = ranges_of(place, [dim])
         low, high = window.reach(*own)
         start = max(first + low * step - own[0], 0)
         stop = start + (high - low - 1) * step + 1 if low < high else start
@@ -129,7 +129,7 @@ def _border_pad(call: Call, x: Operand, pad: Sequence[int]) -> Local:
     def kernel(place: Place) -> Kernel:
         amounts: list[int] = []
         offsets, sizes = [], []
-        for window, own in zip(windows.values(), shares(place, list(windows))):
+        for window, own in zip(windows.values(), ranges_of(place, list(windows))):
             amounts[:0] = window.overhang(*own)
             offsets.append(window.reach(*own)[0] - amounts[0] + window.low - own[0])
             sizes.append(own[1] - own[0])

@@ -13,7 +13,7 @@ from onemesh.layout.layout import Layout, Split
 from onemesh.layout.reshape import common_shape, reshaped, sliced
 from onemesh.layout.windows import Window
 from onemesh.ops.registry import dims_of, rule
-from onemesh.ops.windows import ends, windowed
+from onemesh.ops.windows import range_of, windowed
 from onemesh.runtime.protocol.functions import resolve
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors
@@ -164,7 +164,9 @@ def _diagonal(call: Call, x: Operand, offset: int, first: int, second: int) -> L
     after = before.with_splits([*others, replace(sliced(rows, start, start + size, 1), skew=0)])
 
     def kernel(rank: int) -> Kernel:
-        return Kernel(aten.diagonal.default, x, offset + ends(rows.span(call.mesh, rank))[0], first, second)
+        return Kernel(
+            aten.diagonal.default, x, offset + range_of(rows.span(call.mesh, rank))[0], first, second
+        )
 
     return Local([before], [after], kernel)
 

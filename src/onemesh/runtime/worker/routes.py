@@ -67,7 +67,7 @@ class Mover:
         move = PendingMove(outputs, finish, set(sources), site)
         values.expect(move)
         if work is None:
-            values.land(move)
+            values.finish_move(move)
         elif routes[0].target is None:
             self._sends.append((work, move))
 
@@ -124,7 +124,7 @@ class Mover:
             if move.handles[0] in self._values.arriving:
                 if len(sends) < _MOST_SENDS and not work.done():
                     return
-                self._values.land(move)
+                self._values.finish_move(move)
             sends.popleft()
 
 

@@ -49,13 +49,13 @@ class Values(dict[int, Any]):
 
     def __missing__(self, handle: int) -> object:
         if handle in self.arriving:
-            self.land(self.arriving[handle])
+            self.finish_move(self.arriving[handle])
             return self[handle]
         raise Poisoned(self.failed[handle])
 
     def free(self, handle: int) -> None:
         if handle in self.arriving:
-            self.land(self.arriving[handle])
+            self.finish_move(self.arriving[handle])
         self.pop(handle, None)
         self.failed.pop(handle, None)
         self.checks.masks.pop(handle, None)
@@ -63,7 +63,7 @@ class Values(dict[int, Any]):
     def expect(self, move: PendingMove) -> None:
         self.arriving.update(dict.fromkeys(move.handles, move))
 
-    def land(self, move: PendingMove) -> None:
+    def finish_move(self, move: PendingMove) -> None:
         """Wait for a move, and store its results."""
         for handle in move.handles:
             del self.arriving[handle]
@@ -79,14 +79,14 @@ class Values(dict[int, Any]):
 
     def finish_moves(self) -> None:
         while self.arriving:
-            self.land(next(iter(self.arriving.values())))
+            self.finish_move(next(iter(self.arriving.values())))
 
     def before_write(self, handles: Iterable[int]) -> None:
         """Finish the moves that still read memory which is about to change."""
         memory = {memory_of(self[handle]) for handle in handles if torch.is_tensor(self.get(handle))}
         for move in dict.fromkeys(self.arriving.values()):
             if move.reads & memory:
-                self.land(move)
+                self.finish_move(move)
 
     def fail(self, handles: Iterable[int], failure: Failure) -> None:
         for handle in handles:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from onemesh.layout.halos import Tiling
-from onemesh.science.stencil.scheme import Run
+from onemesh.science.stencil.scheme import StencilCall
 from onemesh.science.stencil.trace import trace
 from onemesh.science.stencil.worker.loop import advance
 from onemesh.science.stencil.worker.patches import Patch
@@ -140,7 +140,7 @@ def on_threads(call, counts, steps, halo_depth=None, steps_per_pass=None):
     """
     tiling = Tiling.even(call.scheme.shape, counts)
     whole = tuple((0, size) for size in call.scheme.shape)
-    run, ranks = Run(call.scheme, tiling, halo_depth, steps_per_pass), range(len(tiling.pieces))
+    run, ranks = StencilCall(call.scheme, tiling, halo_depth, steps_per_pass), range(len(tiling.pieces))
     mail = defaultdict(queue.Queue, {(a, b): queue.Queue() for a in ranks for b in ranks})
     comms = [ThreadRank(rank, mail) for rank in ranks]
     outputs = [

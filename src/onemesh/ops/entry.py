@@ -12,7 +12,7 @@ from onemesh.ops import forms
 from onemesh.ops.elementwise.pointwise import pointwise
 from onemesh.sharding.op_table import RULES, Args, Kwargs, Op, base_name, describe, sibling
 from onemesh.tensors.dispatch import run
-from onemesh.tensors.fallback import run_here
+from onemesh.tensors.fallback import run_on_controller
 from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.viewing import run_view
 from onemesh.torch_compat import internals
@@ -52,7 +52,7 @@ def _treatment(op: Op) -> Treatment:
     if handler is not None:
         return lambda args, kwargs: handler(op, *args, **kwargs)
     if op.function is None or (op.outs and op.rule is None):
-        return partial(run_here, op)
+        return partial(run_on_controller, op)
     if op.is_view:
         return lambda args, kwargs: run_view(op, *args, **kwargs)
     return partial(run, op)

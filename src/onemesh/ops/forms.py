@@ -8,7 +8,7 @@ import torch
 
 from onemesh.nested import leaves, mapped
 from onemesh.sharding.op_table import Op, aten, sibling
-from onemesh.tensors.fallback import run_here
+from onemesh.tensors.fallback import run_on_controller
 from onemesh.tensors.tensor import Tensor, layout_of
 from onemesh.torch_compat import internals
 from onemesh.torch_compat.internals import OpOverload
@@ -47,7 +47,7 @@ def copy_form(view: OpOverload, op: Op, *args: object, **kwargs: object) -> torc
 def out_form(functional: OpOverload, op: Op, *args: object, **kwargs: Any) -> object:
     outs = [kwargs[name] for name in op.outs]
     if not all(isinstance(out, Tensor) for out in leaves(outs)):
-        return run_here(op, args, kwargs)
+        return run_on_controller(op, args, kwargs)
     kwargs = {name: value for name, value in kwargs.items() if name not in op.outs}
     takes_dtype = any(a.name == "dtype" and a.kwarg_only for a in internals.schema(functional).arguments)
     if takes_dtype and kwargs.get("dtype") is None and len(outs) == 1:

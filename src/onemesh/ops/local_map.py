@@ -17,7 +17,7 @@ from onemesh.layout.placements import Placement
 from onemesh.nested import leaves, mapped
 from onemesh.runtime.protocol.functions import resolve, shipped
 from onemesh.tensors import spmd, writes
-from onemesh.tensors.data_dependent import described
+from onemesh.tensors.data_dependent import Dense, described
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.tensor import Tensor, layout_of, redistributed, shown_layout, uploaded
 from onemesh.tensors.values import spec_of
@@ -123,7 +123,7 @@ def _results(
             )
     specs = []
     for descriptions, placements in zip(zip(*replies), wanted):
-        if any((len(description) == 3) != (placements is not None) for description in descriptions):
+        if any(isinstance(description, Dense) != (placements is not None) for description in descriptions):
             raise ValueError(
                 f"{name} must give a tensor on every rank where out_placements has placements, and nowhere else."
             )
@@ -133,7 +133,7 @@ def _results(
                 raise ValueError(f"{name} gave different dtypes on different ranks: {list(dtypes)}.")
             specs.append(spec_of(kept.pool, _layout(name, mesh, shapes, placements), dtypes[0]))
     tensors = iter(spmd.adopt(kept, specs))
-    return [value[0] if where is None else next(tensors) for value, where in zip(replies[0], wanted)]
+    return [value if where is None else next(tensors) for value, where in zip(replies[0], wanted)]
 
 
 def _layout(

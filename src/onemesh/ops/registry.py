@@ -20,6 +20,8 @@ def rule(ops: object, equation: str | None = None, *, free: bool = False, **opti
 
     def register(function: F) -> F:
         for op in overloads(ops):
+            if op in RULES:
+                raise ValueError(f"{op} has a rule already: search `ops/` for its name, and change that one.")
             RULES[op] = function
             if free:
                 FREE_SCALARS.add(op)

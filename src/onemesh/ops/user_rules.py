@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from onemesh.ops.entry import treatments
-from onemesh.ops.registry import rule
-from onemesh.sharding.op_table import describe, overloads
+from onemesh.ops.registry import einsum_rule
+from onemesh.sharding.op_table import RULES, describe, overloads
 from onemesh.torch_compat import internals
 
 
@@ -21,6 +21,7 @@ def register_rule(
     for func in overloads(op):
         if describe(func).function is None and not internals.is_composite(func):
             raise ValueError(f"Workers cannot run {func}: its kernel must be a plain Python function.")
-    rule(op, equation, whole=whole, probe=True)
+    factors = einsum_rule(equation, whole, probe=True)
     for func in overloads(op):
+        RULES[func] = factors  # The user's replaces any other.
         treatments.pop(id(func), None)  # Plans are keyed on the `Op`, which the next call makes afresh.

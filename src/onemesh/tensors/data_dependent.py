@@ -1,7 +1,7 @@
 """The workers' side of an op whose results' shapes depend on the data: they run it, and describe what came out."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,16 +12,24 @@ from onemesh.runtime.worker.steps import caller
 from onemesh.runtime.worker.values import unshared
 
 
+class Dense(NamedTuple):
+    """Describes a result that stays on the worker."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
 def described(results: Sequence[object], inputs: Sequence[torch.Tensor]) -> tuple[list[Any], list[Any]]:
-    """Results to keep, and for the controller each one's (shape, strides, dtype), or else (value,)."""
+    """Results to keep, and for the controller each one's `Dense`, or else its value."""
     dense = [
         isinstance(r, torch.Tensor) and r.layout == torch.strided and not r.is_quantized for r in results
     ]
     kept = unshared([result if keep else None for result, keep in zip(results, dense)], list(inputs))
     return kept, [
-        (tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        Dense(tuple(tensor.shape), tensor.stride(), tensor.dtype)
         if tensor is not None
-        else (result.cpu() if isinstance(result, torch.Tensor) else result,)
+        else (result.cpu() if isinstance(result, torch.Tensor) else result)
         for tensor, result in zip(kept, results)
     ]
 

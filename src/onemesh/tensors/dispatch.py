@@ -19,8 +19,8 @@ from onemesh.runtime.protocol.sites import user_site
 from onemesh.sharding.calls import Call
 from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.tensors import fallback, sharded_parameters, spmd, writes
-from onemesh.tensors.data_dependent import run_and_describe
-from onemesh.tensors.fallback import run_here
+from onemesh.tensors.data_dependent import Dense, run_and_describe
+from onemesh.tensors.fallback import run_on_controller
 from onemesh.tensors.planning import Plan, assembled, make_plan
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.settings import share_settings
@@ -38,30 +38,30 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     try:
         plan, tensors, scalars = find_plan(op, args, kwargs)
     except NeedsController:
-        return run_here(op, args, kwargs)
+        return run_on_controller(op, args, kwargs)
     if plan.composite is not None:
         return _compose(plan, args, kwargs, tensors)
     if op.is_random:
         scalars[-1] = draw_key(
             next((a for a in leaves(args, kwargs) if isinstance(a, torch.Generator)), None)
         )
-    if plan.plain and (sent := plan.sent):
-        # Most ops end here. It is `_queue`, written out for operands that are in place and one result.
+    if plan.is_simple and (sent := plan.sent):
+        # Most ops end here. It is `_queue`, written out for one result, and operands that need no move.
         value = Value(plan.outputs[0])
         inputs = [tensor._node.value.handle for tensor in tensors]
         plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, (value.handle,), scalars, user_site()))
         return wrap(Storage(value))
     if any(type(tensors[index]) is not Tensor for index in plan.writes):
-        return run_here(op, args, kwargs)
-    held = _bring(plan, tensors)
-    result = _queue(plan, held, tensors, scalars)
+        return run_on_controller(op, args, kwargs)
+    operands = _bring(plan, tensors)
+    result = _queue(plan, operands, tensors, scalars)
     if plan.writes:
-        _write_back(plan, held, tensors)
+        _write_back(plan, operands, tensors)
     return result
 
 
 def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], list[object]]:
-    """The call's plan, its tensors and its free numbers.
+    """The call's plan, its tensors, and its scalars that change no plan.
 
     Gathering a parameter, reducing a pending sum and preparing a write all change layouts, so after each of them
     the call is looked up again.
@@ -71,6 +71,7 @@ def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], list
         if type(tensor) is Tensor:
             pool = tensor._node.value.pool  # type: ignore[union-attr]
             break
+    # Of torch's settings, only the default dtype bears on every op. It is in the key, and first among those sent.
     if op.reads_settings or key[1] is not pool.torch_settings[0]:
         share_settings(pool)
     plan = pool.plans.get(key)
@@ -105,57 +106,59 @@ def _bring(plan: Plan, tensors: list[Any]) -> list[Handle]:
     overlapped = writes.overlapping(tensors[plan.writes[0]], tensors, plan.call.op) if one_write else ()
     if plan.fallback:
         fallback.report(plan.fallback)
-    held = [tensor._node.value if type(tensor) is Tensor else None for tensor in tensors]
+    operands = [tensor._node.value if type(tensor) is Tensor else None for tensor in tensors]
     if plan.moves:
-        moved = move_all([held[index] for index, _ in plan.moves], [target for _, target in plan.moves])  # type: ignore[misc]
+        moved = move_all([operands[index] for index, _ in plan.moves], [target for _, target in plan.moves])  # type: ignore[misc]
         for (index, _), value in zip(plan.moves, moved):
-            held[index] = value
+            operands[index] = value
     uploaded: dict[object, Handle] = {}
     for index, spec, target in plan.uploads:
         if (tensor := tensors[index]).requires_grad:
             keep_gradient_plain(tensor)
         # A fused optimizer has a count of steps for each parameter, and they are all the same.
         key = (spec, target, repr(tensor.item())) if not tensor.ndim else index
-        held[index] = uploaded[key] = uploaded.get(key) or upload(tensor, spec, target)  # type: ignore[call-overload]
+        operands[index] = uploaded[key] = uploaded.get(key) or upload(tensor, spec, target)  # type: ignore[call-overload]
     for index in overlapped:
         stored = tensors[index]._node.value
-        if held[index] is stored and stored is not None:
-            held[index] = move(stored, stored.spec.layout)
-    return held  # type: ignore[return-value]
+        if operands[index] is stored and stored is not None:
+            operands[index] = move(stored, stored.spec.layout)
+    return operands  # type: ignore[return-value]
 
 
-def _queue(plan: Plan, held: list[Handle], tensors: list[torch.Tensor], scalars: list[object]) -> object:
+def _queue(plan: Plan, operands: list[Handle], tensors: list[torch.Tensor], scalars: list[object]) -> object:
     if (sent := plan.sent) is None:
-        return _wait_for_shapes(plan, held, scalars)
+        return _wait_for_shapes(plan, operands, scalars)
     values = [Value(spec) for spec in plan.outputs]
-    inputs, outputs = [h.handle for h in held], [value.handle for value in values]
+    inputs, outputs = [h.handle for h in operands], [value.handle for value in values]
     plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, outputs, scalars, user_site()))
     return assembled(plan, [wrap(Storage(value)) for value in values], tensors)
 
 
-def _write_back(plan: Plan, held: list[Handle], tensors: list[Any]) -> None:
+def _write_back(plan: Plan, operands: list[Handle], tensors: list[Any]) -> None:
     """An operand that had to move was written in its copy, and a view's write must reach its storage."""
     nodes = [tensors[index]._node for index in plan.writes]
     for index, node in zip(plan.writes, nodes):
-        if held[index] is not node.value:
-            writes.overwrite(node.value, held[index])  # type: ignore[arg-type]
+        if operands[index] is not node.value:
+            writes.overwrite(node.value, operands[index])  # type: ignore[arg-type]
     writes.finish(nodes)
 
 
-def _wait_for_shapes(plan: Plan, held: list[Handle], scalars: list[object]) -> object:
+def _wait_for_shapes(plan: Plan, operands: list[Handle], scalars: list[object]) -> object:
     """For an op whose results' shapes depend on the data, so that the workers must report them."""
     mesh = plan.call.mesh
     kept, replies = spmd.keep_and_collect(
-        run_and_describe, mesh, plan.data_dependent, scalars, *held, name=plan.call.op.name
+        run_and_describe, mesh, plan.data_dependent, scalars, *operands, name=plan.call.op.name
     )
     outline, descriptions = replies[0]
-    dense = [description for description in descriptions if len(description) == 3]
+    dense = [description for description in descriptions if isinstance(description, Dense)]
     specs = [
         spec_of(plan.pool, Layout.replicated(mesh, s), dtype, fresh_strides(s, strides))
         for s, strides, dtype in dense
     ]
     tensors = iter(spmd.adopt(kept, specs))
-    results = (next(tensors) if len(description) == 3 else description[0] for description in descriptions)
+    results = (
+        next(tensors) if isinstance(description, Dense) else description for description in descriptions
+    )
     return mapped(outline, lambda _: next(results))
 
 
@@ -201,7 +204,7 @@ class _GatherChoice:
     """Stands in the plan cache for a call with sharded parameters, which needs them gathered or as stored."""
 
     call: Call
-    like_an_update: bool  # whether the shapes are those of an update
+    like_an_update: bool  # all operands but scalars have one shape, as in an optimizer's step
     sharded_plan: Plan | None = None  # for the stored pieces
 
     def gathers(self, tensors: Sequence[torch.Tensor]) -> bool:

@@ -65,7 +65,7 @@ def report(fallback: Fallback, site: Site | None = None) -> None:
             open_profile.fallbacks.append(name)
 
 
-def run_here(op: Op, args: Args, kwargs: Kwargs) -> Any:
+def run_on_controller(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Fetch our tensors and run the op in this process: to write into a plain tensor, or as a last resort."""
     ours = [leaf for leaf in leaves(args, kwargs) if isinstance(leaf, Tensor)]
     named = {**dict(zip(op.names, args)), **kwargs}

@@ -41,7 +41,7 @@ class Plan:
     data_dependent: Step | None = None  # for an op whose results' shapes the workers must report
     outputs: list[Spec] = field(default_factory=list)
     result: Any = None  # meta tensors for new results, operands for written ones
-    plain: bool = False  # one new result, and nothing else to do
+    is_simple: bool = False  # one new result, and nothing else to do
     may_copy: bool = False
 
 
@@ -75,8 +75,8 @@ def _ask_rule(call: Call) -> Local | Composite | None:
         return None
 
 
-def make_plan(call: Call, held: Sequence[Spec | None], pool: Pool) -> Plan:
-    """`held` has each operand's spec, or None for a plain tensor."""
+def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> Plan:
+    """`operand_specs` has each operand's spec, or None for a plain tensor."""
     pool.attach(call.mesh)
     op = call.op
     answer = _ask_rule(call)
@@ -91,7 +91,7 @@ def make_plan(call: Call, held: Sequence[Spec | None], pool: Pool) -> Plan:
         plan.fallback = Fallback(op.needs or op.name, reason)
     elif gathered_bytes := _gathered_bytes(call, local, ruled=answer is not None):
         plan.fallback = gathering(op.name, gathered_bytes)
-    _route(plan, held, local.inputs)
+    _plan_moves(plan, operand_specs, local.inputs)
     if plan.reductions:
         return plan
     if answer is None and not _shapes_known(call):
@@ -108,7 +108,7 @@ def make_plan(call: Call, held: Sequence[Spec | None], pool: Pool) -> Plan:
     steps = {worker: _step(plan, local, rank, specs) for rank, worker in enumerate(call.mesh.workers)}
     plan.sent = SentPlan(pool, steps)
     extras = plan.moves or plan.uploads or plan.writes or plan.fallback
-    plan.plain = isinstance(plan.result, torch.Tensor) and not extras
+    plan.is_simple = isinstance(plan.result, torch.Tensor) and not extras
     return plan
 
 
@@ -128,8 +128,8 @@ def _gathered_bytes(call: Call, local: Local, ruled: bool) -> int:
     ):
         return 0
     # Nothing less would do for a write into a whole tensor, or for a single row.
-    needless = call.written or [x for x, _ in pairs]
-    if ruled and not any(split.axes and split.size > 1 for x in needless for split in x.layout.splits):
+    decisive = call.written or [x for x, _ in pairs]
+    if ruled and not any(split.axes and split.size > 1 for x in decisive for split in x.layout.splits):
         return 0
     return sum(missing_elements(x.layout, target) * x.dtype.itemsize for x, target in pairs)
 
@@ -143,8 +143,10 @@ def _gathering(call: Call) -> Local:
     return Local(inputs, [], lambda rank: kernel)
 
 
-def _route(plan: Plan, held: Sequence[Spec | None], targets: Sequence[Layout | Region | None]) -> None:
-    for operand, spec, target in zip(plan.call.operands, held, targets, strict=True):
+def _plan_moves(
+    plan: Plan, operand_specs: Sequence[Spec | None], targets: Sequence[Layout | Region | None]
+) -> None:
+    for operand, spec, target in zip(plan.call.operands, operand_specs, targets, strict=True):
         if spec is None:
             target = target or operand.layout
             layout = target if isinstance(target, Layout) else operand.layout

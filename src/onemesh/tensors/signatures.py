@@ -21,7 +21,7 @@ class NeedsController(Exception):
 
 
 def take_apart(op: Op, args: Args, kwargs: Kwargs) -> tuple[tuple[object, ...], list[Any], list[object]]:
-    """The key of the call's plan, which has the default dtype second; its tensors; and its free numbers."""
+    """The key of the call's plan, with the default dtype second; its tensors; the scalars that change no plan."""
     key: list[object] = [op, torch.get_default_dtype()]
     tensors: list[torch.Tensor] = []
     scalars: list[object] = []

@@ -151,6 +151,8 @@ class TestRunningJob:
             child.pid for worker in (frozen, *others) for child in psutil.Process(worker.pid).children()
         ]
         os.kill(frozen.pid, signal.SIGSTOP)
+        # On a busy machine its other threads run on for a while, long enough to begin leaving.
+        assert eventually(lambda: psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED)
         om.shutdown()
         assert {ending(worker) for worker in others} == {(0, "")}
         assert ending(frozen)[0] == -signal.SIGKILL

@@ -28,14 +28,15 @@ def pointwise(call: Call, *args: object, **kwargs: object) -> Factors:
 _UNTAGGED = """
     _add_relu _dirichlet_grad _prelu_kernel _prelu_kernel_backward _standard_gamma_grad _to_copy complex
     elu_backward fill fill_ floor_divide hardshrink_backward hardsigmoid_backward hardswish hardswish_backward
-    hardtanh_backward leaky_relu leaky_relu_backward masked_fill masked_fill_ polar rrelu_with_noise_backward
+    hardtanh_backward leaky_relu leaky_relu_backward polar rrelu_with_noise_backward
     rsub softplus_backward softshrink_backward zero zero_
 """
 rule([getattr(aten, name) for name in _UNTAGGED.split()], free=True)(pointwise)
 rule([aten.copy_.default, aten.copy.default], free=True)(pointwise)
+rule([aten.masked_fill.Scalar, aten.masked_fill_.Scalar], free=True)(pointwise)
 
 
-@rule([aten.masked_fill.Tensor, aten.masked_fill_.Tensor])
+@rule([aten.masked_fill.Tensor, aten.masked_fill_.Tensor], free=True)
 def _masked_fill(call: Call, x: Operand, mask: Operand, value: Operand) -> Factors | Composite:
     """torch's kernel reads the value on the host."""
     if call.device.is_host or value.ndim or mask.dtype != torch.bool or value.dtype.is_complex:

@@ -11,7 +11,7 @@ from onemesh.ops.results import blank, widened
 from onemesh.sharding.calls import Call, Composite, Kernel, Operand
 from onemesh.sharding.factors import Factors, Place
 from onemesh.sharding.op_table import Op, aten, handler
-from onemesh.tensors.fallback import run_here
+from onemesh.tensors.fallback import run_on_controller
 from onemesh.torch_compat import internals
 
 
@@ -78,7 +78,7 @@ def _affine_grid(call: Call, theta: Operand, size: Sequence[int], aligned: bool)
 @handler(aten._nested_tensor_from_mask.default)
 def _nest(op: Op, *args: object, **kwargs: object) -> Tensor:
     """A nested tensor has no shape to split, so it lives in this process."""
-    return run_here(op, args, kwargs)
+    return run_on_controller(op, args, kwargs)
 
 
 def _lstm(usual: Callable[..., tuple[Tensor, ...]], *args: object) -> tuple[Tensor, ...]:

@@ -122,7 +122,7 @@ class Scheme:
         )
 
 
-class Run(NamedTuple):
+class StencilCall(NamedTuple):
     """A scheme on some workers. What is None the workers choose, all alike."""
 
     scheme: Scheme

@@ -15,7 +15,7 @@ from onemesh.runtime.controller.api import current_pool
 from onemesh.runtime.protocol.commands import Site
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.science.expressions.tracing import Scalar
-from onemesh.science.stencil.scheme import Run
+from onemesh.science.stencil.scheme import StencilCall
 from onemesh.science.stencil.trace import Traced
 from onemesh.science.stencil.worker import adjoint, loop
 from onemesh.tensors import spmd
@@ -69,7 +69,7 @@ class Stepper:
         if layout is None:
             tiling = Tiling.even(self.scheme.shape, [1] * self.scheme.ndim)
             with torch.no_grad():
-                results = function(None, Run(self.scheme, tiling, *self._depths), *arguments)
+                results = function(None, StencilCall(self.scheme, tiling, *self._depths), *arguments)
             device_type = self.start[0].device.type
             _warn_once(device_type, loop.compiler_failure(None, device_type), user_site())
             return results
@@ -77,7 +77,7 @@ class Stepper:
         # Workers keep the run, so that a call sends only its steps, handles and scalars.
         pool, mesh, key = current_pool(), layout.mesh, (self.scheme, layout, self._depths)
         known = pool.plans.get(key)
-        kept = known or spmd.keep(loop.hold, mesh, Run(self.scheme, Tiling.of(layout), *self._depths))
+        kept = known or spmd.keep(loop.hold, mesh, StencilCall(self.scheme, Tiling.of(layout), *self._depths))
         results = spmd.launch(function, mesh, kept, *arguments, outputs=outputs)
         if known is None and steps:
             remember(pool, key, kept)

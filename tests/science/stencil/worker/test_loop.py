@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from onemesh.layout.halos import Tiling
 from onemesh.science.expressions.program import BINARY, UNARY
-from onemesh.science.stencil.scheme import Run
+from onemesh.science.stencil.scheme import StencilCall
 from onemesh.science.stencil.worker import cpu_engine, loop
 from tests.stencils import on_threads, random_boundary, random_stencil, reference, traced
 
@@ -95,7 +95,7 @@ def test_a_halo_may_be_deeper_than_a_tile(shape, monkeypatch):
 
 def test_a_kept_plan_holds_no_field_and_leaves_earlier_results_alone():
     call = traced(lambda u: u[-1, 0] + u[0, 1], "periodic", torch.zeros(300, 400))
-    run = Run(call.scheme, Tiling.even((300, 400), [1, 1]))
+    run = StencilCall(call.scheme, Tiling.even((300, 400), [1, 1]))
     fields = torch.arange(3.0)[:, None, None].repeat(1, 300, 400)
     results = [loop.advance(None, run, 3, [field], [])[0] for field in fields]
     assert len(loop.idle_loops) == 1

@@ -8,7 +8,7 @@ import torch
 
 from onemesh.comm.communicator import Communicator
 from onemesh.layout import blocks
-from onemesh.science.stencil.scheme import Run
+from onemesh.science.stencil.scheme import StencilCall
 from onemesh.science.stencil.worker.halo_exchange import Exchange
 from onemesh.science.stencil.worker.loop import advance, set_scalars
 from onemesh.science.stencil.worker.patches import Patch, assembled, copier, repeats, zeros
@@ -19,7 +19,7 @@ from onemesh.science.stencil.worker.workspace import Workspace
 
 def differentiate(
     comm: Communicator | None,
-    run: Run,
+    run: StencilCall,
     steps: int,
     fields: Sequence[torch.Tensor],
     scalars: Sequence[float | torch.Tensor],
@@ -76,7 +76,7 @@ class _Step:
     """Takes the gradients back over one step."""
 
     def __init__(
-        self, run: Run, rank: int, scalars: torch.Tensor, wanted: Sequence[bool], of_scalars: bool
+        self, run: StencilCall, rank: int, scalars: torch.Tensor, wanted: Sequence[bool], of_scalars: bool
     ) -> None:
         self._scheme, self._piece = run.scheme, run.tiling.pieces[rank]
         self._scalars, self._wanted, self._of_scalars = scalars, wanted, of_scalars

@@ -15,7 +15,7 @@ from onemesh.devices.side_stream import SideStream
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
 from onemesh.science.expressions.tracing import Scalar
-from onemesh.science.stencil.scheme import Run, Scheme
+from onemesh.science.stencil.scheme import Scheme, StencilCall
 from onemesh.science.stencil.worker.cpu_engine import CpuEngine
 from onemesh.science.stencil.worker.cuda_engine import CudaEngine
 from onemesh.science.stencil.worker.halo_exchange import Exchange
@@ -29,7 +29,7 @@ _SAVE_MEMORY_FROM = 8
 _MOST_IDLE = 32
 _INPUT = -1  # the state that is the caller's fields; states 0 and 1 are the loop's own buffers
 
-idle_loops: dict[tuple[Run, int, int, torch.device, int], "Loop"] = {}
+idle_loops: dict[tuple[StencilCall, int, int, torch.device, int], "Loop"] = {}
 
 
 class Engine(Protocol):
@@ -39,12 +39,16 @@ class Engine(Protocol):
         """The task that writes the results of `pipeline` on `block` into `targets`."""
 
 
-def hold(comm: Communicator, run: Run) -> Run:
+def hold(comm: Communicator, run: StencilCall) -> StencilCall:
     return run
 
 
 def advance(
-    comm: Communicator | None, run: Run, steps: int, fields: Sequence[torch.Tensor], scalars: Sequence[Scalar]
+    comm: Communicator | None,
+    run: StencilCall,
+    steps: int,
+    fields: Sequence[torch.Tensor],
+    scalars: Sequence[Scalar],
 ) -> list[torch.Tensor]:
     """This worker's pieces of the outputs after `steps` steps. The fields are left as they are."""
     scheme, device, rank = run.scheme, fields[0].device, comm.rank if comm else 0
@@ -85,7 +89,7 @@ def engine_for(scheme: Scheme, scalars: torch.Tensor, space: Workspace, width: i
 class Loop:
     """Steps one piece. The state starts in the inputs, and then lives in one buffer, or two in turn."""
 
-    def __init__(self, run: Run, steps: int, rank: int, fields: Sequence[torch.Tensor]) -> None:
+    def __init__(self, run: StencilCall, steps: int, rank: int, fields: Sequence[torch.Tensor]) -> None:
         scheme, tiling = run.scheme, run.tiling
         self.scheme, self.tiling, self.rank, self.piece = scheme, tiling, rank, tiling.pieces[rank]
         self.halo_depth, self.steps_per_pass = choose_depths(run, fields[0].device.type)

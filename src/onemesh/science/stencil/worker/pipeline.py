@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from onemesh.layout.blocks import Margins, shape_of, widest
-from onemesh.science.stencil.scheme import Run, Scheme
+from onemesh.science.stencil.scheme import Scheme, StencilCall
 
 # Seconds: for one operation on one cell, for one byte of a pass over memory, and to set an exchange going.
 _COSTS = {"cpu": (3e-11, 5e-11, 1.5e-4), "cuda": (5e-14, 3.5e-13, 3e-4)}
@@ -85,7 +85,7 @@ def pipeline_of(scheme: Scheme, steps: int) -> Pipeline:
 
 
 @functools.lru_cache(maxsize=256)
-def choose_depths(run: Run, device_type: str) -> tuple[int, int]:
+def choose_depths(run: StencilCall, device_type: str) -> tuple[int, int]:
     """The steps between two exchanges, and in one pass, where the run leaves them open. Alike on all workers."""
     scheme, tiling, halo_depth, steps_per_pass = run
     if not scheme.can_fuse_steps:

@@ -8,6 +8,7 @@ import warnings
 import torch
 
 import onemesh as om
+from onemesh.runtime.worker import spmd
 
 
 def _start(_):
@@ -16,9 +17,7 @@ def _start(_):
     def note(message, *args, **kwargs):
         files = [(frame.filename, frame.lineno) for frame in traceback.extract_stack()]
         # The function that ends the count is itself waited for.
-        if "synchronizing" in str(message) and not any(
-            file.endswith("collaboration.py") for file, _ in files
-        ):
+        if "synchronizing" in str(message) and not any(file == spmd.__file__ for file, _ in files):
             warnings.noted.append(
                 [f"{os.path.basename(file)}:{line}" for file, line in files if "onemesh" in file][-2:]
             )

@@ -15,7 +15,8 @@ from tests.compiled import split
 @pytest.fixture(autouse=True)
 def _restored():
     before = settings.read()
-    yield
+    with torch.backends.__allow_nonbracketed_mutation():  # Importing torch's op samples freezes the flags.
+        yield
     settings.change(settings.read(), before)
     assert settings.read() == before
 
@@ -91,14 +92,14 @@ def test_ops_run_under_the_settings_of_their_own_call(mesh):
 
 @pytest.mark.parametrize("way", ["eager", "compiled", "chosen when compiled"])
 def test_attention_keeps_to_the_kernels_of_its_call_in_both_passes(way, mesh):
-    """On the CPU and on a GPU, only the unfused kernel takes three dimensions."""
+    """On the CPU and on a GPU, only the unfused kernel takes five dimensions."""
 
     def attend(q, backend):
         with sdpa_kernel(backend) if way == "chosen when compiled" else contextlib.nullcontext():
             return F.scaled_dot_product_attention(q, q, q)
 
     def run(backend):
-        q = split(torch.randn(3, 4, 8), mesh).requires_grad_()
+        q = split(torch.randn(3, 1, 2, 4, 8), mesh).requires_grad_()
         with contextlib.nullcontext() if way == "chosen when compiled" else sdpa_kernel(backend):
             result = (attend if way == "eager" else om.compile(attend))(q, backend)
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):

@@ -37,6 +37,22 @@ class FusedAttention(NamedTuple):
     forward: Callable[[Problem], tuple[Tensor, Tensor]]  # the result and `total`
     backward: Callable[[Problem, Tensor, Tensor, Tensor], tuple[Tensor, ...]]  # from a gradient and those
 
+    def without_batch(self) -> "FusedAttention":
+        """For (heads, positions, features). From 2.14, torch gives those a batch of one, and so a fused kernel."""
+
+        def batched(p: Problem) -> Problem:
+            mask = p.mask[None] if p.mask is not None and p.mask.ndim == 3 else p.mask
+            return Problem(p.q[None], p.k[None], p.v[None], mask, p.causal, p.scale)
+
+        def forward(p: Problem) -> tuple[Tensor, Tensor]:
+            result, total = self.forward(batched(p))
+            return result[0], total[0]
+
+        def backward(p: Problem, *saved: Tensor) -> tuple[Tensor, ...]:
+            return tuple(x[0] for x in self.backward(batched(p), *(x[None] for x in saved)))
+
+        return FusedAttention(forward, backward)
+
 
 def chosen_backend(problem: Problem) -> SDPBackend:
     """The kernel that torch would use in training, under its present settings."""

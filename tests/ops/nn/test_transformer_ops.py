@@ -108,3 +108,14 @@ def test_grouped_heads_stay_with_their_keys(options, make_mesh):
     with om.profile() as profile:
         attend(*(om.distribute_tensor(x, make_mesh((2,)), [om.Shard(1)]) for x in inputs))
     assert profile.bytes_moved == 0
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2])
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": r(5, 5)}, {"attn_mask": r(4, 1, 5)}])
+def test_attention_without_a_batch(options, kv_heads, make_mesh):
+    """From torch 2.14, this takes a fused kernel."""
+
+    def attend(*inputs):
+        return F.scaled_dot_product_attention(*inputs, **options, enable_gqa=True)
+
+    check(attend, [r(4, 5, 8), r(kv_heads, 5, 8), r(kv_heads, 5, 8)], make_mesh((2,)), [[om.Shard(0)]] * 3)

@@ -88,7 +88,10 @@ def _allowing(backends: Sequence[int]) -> contextlib.AbstractContextManager[obje
 
 def _backend(problem: Problem, backends: Sequence[int]) -> FusedAttention:
     with _allowing(backends):
-        return devices.get(problem.q.device).fused_attention.get(chosen_backend(problem), _UNFUSED)
+        fused = devices.get(problem.q.device).fused_attention.get(chosen_backend(problem))
+    if fused is None:
+        return _UNFUSED
+    return fused.without_batch() if problem.q.ndim == 3 else fused
 
 
 def _widened_qkv(p: Problem) -> list[Tensor]:

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint chromium ops test-models benchmarks
+.PHONY: demo test test-gpu lint chromium ops sweeps test-models benchmarks
 
 demo: .venv/.demo
 	$(BIN)/onemesh demo
@@ -18,7 +18,7 @@ GPU_CORE := tests/one_gpu tests/devices tests/emulated_gpu tests/parallel/test_h
   tests/science/irregular/test_irregular_examples.py::test_poissons_equation_has_the_exact_solution
 
 test: lint chromium
-	$(BIN)/python $(PYTEST) -m "not hub and not gpu"
+	$(BIN)/python $(PYTEST) -m "not hub and not gpu and not sweep"
 	@if $(HAS_GPU); then $(BIN)/python $(PYTEST) -m gpu $(GPU_CORE); \
 	  elif $(CAN_EMULATE); then $(EMULATED) $(PYTEST) -m gpu $(GPU_CORE); \
 	  else echo "The gpu tests were left out: they need a GPU, or the CPU build of torch to emulate one."; fi
@@ -41,6 +41,9 @@ lint: .venv/.dev
 
 ops: .venv/.dev
 	$(BIN)/python -m tests.opdb --write
+
+sweeps: .venv/.dev
+	$(BIN)/python $(PYTEST) -m "sweep and not gpu"
 
 test-models: .venv/.dev
 	$(BIN)/pytest -q -m hub

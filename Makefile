@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Modules are compiled when first imported. Unless that is kept, every process that a test starts compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-gpu lint chromium ops sweeps test-models benchmarks
 

@@ -89,6 +89,7 @@ def _failed(code: CodeType, error: Exception) -> bool:
 
 
 def _backend(graph: GraphModule, examples: Sequence[object]) -> Callable[..., object]:
+    inlined.use_placed(graph)
     capture.restore_checkpoints(graph)
     nodes = graph.graph.nodes
     lines, grad = lines_of(graph)

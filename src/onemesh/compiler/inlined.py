@@ -5,16 +5,17 @@ the functions of `IN_GRAPH`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
+from torch.fx import GraphModule, Node, map_arg
 
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.placements import Partial, Placement, Replicate, Shard
-from onemesh.torch_compat.internals import is_fake
+from onemesh.tensors.tensor import Tensor
+from onemesh.torch_compat.internals import is_fake, version
 
-T = TypeVar("T")
 Shapes = Sequence[Sequence[int]]
 Place = Callable[[DeviceMesh, torch.Tensor, Shapes], torch.Tensor]
 # A mesh and a placement as constants, which a graph can hold.
@@ -26,7 +27,7 @@ _places: list[tuple[Place, DeviceMesh]] = []
 
 
 class Placer:
-    """`function(mesh, tensor, shapes)` gives a tensor's value in some layout. `shapes` are of all that come with it.
+    """`function(mesh, tensor, shapes)` gives a tensor's alias in some layout. `shapes` are of all that come with it.
 
     It is called when a graph is recorded, so it must depend on nothing else.
     """
@@ -36,31 +37,51 @@ class Placer:
             _places.append((function, mesh))
         self.number = _places.index((function, mesh))
 
-    def __call__(self, arguments: T) -> T:
-        """For use under Dynamo: the arguments, with each tensor placed."""
-        tensors: list[torch.Tensor] = []
-        _mapped(arguments, tensors.append)
+    def __call__(self, arguments: object) -> None:
+        """For use under Dynamo: marks the tensors in the graph, where `use_placed` finds them."""
+        tensors = _tensors_in(arguments)
         shapes = tuple([tuple(tensor.shape) for tensor in tensors])
-        placed: list[torch.Tensor] = []
-        for place, tensor in enumerate(tensors):
-            repeats = [placed[before] for before in range(place) if tensors[before] is tensor]
-            placed.append(repeats[0] if repeats else _placed(tensor, self.number, shapes))
-        return _mapped(arguments, lambda _: placed.pop(0))
+        for tensor in tensors:
+            _placed(tensor, self.number, shapes)
 
 
-def _mapped(argument: object, convert: Callable[[torch.Tensor], object]) -> Any:
+def _tensors_in(argument: object) -> list[torch.Tensor]:
     if isinstance(argument, torch.Tensor):
-        return convert(argument)
-    if type(argument) is tuple or type(argument) is list:
-        return type(argument)([_mapped(item, convert) for item in argument])
-    if type(argument) is dict:
-        return {key: _mapped(item, convert) for key, item in argument.items()}
-    return argument
+        return [argument]
+    if isinstance(argument, dict):
+        argument = list(argument.values())
+    if isinstance(argument, (list, tuple)):  # Dynamo cannot trace `list | tuple`.
+        return [tensor for item in argument for tensor in _tensors_in(item)]
+    return []
 
 
-def _placed(tensor: torch.Tensor, number: int, shapes: Shapes) -> torch.Tensor:
+def _placed(tensor: torch.Tensor, number: int, shapes: Shapes, written: bool = False) -> torch.Tensor:
+    if is_fake(tensor):
+        result = tensor.detach()
+        result.version_when_placed = _version(tensor)  # type: ignore[attr-defined]
+        return result
     function, mesh = _places[number]
-    return tensor.cpu() if is_fake(tensor) else function(mesh, tensor, shapes)
+    # Nothing would carry a write's gradient back to a plain tensor.
+    return tensor if written and not isinstance(tensor, Tensor) else function(mesh, tensor, shapes)
+
+
+def _version(fake: torch.Tensor) -> int:
+    return 0 if fake.is_inference() else version(fake)
+
+
+def use_placed(graph: GraphModule) -> None:
+    """Give the ops after each mark the placed tensor. The user's Python never sees it, and keeps its containers."""
+    for module in graph.modules():
+        if isinstance(module, GraphModule):
+            placed: dict[Node, Node] = {}
+            for node in module.graph.nodes:
+                marked = node.args[0] if node.target is _placed else None
+                if node.op != "output":
+                    node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda x: placed.get(x, x))  # noqa: B023
+                if isinstance(marked, Node):
+                    placed[marked], fake = node, node.meta["example_value"]
+                    node.kwargs = {"written": _version(fake) != fake.version_when_placed}
+            module.recompile()
 
 
 def redistribute(

@@ -18,7 +18,7 @@ from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors import fallback, writes
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.settings import share_settings
-from onemesh.tensors.storage import Storage
+from onemesh.tensors.storage import Storage, lock
 from onemesh.tensors.transfers import upload
 from onemesh.tensors.values import Handle, SentPlan, Spec, Value
 
@@ -129,11 +129,12 @@ class Compiled:
                 self._uploads[source] = data.copy(), handle
             return self._uploads[source][1]
         node = tensor._node
-        if not source.gathered:
-            return node.value or node.current()
-        if node.gathered is None:
-            node.parameter.unit.gather()
-        return node.gathered
+        with lock:
+            if not source.gathered:
+                return node.value or node.current()
+            if node.gathered is None:
+                node.parameter.unit.gather()
+            return node.gathered
 
     def backward(
         self, tangents: tuple[Spec | None, ...], floats: list[float]

@@ -35,7 +35,7 @@ class Segment:
         self._parts: dict[tuple[bool, ...], list[Part]] = {}
 
     def __call__(self, env: Env) -> None:
-        ours = tuple([type(env[node]) is Tensor for node in self._inputs])
+        ours = tuple([isinstance(env[node], Tensor) for node in self._inputs])
         if ours not in self._parts:
             self._parts[ours] = self._plan([env[node] for node in self._inputs])
         for part in self._parts[ours]:

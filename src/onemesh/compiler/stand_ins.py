@@ -76,13 +76,13 @@ def global_state() -> GlobalState:
 def signature_of(args: Sequence[object]) -> tuple[InputSpec, ...]:
     if sharded_parameters.pending_release:
         sharded_parameters.release_pending()
-    if views := [arg._node for arg in args if type(arg) is Tensor and type(arg._node) is View]:
+    if views := [arg._node for arg in args if isinstance(arg, Tensor) and isinstance(arg._node, View)]:
         # A graph can reduce a storage, but not the storage behind a view.
         reduce_pending(views, [None] * len(views))
     signature: list[InputSpec] = []
     seen: dict[object, int] = {}  # the first input of each storage, unit and prefetch order
     for place, arg in enumerate(args):
-        if type(arg) is Tensor:
+        if isinstance(arg, Tensor):
             node = arg._node
             spec, storage, sharded = (node.value or node.current()).spec, node.storage, None
             if spec.gathered_on_use:

@@ -13,6 +13,7 @@ from onemesh.ops.elementwise.pointwise import pointwise
 from onemesh.sharding.op_table import RULES, Args, Kwargs, Op, base_name, describe, sibling
 from onemesh.tensors.dispatch import run
 from onemesh.tensors.fallback import run_on_controller
+from onemesh.tensors.storage import lock
 from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.viewing import run_view
 from onemesh.torch_compat import internals
@@ -64,12 +65,16 @@ def _dispatch(
     treatment = treatments.get(id(func))
     if treatment is None:
         treatment = treatments[id(func)] = _treatment(describe(func))
-    return treatment(args, kwargs or {})
+    with lock:
+        return treatment(args, kwargs or {})
 
 
 def _shares_type(usual: object, a: torch.Tensor, b: torch.Tensor) -> bool:
-    """`plain.data = ours` would leave a plain tensor with no memory, and crash at its next use."""
-    return isinstance(a, Tensor) and isinstance(b, Tensor)
+    """`plain.data = ours` would leave a plain tensor with no memory, and crash at its next use.
+
+    The other way round is an upload. If it were refused, `model.to` would make new parameters behind the optimizer.
+    """
+    return isinstance(a, Tensor) and b.layout == torch.strided and not (b.is_meta or b.is_quantized)
 
 
 internals.catch_whole("_has_compatible_shallow_copy_type", _shares_type)

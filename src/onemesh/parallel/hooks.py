@@ -1,102 +1,192 @@
 """What runs before and after a parallelized model's calls: inputs are split or moved, and parameters gathered."""
 
 import copy
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
 from typing import NoReturn
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from onemesh.compiler.inlined import Placer, Shapes
+from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh
-from onemesh.nested import mapped
-from onemesh.parallel.data.inputs import split_input, split_inputs
+from onemesh.parallel.arguments import Argument, Substitution
+from onemesh.parallel.containers import Contents
+from onemesh.parallel.data.inputs import can_be_batch, input_layout
 from onemesh.parallel.meta_init import require_set
-from onemesh.parallel.pipeline import schedule
 from onemesh.parallel.plan import Plan
-from onemesh.parallel.traced_hooks import Args, Arguments, Enter, EnterStage, ForwardPass, Kwargs, Leave
-from onemesh.tensors import sharded_parameters
-from onemesh.tensors.tensor import Tensor, layout_of, redistributed
-from onemesh.torch_compat.internals import version
+from onemesh.parallel.traced_hooks import Args, Arguments, Depth, Enter, Kwargs, Leave
+from onemesh.tensors import fallback
+from onemesh.tensors.aliases import aliased
+from onemesh.tensors.sharded_parameters import PrefetchOrder, forward
+from onemesh.tensors.storage import Node, lock
+from onemesh.tensors.tensor import Tensor, layout_of, unplaced
+from onemesh.torch_compat import internals
+
+
+@dataclass
+class _Call:
+    module: nn.Module
+    frame: FrameType  # torch's, which runs the module
+    has_batch: bool  # whether this call or one round it has found the batch
+    substitutions: list[Substitution] = field(default_factory=list)
+
+    def is_running(self) -> bool:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame is not self.frame:
+            frame = frame.f_back
+        return frame is not None
+
+
+class _Pass(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[_Call] = []  # the outermost first
+        self.moved: dict[tuple[Node, int], Tensor] = {}  # so that masks and the like move to a stage once
 
 
 class Hooks:
-    def __init__(self, plan: Plan, orders: list[sharded_parameters.PrefetchOrder], unset: list[str]) -> None:
-        self.plan, self.orders = plan, orders
-        self.handles: list[RemovableHandle] = []
-        self.unset = unset  # the tensors from the meta device, until the first call has checked them
-        self.current = ForwardPass()
+    def __init__(self, model: nn.Module, plan: Plan, place_new: Callable[[nn.Module, "Hooks"], None]) -> None:
+        """`place_new` is called when the model may have tensors that are `unplaced`."""
+        self.plan, self.orders = plan, [PrefetchOrder() for _ in plan.stages]
+        self.unset: list[str] = []  # the tensors from the meta device, until the first call has checked them
+        self.waste: fallback.Fallback | None = None  # of the plan, to be reported at a call
+        self.additions = unplaced.additions  # when the model was last searched for new tensors
+        self.depth, self._pass = Depth(), _Pass()
+        self._model: Callable[[], nn.Module | None] = weakref.ref(model)
+        self._place_new = place_new
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Hooks":
-        clone = memo[id(self)] = Hooks(self.plan, copy.deepcopy(self.orders, memo), self.unset[:])
-        clone.handles = copy.deepcopy(self.handles, memo)
+        clone = memo[id(self)] = object.__new__(Hooks)
+        vars(clone).update(vars(self), depth=Depth(), _pass=_Pass(), unset=self.unset[:])
+        clone.orders = copy.deepcopy(self.orders, memo)
+        model = memo.get(id(self._model()))  # None if only a part of the model is being copied
+        clone._model = weakref.ref(model) if isinstance(model, nn.Module) else lambda: None
         return clone
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A parallelized model cannot be pickled: use om.save, or pickle its state_dict().")
 
-    def add_to_model(self, module: nn.Module) -> None:
-        """For the model, and for those of its modules that users call by themselves, such as an encoder."""
-        enter = Enter(self, Placer(split_input, self.plan.stages[0]))
-        self.handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
-        self.handles.append(module.register_forward_hook(Leave(self), always_call=True))
+    def add(self, module: nn.Module, is_layer: bool, stage: int | None) -> None:
+        """With a `stage`, the module's arguments are brought there."""
+        if not any(
+            isinstance(hook, Enter) and hook._hooks is self for hook in internals.forward_hooks(module)
+        ):
+            remove_hooks(module)
+            batch = None if is_layer else Placer(_split, self.plan.stages[0])
+            to_stage = None if stage is None else Placer(_on_stage, self.plan.stages[stage])
+            module.register_forward_pre_hook(Enter(self, batch, stage, to_stage), with_kwargs=True)
+            module.register_forward_hook(Leave(self, batch), always_call=True)
 
-    def add_to_layer(self, module: nn.Module, stage: int) -> None:
-        hook = EnterStage(self, stage, Placer(_on_stage, self.plan.stages[stage]))
-        self.handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
-
-    def remove(self) -> None:
-        for handle in self.handles:
-            handle.remove()
-
-    def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None:
-        if root := getattr(module, "_onemesh", None) is self:
-            # After Ctrl-C torch runs no hook, so the last pass may never have left.
-            sharded_parameters.forward.depth -= self.current.depth
-            self.current.depth = 0
-        self.current.depth += 1
-        sharded_parameters.forward.depth += 1
-        if self.current.depth > 1:
+    def enter(self, hook: Enter, module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None:
+        calls = self._pass.calls
+        while calls and not calls[-1].is_running():  # After Ctrl-C torch runs no hook.
+            self._end_call(None)
+        if not calls:
+            self._begin_pass(module)
+        call = _Call(module, sys._getframe(2), bool(calls) and calls[-1].has_batch)
+        calls.append(call)
+        self.depth.modules += 1
+        forward.depth += 1
+        if internals.transforms_active():  # Their tensors are split where they meet a weight.
             return None
-        if self.unset and root:
-            require_set(module, self.unset)
-            self.unset = []
-        for order in self.orders:
-            order.begin_pass()
-        return split_inputs((args, kwargs), self.plan.stages[0])
-
-    def leave(self) -> None:
-        if self.current.depth:
-            self.current.depth -= 1
-            sharded_parameters.forward.depth -= 1
-        if not self.current.depth:
-            self.current.moved.clear()
-            for order in self.orders:
-                order.end_pass()
-
-    def enter_stage(self, stage: int, arguments: Arguments) -> Arguments:
-        arguments = mapped(arguments, lambda leaf: self._moved(leaf, stage))
-        schedule.enter_stage(stage)
+        # A checkpointed module that runs again must get its arguments as it did before.
+        if internals.backward_id() < 0:
+            hook.looked = not call.has_batch
+        arguments = (args, kwargs)
+        if hook.looked and not call.has_batch:
+            arguments = self._split_batch(call, arguments)
+        if hook.stage is not None:
+            arguments = self._bring_to_stage(call, arguments, hook.stage)
         return arguments
 
-    def _moved(self, leaf: object, stage: int) -> object:
-        mesh = self.plan.stages[stage]
-        if not isinstance(leaf, Tensor) or (layout := layout_of(leaf)).mesh is mesh:
-            return leaf
-        key = (id(leaf), stage, 0 if leaf.is_inference() else version(leaf))
-        if key in self.current.moved:
-            return self.current.moved[key][1]
-        moved = redistributed(leaf, layout.on(mesh))
-        if moved.grad_fn is not None and layout.mesh in self.plan.stages:
-            back = self.plan.stages.index(layout.mesh)
-            moved.grad_fn.register_hook(lambda *_: schedule.enter_stage(back))
-        # A copy with a gradient is not shared: a layer that is run again must build the same graph.
-        if self.current.depth and not moved.requires_grad:
-            self.current.moved[key] = leaf, moved
-        return moved
+    def leave(self, module: nn.Module, result: object) -> None:
+        calls = self._pass.calls
+        if any(call.module is module for call in calls):  # An earlier hook may have raised before ours ran.
+            while calls[-1].module is not module:
+                self._end_call(None)
+            self._end_call(result)
+
+    def _begin_pass(self, module: nn.Module) -> None:
+        model = self._model()
+        if model is not None and self.additions != unplaced.additions and not internals.transforms_active():
+            with lock:
+                self._place_new(model, self)
+        if self.unset and module is model:
+            require_set(module, self.unset)
+            self.unset = []
+        if self.waste:
+            fallback.report(self.waste)
+        forward.passes += 1
+        if internals.backward_id() < 0:
+            for order in self.orders:
+                order.begin_pass()
+
+    def _end_call(self, result: object) -> None:
+        call = self._pass.calls.pop()
+        self.depth.modules -= 1
+        forward.depth -= 1
+        if not self._pass.calls:
+            self._pass.moved.clear()
+            if internals.backward_id() < 0:
+                for order in self.orders:
+                    order.end_pass()
+        for substitution in reversed(call.substitutions):
+            substitution.end(result)
+
+    def _split_batch(self, call: _Call, arguments: Arguments) -> Arguments:
+        contents = Contents(arguments)
+        if not any(map(can_be_batch, contents.tensors)):
+            contents = Contents(arguments, any_object=True)
+        shapes = [tensor.shape for tensor in contents.tensors if can_be_batch(tensor)]
+        call.has_batch = bool(shapes)
+        layouts = ((x, _batch_layout(self.plan.stages[0], x, shapes)) for x in contents.tensors)
+        substitutes = {id(x): Argument.of(x, layout) for x, layout in layouts if layout is not None}
+        return _substituted(call, contents, substitutes, arguments)
+
+    def _bring_to_stage(self, call: _Call, arguments: Arguments, stage: int) -> Arguments:
+        contents, substitutes, moved = Contents(arguments), {}, self._pass.moved
+        for tensor in contents.tensors:
+            if isinstance(tensor, Tensor) and (layout := _stage_layout(self.plan.stages[stage], tensor)):
+                key = (tensor._node, stage)
+                substitutes[id(tensor)] = moved[key] = Argument.of(tensor, layout, moved.get(key))
+        return _substituted(call, contents, substitutes, arguments)
+
+
+def remove_hooks(module: nn.Module) -> None:
+    internals.remove_forward_hooks(module, (Enter, Leave))
+
+
+def _substituted(
+    call: _Call, contents: Contents, substitutes: dict[int, Argument], arguments: Arguments
+) -> Arguments:
+    if not substitutes:
+        return arguments
+    call.substitutions.append(substitution := Substitution(contents, substitutes, kwargs=arguments[1]))
+    return substitution.begin()
+
+
+def _batch_layout(mesh: DeviceMesh, tensor: torch.Tensor, shapes: Shapes) -> Layout | None:
+    """One that a pipeline's later stage has made stays there."""
+    own = layout_of(tensor).mesh if isinstance(tensor, Tensor) else mesh
+    is_stage = own.shape == mesh.shape and own.mesh_dim_names == mesh.mesh_dim_names
+    return input_layout(own if is_stage and not {*own.workers} & {*mesh.workers} else mesh, tensor, shapes)
+
+
+def _stage_layout(mesh: DeviceMesh, tensor: Tensor) -> Layout | None:
+    layout = layout_of(tensor)
+    return None if layout.mesh is mesh or internals.lazy_bits(tensor) else layout.on(mesh)
+
+
+def _split(mesh: DeviceMesh, tensor: torch.Tensor, shapes: Shapes) -> torch.Tensor:
+    layout = _batch_layout(mesh, tensor, shapes)
+    return tensor if layout is None else aliased(tensor, layout)
 
 
 def _on_stage(mesh: DeviceMesh, tensor: torch.Tensor, shapes: Shapes) -> torch.Tensor:
-    if not isinstance(tensor, Tensor) or layout_of(tensor).mesh is mesh:
-        return tensor
-    return redistributed(tensor, layout_of(tensor).on(mesh))
+    layout = _stage_layout(mesh, tensor) if isinstance(tensor, Tensor) else None
+    return tensor if layout is None else aliased(tensor, layout)

@@ -1,23 +1,36 @@
 """`om.parallelize`: puts a model's tensors where its plan says, and hooks its calls."""
 
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
+from onemesh.layout.batches import axes_named
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh, checked_mesh
-from onemesh.parallel.data.gradients import Buckets
-from onemesh.parallel.hooks import Hooks
-from onemesh.parallel.meta_init import initialise, unset
-from onemesh.parallel.plan import Choices, Plan, make_plan
+from onemesh.parallel import optimizers
+from onemesh.parallel.conversion import convert, require_convertible
+from onemesh.parallel.data import gradients
+from onemesh.parallel.hooks import Hooks, remove_hooks
+from onemesh.parallel.meta_init import initialise
+from onemesh.parallel.plan import Choices, Home, Plan, extended, make_plan
 from onemesh.parallel.structure import Part, is_stack, named_tensors, parts_of
 from onemesh.runtime.controller.api import current_pool
-from onemesh.tensors.sharded_parameters import PrefetchOrder, ShardedParameter, Unit
-from onemesh.tensors.tensor import Tensor, redistributed
-from onemesh.torch_compat import internals
+from onemesh.tensors.fallback import Fallback
+from onemesh.tensors.sharded_parameters import ShardedParameter, Unit
+from onemesh.tensors.storage import Storage
+from onemesh.tensors.tensor import Tensor, layout_of, unplaced
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_IN_MODEL = "_in_parallelized_model"  # an attribute of each of its modules, which a copy of the model has too
+_MANY_WEIGHTS = 1 << 20
 
 
 def parallel_plan(
@@ -30,7 +43,7 @@ def parallel_plan(
         return make_plan(model, checked_mesh(mesh), placements)
     if not hasattr(model, "_onemesh"):
         raise ValueError("This model has not been parallelized: give the mesh to plan for.")
-    return _hooks(model).plan
+    return model._onemesh.plan  # type: ignore[union-attr, return-value]
 
 
 def parallelize(model: Model, mesh: DeviceMesh, placements: Choices | None = None) -> Model:
@@ -40,71 +53,140 @@ def parallelize(model: Model, mesh: DeviceMesh, placements: Choices | None = Non
     """
     plan = parallel_plan(model, checked_mesh(mesh), placements)
     current_pool().attach(mesh)
-    parts = list(parts_of(model))
-    named = named_tensors(model)
-    on_meta = [name for name, tensor in named.items() if tensor.is_meta]
-    # Everything is sent before anything is changed, so that an error leaves the model as it was.
-    parameters = {id(p): _distributed(p, plan.homes[name].stored) for name, p in model.named_parameters()}
-    buffers: dict[int, Tensor] = {}
-    for part in parts:
-        for _, buffer in part.buffers():
-            if id(buffer) not in buffers and buffer.layout == torch.strided:
-                stage = plan.stages[plan.part_stages[part.name]]
-                buffers[id(buffer)] = _distributed(buffer, Layout.replicated(stage, buffer.shape))
+    _adapt_torch()
+    hooks = Hooks(model, plan, _place_new)
+    _place(model, hooks, lambda tensor: True)
     for module in model.modules():
-        if hasattr(module, "_onemesh"):
-            _hooks(module).remove()
-            delattr(module, "_onemesh")
-        own = internals.own_tensors(module)[1]
-        own.update({name: buffers[id(buffer)] for name, buffer in own.items() if id(buffer) in buffers})
-    orders = _replace_parameters(parts, plan, parameters)
-    if on_meta:
-        named = named_tensors(model)
-        initialise(model, {id(named[name]) for name in on_meta})
-    model._onemesh = _add_hooks(model, parts, Hooks(plan, orders, on_meta))  # type: ignore[assignment]
+        vars(module).pop("_onemesh", None)
+        remove_hooks(module)
+    vars(model)["_onemesh"] = hooks
+    hooks.waste = None if placements else _waste(plan)
+    _add_hooks(model, hooks)
     return model
 
 
-def _hooks(model: Any) -> Hooks:
-    return model._onemesh
+@functools.cache
+def _adapt_torch() -> None:
+    register_module_module_registration_hook(_note_module)
+    register_module_parameter_registration_hook(_note_parameter)
+    optimizers.adapt()
+    # The same for plain tensors. Ours say `cpu` already, and stay on the workers, where `cpu()` would fetch them.
+    nn.Module.cpu = functools.wraps(nn.Module.cpu)(lambda self: nn.Module.to(self, "cpu"))  # type: ignore[method-assign]
 
 
-def _distributed(tensor: torch.Tensor, layout: Layout) -> Tensor:
-    if tensor.is_meta:
-        return unset(layout, tensor.dtype)
-    return redistributed(tensor.detach(), layout, current_pool())
+def _note_module(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    if _IN_MODEL in vars(parent) and module is not None and "_onemesh" not in vars(module):
+        for inner in module.modules():
+            vars(inner)[_IN_MODEL] = True
+        for tensor in named_tensors(module).values():
+            _note_parameter(parent, name, tensor)
 
 
-def _replace_parameters(parts: list[Part], plan: Plan, sent: dict[int, Tensor]) -> list[PrefetchOrder]:
-    """Each parameter stays the same object, so tied weights and existing optimizers stay as they are."""
-    orders, buckets = [PrefetchOrder() for _ in plan.stages], Buckets()
+def _note_parameter(parent: nn.Module, name: str, tensor: torch.Tensor | None) -> None:
+    if _IN_MODEL in vars(parent) and tensor is not None and not isinstance(tensor, Tensor):
+        unplaced.add(tensor)
+
+
+def _place_new(model: nn.Module, hooks: Hooks) -> None:
+    """For tensors that have been added since `parallelize`, such as adapters, or that have been resized."""
+    additions = unplaced.additions
+    lazy = any(map(nn.parameter.is_lazy, model.parameters()))
+    if not lazy and any(tensor in unplaced.tensors for tensor in named_tensors(model).values()):
+        stay = (p for p in model.parameters() if isinstance(p, Tensor) and p not in unplaced.tensors)
+        hooks.plan = extended(hooks.plan, model, {id(p): _home_of(p, hooks.plan) for p in stay})
+        _place(model, hooks, unplaced.tensors.__contains__)
+        _add_hooks(model, hooks)
+    # Otherwise `functional_call` may be hiding a new one.
+    if all(isinstance(p, Tensor) and isinstance(p, nn.Parameter) for p in model.parameters()):
+        hooks.additions = additions
+
+
+def _home_of(parameter: Tensor, plan: Plan) -> Home:
+    stored = layout_of(parameter)
+    stage = plan.stages.index(stored.mesh) if stored.mesh in plan.stages else 0
+    if not parameter._node.current().spec.gathered_on_use:
+        return Home(stage, stored, stored, True)
+    sharded = parameter._node.storage.parameter
+    return Home(stage, stored, sharded.layout, sharded.unit.kept)
+
+
+def _homes(model: nn.Module, plan: Plan) -> dict[int, Home]:
+    """By `id`, since a wrapper may give a parameter other names than its parts do."""
+    return {id(parameter): plan.homes[name] for name, parameter in model.named_parameters()}
+
+
+def _place(model: nn.Module, hooks: Hooks, is_new: Callable[[torch.Tensor], bool]) -> None:
+    plan, parts, homes = hooks.plan, list(parts_of(model)), _homes(model, hooks.plan)
+    named = {name: tensor for name, tensor in named_tensors(model).items() if is_new(tensor)}
+    for name, tensor in named.items():
+        require_convertible(name, tensor)
+    on_meta = [name for name, tensor in named.items() if tensor.is_meta]
+    attributes = {id(value) for module in model.modules() for value in vars(module).values()}
+    convert(list(_wanted(parts, plan, homes, is_new)), attributes)
     for part in parts:
-        units: dict[bool, Unit] = {}
-        for name, parameter in part.parameters():
-            if (ours := sent.pop(id(parameter), None)) is None:
-                continue
-            home = plan.homes[name]
-            gradient = None if parameter.grad is None else _distributed(parameter.grad, home.stored)
-            ours.requires_grad = parameter.requires_grad
-            ours.__dict__ = {**parameter.__dict__, **ours.__dict__, "_is_param": True}
-            internals.swap(parameter, ours)
-            parameter.grad = gradient
-            assert isinstance(parameter, Tensor)
-            buckets.watch(parameter)
-            if home.stored != home.used:
-                units[home.kept] = units.get(home.kept) or Unit(orders[home.stage], home.kept)
-                ShardedParameter(parameter._node.storage, home.used, units[home.kept])
-    return orders
+        _shard(part, hooks, homes, is_new)
+    for tensor in named.values():
+        unplaced.tensors.pop(tensor, None)
+    for module in model.modules():
+        vars(module)[_IN_MODEL] = True
+    if on_meta:
+        initialise(model, {id(named[name]) for name in on_meta})
+        hooks.unset += on_meta
 
 
-def _add_hooks(model: nn.Module, parts: list[Part], hooks: Hooks) -> Hooks:
+def _wanted(
+    parts: list[Part], plan: Plan, homes: dict[int, Home], is_new: Callable[[torch.Tensor], bool]
+) -> Iterator[tuple[torch.Tensor, Layout]]:
     for part in parts:
-        module = part.module
-        holds_stack = not part.whole and not is_stack(module) and any(map(is_stack, module.modules()))
-        if module is model or holds_stack:
-            hooks.add_to_model(module)
-        if len(hooks.plan.stages) > 1 and part.whole and (names := [name for name, _ in part.parameters()]):
+        for _, parameter in part.parameters():
+            if is_new(parameter):
+                yield parameter, (layout := homes[id(parameter)].stored)
+                if (gradient := parameter.grad) is not None and gradient.shape == parameter.shape:
+                    yield gradient, layout
+        for _, buffer in part.buffers():
+            if is_new(buffer) and buffer.layout == torch.strided and buffer.is_leaf:
+                yield buffer, Layout.replicated(plan.stages[plan.part_stages[part.name]], buffer.shape)
+
+
+def _shard(part: Part, hooks: Hooks, homes: dict[int, Home], is_new: Callable[[torch.Tensor], bool]) -> None:
+    """The parameters of a part that are gathered for use form a unit, which new ones join."""
+    parameters = [p for _, p in part.parameters() if isinstance(p, Tensor)]
+    settled = (p._node.storage for p in parameters if not is_new(p))
+    units = {s.parameter.unit.kept: s.parameter.unit for s in settled if s.value.spec.gathered_on_use}
+    for parameter in filter(is_new, parameters):
+        gradients.watch(parameter)
+        home, node = homes[id(parameter)], parameter._node
+        spec = node.current().spec
+        at_home = isinstance(node, Storage) and spec.layout.holds(home.stored)
+        if at_home and home.stored != home.used and not spec.gathered_on_use:
+            units[home.kept] = units.get(home.kept) or Unit(hooks.orders[home.stage], home.kept)
+            ShardedParameter(node.storage, home.used, units[home.kept])
+
+
+def _add_hooks(model: nn.Module, hooks: Hooks) -> None:
+    homes = _homes(model, hooks.plan)
+    others = [module for module in model.modules() if module is not model and "_onemesh" in vars(module)]
+    foreign = {inner for module in others for inner in module.modules()}  # in models of their own
+    for part in parts_of(model):
+        module, stage = part.module, None
+        parameters = list(module.parameters())
+        if module in foreign or not (parameters or module is model):
+            continue
+        if len(hooks.plan.stages) > 1 and part.whole:
             # A layer whose weight is tied to an earlier one's runs where that weight is.
-            largest = max(names, key=lambda name: model.get_parameter(name).numel())
-            hooks.add_to_layer(module, hooks.plan.homes[largest].stage)
-    return hooks
+            stage = homes[id(max(parameters, key=torch.numel))].stage
+        holds_stack = not part.whole and not is_stack(module) and any(map(is_stack, module.modules()))
+        hooks.add(module, not (module is model or holds_stack), stage)
+
+
+def _waste(plan: Plan) -> Fallback | None:
+    """Where `tp` finds little to split."""
+    if not (tp := axes_named(plan.stages[0], "tp")):
+        return None
+    layouts = [home.used for home in {id(home): home for home in plan.homes.values()}.values()]
+    total = sum(torch.Size(layout.shape).numel() for layout in layouts)
+    split = sum(torch.Size(layout.shape).numel() for layout in layouts if tp[0] in layout.split_axes)
+    if total < _MANY_WEIGHTS or 4 * split >= total:
+        return None
+    reason = f"is mostly repeated on every worker, since tp splits only {split / total:.0%} of its weights"
+    return Fallback("The model", reason, "Use dp or fsdp instead, or give parallelize placements")

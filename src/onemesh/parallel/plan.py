@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from onemesh.layout.batches import DATA_KINDS, axes_named
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import DeviceMesh, count_along
 from onemesh.layout.placements import Partial, Placement, Replicate, Shard
@@ -48,11 +49,6 @@ class Plan:
     __repr__ = __str__
 
 
-def axes_named(mesh: DeviceMesh, *names: str) -> tuple[int, ...]:
-    """Those of more than one worker."""
-    return tuple(i for i, name in enumerate(mesh.mesh_dim_names or ()) if name in names and mesh.shape[i] > 1)
-
-
 def make_plan(model: nn.Module, mesh: DeviceMesh, placements: Choices | None) -> Plan:
     names = mesh.mesh_dim_names or ()
     if not placements and (not names or set(names) - set(KINDS)):
@@ -61,21 +57,39 @@ def make_plan(model: nn.Module, mesh: DeviceMesh, placements: Choices | None) ->
             "with mesh_dim_names."
         )
     stages = mesh.unbind("pp") if "pp" in names else [mesh]
-    parts = list(parts_of(model))
-    part_stages = staged(parts, len(stages))
-    chosen = _chosen(model, mesh, placements or {})
+    part_stages = staged(list(parts_of(model)), len(stages))
+    return _plan(model, mesh, stages, part_stages, _chosen(model, mesh, placements or {}), {})
+
+
+def extended(plan: Plan, model: nn.Module, settled: Mapping[int, Home]) -> Plan:
+    """For a model that has changed. The parameters in `settled`, by `id`, stay; a new one joins its neighbours."""
+    part_stages, stage = {}, 0
+    for part in parts_of(model):
+        stages = [settled[id(p)].stage for _, p in part.parameters() if id(p) in settled]
+        stage = part_stages[part.name] = stages[-1] if stages else plan.part_stages.get(part.name, stage)
+    return _plan(model, plan.mesh, plan.stages, part_stages, {}, settled)
+
+
+def _plan(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    stages: Sequence[DeviceMesh],
+    part_stages: Mapping[str, int],
+    chosen: Mapping[int, list[Placement]],
+    settled: Mapping[int, Home],
+) -> Plan:
     tp = axes_named(stages[0], "tp")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, nn.parameter.UninitializedParameter):
+            raise ValueError(f"{name} has no shape yet: run the model once before parallelize.")
     cuts = cuts_of(model, count_along(stages[0], tp)) if tp else {}
-    by_id: dict[int, Home] = {}
-    homes = {}
-    for part in parts:
-        for name, parameter in part.parameters():
-            if isinstance(parameter, nn.parameter.UninitializedParameter):
-                raise ValueError(f"{name} has no shape yet: run the model once before parallelize.")
+    by_id = dict(settled)
+    for part in parts_of(model):
+        for _, parameter in part.parameters():
             if (key := id(parameter)) not in by_id:
                 stage, shape = part_stages[part.name], tuple(parameter.shape)
                 by_id[key] = _home(shape, stage, stages[stage], cuts.get(key), chosen.get(key))
-            homes[name] = by_id[key]
+    homes = {name: by_id[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
     return Plan(mesh, stages, part_stages, homes)
 
 
@@ -110,7 +124,7 @@ def _home(
     used = Layout.replicated(mesh, shape)
     if cut is not None:
         used = used.with_split(cut.dim, Split(axes_named(mesh, "tp"), cut.parts))
-    data, kept = axes_named(mesh, "dp", "fsdp", "cp"), not axes_named(mesh, "fsdp")
+    data, kept = axes_named(mesh, *DATA_KINDS), not axes_named(mesh, "fsdp")
     stored = None
     if chosen is not None:
         asked = Layout.of(mesh, shape, [Replicate() if axis in data else p for axis, p in enumerate(chosen)])

@@ -1,71 +1,81 @@
-"""The module hooks that `parallelize` registers. Under `compile` Dynamo traces them, and they only place tensors.
+"""The module hooks that `parallelize` registers. Under `compile` Dynamo traces them, and they only mark tensors.
 
 The rest of their work is to gather and release sharded parameters, which a compiled graph does itself. A call of
 a `Hooks` method ends the graph, and the hook then runs as it does uncompiled.
 """
 
+import contextlib
+import copy
+import functools
 import threading
-from typing import Protocol
+from typing import Protocol, Self
 
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from onemesh.compiler.inlined import Placer
-from onemesh.parallel.pipeline import schedule
+from onemesh.tensors.tensor import unplaced
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
 Arguments = tuple[Args, Kwargs]
 
 
-class ForwardPass(threading.local):
+class Depth(threading.local):
     def __init__(self) -> None:
-        self.depth = 0
-        # What has been moved to a stage in this pass, so that masks and the like move once.
-        self.moved: dict[tuple[int, int, int], tuple[Tensor, Tensor]] = {}
+        self.modules = 0  # how many of a model's modules are running, traced or not
 
 
 class Untraced(Protocol):
     """The part of `hooks.Hooks` that is used here."""
 
-    current: ForwardPass
+    depth: Depth
+    additions: int
     unset: list[str]
 
-    def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None: ...
-    def leave(self) -> None: ...
-    def enter_stage(self, stage: int, arguments: Arguments) -> Arguments: ...
+    def enter(self, hook: "Enter", module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None: ...
+    def leave(self, module: nn.Module, result: object) -> None: ...
 
 
-class Enter:
-    def __init__(self, hooks: Untraced, placer: Placer) -> None:
-        self._hooks, self._placer = hooks, placer
+class _Hook:
+    def __init__(self, hooks: Untraced, batch: Placer | None) -> None:
+        """`batch` is for the modules at which a graph looks for the batch. It looks in no layer of a stack."""
+        self._hooks, self._batch = hooks, batch
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        clone = memo[id(self)] = object.__new__(type(self))
+        vars(clone).update(vars(self), _hooks=copy.deepcopy(self._hooks, memo))
+        return clone
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickled layer opens without onemesh, with a hook of the standard library's that does nothing."""
+        return functools.partial, (contextlib.nullcontext().__exit__,)
+
+
+class Enter(_Hook):
+    def __init__(
+        self, hooks: Untraced, batch: Placer | None, stage: int | None, to_stage: Placer | None
+    ) -> None:
+        super().__init__(hooks, batch)
+        self.stage, self._to_stage = stage, to_stage
+        self.looked = True  # for the batch, at its last call outside a backward pass
 
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None:
         hooks = self._hooks
-        if not is_dynamo_compiling() or hooks.unset:
-            return hooks.enter(module, args, kwargs)
-        hooks.current.depth += 1
-        return self._placer((args, kwargs)) if hooks.current.depth == 1 else None
+        if not is_dynamo_compiling() or hooks.unset or hooks.additions != unplaced.additions:
+            return hooks.enter(self, module, args, kwargs)
+        if self._batch is not None:
+            hooks.depth.modules += 1
+            if hooks.depth.modules == 1:
+                self._batch((args, kwargs))
+        if self._to_stage is not None:
+            self._to_stage((args, kwargs))
+        return None
 
 
-class Leave:
-    def __init__(self, hooks: Untraced) -> None:
-        self._hooks = hooks
-
+class Leave(_Hook):
     def __call__(self, module: nn.Module, args: Args, result: object) -> None:
-        if is_dynamo_compiling():
-            self._hooks.current.depth -= 1
-        else:
-            self._hooks.leave()
-
-
-class EnterStage:
-    """Brings a layer's arguments to its stage. Micro-batches take turns there, so their graphs end there too."""
-
-    def __init__(self, hooks: Untraced, stage: int, placer: Placer) -> None:
-        self._hooks, self._stage, self._placer = hooks, stage, placer
-
-    def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None:
-        if not is_dynamo_compiling() or schedule.running.batch is not None:
-            return self._hooks.enter_stage(self._stage, (args, kwargs))
-        return self._placer((args, kwargs))
+        if not is_dynamo_compiling():
+            self._hooks.leave(module, result)
+        elif self._batch is not None:
+            self._hooks.depth.modules -= 1

@@ -14,11 +14,12 @@ import torch
 from onemesh.layout.layout import Layout
 from onemesh.layout.strides import fresh_strides, same_strides
 from onemesh.nested import leaves, mapped
+from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.protocol.commands import Run
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.sharding.calls import Call
 from onemesh.sharding.op_table import Args, Kwargs, Op
-from onemesh.tensors import fallback, sharded_parameters, spmd, writes
+from onemesh.tensors import fallback, repeated, sharded_parameters, spmd, writes
 from onemesh.tensors.data_dependent import Dense, run_and_describe
 from onemesh.tensors.fallback import run_on_controller
 from onemesh.tensors.planning import Plan, assembled, make_plan
@@ -27,7 +28,7 @@ from onemesh.tensors.settings import share_settings
 from onemesh.tensors.sharded_parameters import computing
 from onemesh.tensors.signatures import NeedsController, call_of, specs_of, take_apart
 from onemesh.tensors.storage import Storage, reduce_pending
-from onemesh.tensors.tensor import Tensor, keep_gradient_plain, wrap
+from onemesh.tensors.tensor import Tensor, keep_gradient_plain, uploaded, wrap
 from onemesh.tensors.transfers import move, move_all, upload
 from onemesh.tensors.values import Handle, Spec, Value, remember, spec_of
 
@@ -51,8 +52,10 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
         inputs = [tensor._node.value.handle for tensor in tensors]
         plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, (value.handle,), scalars, user_site()))
         return wrap(Storage(value))
-    if any(type(tensors[index]) is not Tensor for index in plan.writes):
+    if any(not isinstance(tensors[index], Tensor) for index in plan.writes):
         return run_on_controller(op, args, kwargs)
+    if plan.whole_product and (layout := repeated.batch_layout(plan.whole_product, op.name, tensors)):
+        return run(op, _with_rows_split(args, plan.whole_product.left, layout, plan.pool), kwargs)
     operands = _bring(plan, tensors)
     result = _queue(plan, operands, tensors, scalars)
     if plan.writes:
@@ -68,7 +71,7 @@ def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], list
     """
     key, tensors, scalars = take_apart(op, args, kwargs)
     for tensor in tensors:
-        if type(tensor) is Tensor:
+        if isinstance(tensor, Tensor):
             pool = tensor._node.value.pool  # type: ignore[union-attr]
             break
     # Of torch's settings, only the default dtype bears on every op. It is in the key, and first among those sent.
@@ -95,9 +98,20 @@ def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], list
 
 def gathered(leaf: object) -> Any:
     """A sharded parameter's gathered view, or any other argument as it is."""
-    if type(leaf) is Tensor and leaf._node.current().spec.gathered_on_use:
+    if isinstance(leaf, Tensor) and leaf._node.current().spec.gathered_on_use:
         return wrap(sharded_parameters.gathered_view(leaf._node))
     return leaf
+
+
+def _with_rows_split(args: Args, place: int, layout: Layout, pool: Pool) -> Args:
+    rows: Any = args[place]
+    if isinstance(rows, Tensor):
+        split = wrap(Storage(move(rows._node.current(), layout)))
+    else:
+        if rows.requires_grad:
+            keep_gradient_plain(rows)
+        split = uploaded(rows, pool, layout)
+    return (*args[:place], split, *args[place + 1 :])
 
 
 def _bring(plan: Plan, tensors: list[Any]) -> list[Handle]:
@@ -106,18 +120,19 @@ def _bring(plan: Plan, tensors: list[Any]) -> list[Handle]:
     overlapped = writes.overlapping(tensors[plan.writes[0]], tensors, plan.call.op) if one_write else ()
     if plan.fallback:
         fallback.report(plan.fallback)
-    operands = [tensor._node.value if type(tensor) is Tensor else None for tensor in tensors]
+    operands = [tensor._node.value if isinstance(tensor, Tensor) else None for tensor in tensors]
     if plan.moves:
         moved = move_all([operands[index] for index, _ in plan.moves], [target for _, target in plan.moves])  # type: ignore[misc]
         for (index, _), value in zip(plan.moves, moved):
             operands[index] = value
-    uploaded: dict[object, Handle] = {}
+    sent: dict[object, Handle] = {}
     for index, spec, target in plan.uploads:
         if (tensor := tensors[index]).requires_grad:
             keep_gradient_plain(tensor)
+        repeated.note_upload(tensor)
         # A fused optimizer has a count of steps for each parameter, and they are all the same.
         key = (spec, target, repr(tensor.item())) if not tensor.ndim else index
-        operands[index] = uploaded[key] = uploaded.get(key) or upload(tensor, spec, target)  # type: ignore[call-overload]
+        operands[index] = sent[key] = sent.get(key) or upload(tensor, spec, target)  # type: ignore[call-overload]
     for index in overlapped:
         stored = tensors[index]._node.value
         if operands[index] is stored and stored is not None:
@@ -167,13 +182,13 @@ def _compose(plan: Plan, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
     assert plan.composite is not None
     op = plan.call.op
     for tensor in tensors:
-        if type(tensor) is not Tensor and tensor.requires_grad:
+        if not isinstance(tensor, Tensor) and tensor.requires_grad:
             keep_gradient_plain(tensor)
     defaults = [op.defaults[name] for name in op.names[len(args) : op.positional]]
     result = plan.composite(*args, *defaults, **kwargs)
     if plan.result is None:
         return result
-    taken = {tensor._node.storage for tensor in tensors if type(tensor) is Tensor}
+    taken = {tensor._node.storage for tensor in tensors if isinstance(tensor, Tensor)}
     pairs = zip(leaves(result), leaves(plan.result))
     fresh = [_like(tensor, meta, taken, op) for tensor, meta in pairs if isinstance(meta, torch.Tensor)]
     return assembled(plan, fresh, tensors)
@@ -189,7 +204,7 @@ def _like(
         raise RuntimeError(
             f"The rule of {op.name} gives shape {tuple(tensor.shape)}, not {tuple(meta.shape)}."
         )
-    if type(tensor) is not Tensor:
+    if not isinstance(tensor, Tensor):
         return tensor
     strides = fresh_strides(meta.shape, meta.stride())
     same = same_strides(meta.shape, strides, tensor.stride())

@@ -18,12 +18,13 @@ from onemesh.tensors.tensor import Tensor
 from onemesh.torch_compat import internals
 
 _strict = False
-_warned: set[str] = set()
+_warned: set[tuple[str, str]] = set()
 
 
 class Fallback(NamedTuple):
     op: str
     reason: str  # follows the op's name and line in a sentence
+    cure: str = ""
 
 
 class _Recorded(threading.local):
@@ -52,14 +53,16 @@ def report(fallback: Fallback, site: Site | None = None) -> None:
     if recorded.reports is not None:
         recorded.reports.append(fallback)
         return
-    name, reason = fallback
-    if _strict or name not in _warned:
+    name, reason, cure = fallback
+    if _strict or (name, cure) not in _warned:
         file, line = site or user_site()
-        message = f"{name} at {file}:{line} {reason}"
+        message, advice = f"{name} at {file}:{line} {reason}", cure and f" {cure}."
         if _strict:
-            raise FallbackError(f"{message}, which strict mode forbids.")
-        warnings.warn_explicit(f"{message}. The result is right, but slow.", FallbackWarning, file, line)
-        _warned.add(name)
+            raise FallbackError(f"{message}, which strict mode forbids.{advice}")
+        warnings.warn_explicit(
+            f"{message}. The result is right, but slow.{advice}", FallbackWarning, file, line
+        )
+        _warned.add((name, cure))
     for open_profile in profiling.active:
         if name not in open_profile.fallbacks:
             open_profile.fallbacks.append(name)

@@ -17,6 +17,7 @@ from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, solve
 from onemesh.sharding.op_table import UNTRUSTED_META
 from onemesh.tensors.fallback import Fallback, gathering
+from onemesh.tensors.repeated import WholeProduct, whole_product
 from onemesh.tensors.values import SentPlan, Spec, spec_of
 from onemesh.torch_compat import internals
 
@@ -43,6 +44,7 @@ class Plan:
     result: Any = None  # meta tensors for new results, operands for written ones
     is_simple: bool = False  # one new result, and nothing else to do
     may_copy: bool = False
+    whole_product: WholeProduct | None = None
 
 
 def _shapes_known(call: Call) -> bool:
@@ -107,7 +109,8 @@ def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> P
     plan.outputs = [spec for spec in specs if spec is not None]
     steps = {worker: _step(plan, local, rank, specs) for rank, worker in enumerate(call.mesh.workers)}
     plan.sent = SentPlan(pool, steps)
-    extras = plan.moves or plan.uploads or plan.writes or plan.fallback
+    plan.whole_product = whole_product(call, plan.outputs)
+    extras = plan.moves or plan.uploads or plan.writes or plan.fallback or plan.whole_product
     plan.is_simple = isinstance(plan.result, torch.Tensor) and not extras
     return plan
 

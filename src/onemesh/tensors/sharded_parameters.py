@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import torch
 
 from onemesh.layout.layout import Layout
-from onemesh.tensors.storage import Node, Storage, View
+from onemesh.tensors.storage import Node, Storage, View, lock
 from onemesh.tensors.transfers import move_all
 from onemesh.tensors.values import spec_of
 from onemesh.torch_compat import internals
@@ -22,6 +22,7 @@ from onemesh.torch_compat import internals
 
 class _Forward(threading.local):
     depth = 0  # of the parallelized modules that are running
+    passes = 0  # how often one has been called from outside
 
 
 forward = _Forward()
@@ -47,6 +48,10 @@ class ShardedParameter:
         storage.drop_views()
         storage.value.spec = spec_of(spec.pool, spec.layout, spec.dtype, spec.strides, gathered_on_use=True)
         storage.parameter, self.storage = self, weakref.ref(storage)
+
+    def is_current(self) -> bool:
+        storage = self.storage()
+        return storage is not None and storage.value.spec.gathered_on_use and storage.parameter is self
 
     def pass_to(self, node: Node) -> None:
         """The parameter has new data, as after `model.to(dtype)`."""
@@ -81,7 +86,7 @@ class Unit:
         return copy.deepcopy(self.order, memo).units[self.place]
 
     def _storages(self) -> list[Storage]:
-        self.parameters = [parameter for parameter in self.parameters if parameter.storage() is not None]
+        self.parameters = [parameter for parameter in self.parameters if parameter.is_current()]
         return [storage for parameter in self.parameters if (storage := parameter.storage()) is not None]
 
     def gather(self) -> None:
@@ -137,21 +142,24 @@ class PrefetchOrder:
 
     def begin_pass(self) -> None:
         """Before a forward pass: what stays gathered sets off at once, and is waited for at first use."""
-        for unit in self.units:
-            if unit.kept:
-                unit.gather()
+        with lock:
+            for unit in self.units:
+                if unit.kept:
+                    unit.gather()
 
     def end_pass(self) -> None:
         """After a pass, forward or backward."""
-        self._after[self._backward, *self._recent] = None
-        self._recent.extend((None, None))
-        pending_release.extend(self.held)
-        self.held, self._backward = set(), False
-        release_pending()
+        with lock:
+            self._after[self._backward, *self._recent] = None
+            self._recent.extend((None, None))
+            pending_release.extend(self.held)
+            self.held, self._backward = set(), False
+            release_pending()
 
 
 def release_pending() -> None:
-    while pending_release:
-        unit = pending_release.pop()
-        if unit not in unit.order.held:
-            unit.release()
+    with lock:
+        while pending_release:
+            unit = pending_release.pop()
+            if unit not in unit.order.held:
+                unit.release()

@@ -59,6 +59,9 @@ def _scan(
             _scan([(place, item) for item in argument], free, key, tensors, scalars)
         elif kind in NUMBERS:
             key.append((kind, repr(argument)))
+        elif isinstance(argument, Tensor):  # of a subclass
+            key.append(argument._node.current().spec)
+            tensors.append(argument)
         elif isinstance(argument, torch.Tensor):
             if (
                 argument.layout != torch.strided
@@ -81,7 +84,7 @@ def _scan(
 
 def _stays(device: torch.device, tensors: list[torch.Tensor]) -> bool:
     """Whether a result on this device belongs on the mesh. Our tensors say `cpu`, wherever they are."""
-    meshes = (tensor.device_mesh for tensor in tensors if type(tensor) is Tensor)
+    meshes = (tensor.device_mesh for tensor in tensors if isinstance(tensor, Tensor))
     return device.type == "cpu" or any(mesh.device_type == device.type for mesh in meshes)
 
 

@@ -4,14 +4,18 @@ A view's pieces are made from its parent's when first needed, and dropped when t
 share the parent's memory. Where the parent had to move first they do not, and writes are copied back.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from onemesh.layout.layout import Layout, Region
 from onemesh.layout.moves import scattered
 from onemesh.tensors.transfers import move, move_all
 from onemesh.tensors.values import Value
+
+# Held while pieces are looked up and used, since another thread may release them or replace them.
+lock = threading.RLock()
 
 
 class Storage:
@@ -20,6 +24,7 @@ class Storage:
     # Set only where the value's spec is `gathered_on_use`: see `sharded_parameters`.
     parameter: Any  # a `ShardedParameter`, which is built on this module
     gathered: Value | None
+    view_class: ClassVar[type["View"]]
 
     def __init__(self, value: Value) -> None:
         self.value = value
@@ -46,6 +51,14 @@ class Storage:
             if (view := ref()) is not None:
                 view.value = view.moved = None
         self._views = self.gathered = None
+
+    def replace(self, value: Value) -> None:
+        """Take the same elements in another layout."""
+        self.drop_views()
+        self.value = value
+
+    def written(self) -> None:
+        self.drop_views()
 
 
 class Excerpt(Storage):
@@ -81,6 +94,7 @@ class View:
 
 
 Node = Storage | View
+Storage.view_class = View
 
 
 def reduce_pending(nodes: Sequence[Node], targets: Sequence[Layout | Region | None]) -> None:
@@ -104,9 +118,10 @@ def reduce_pending(nodes: Sequence[Node], targets: Sequence[Layout | Region | No
 
 
 def fully_reduced(node: Node) -> Value:
-    if node.current().spec.layout.partial:
-        reduce_pending([node], [None])
-    return node.current()
+    with lock:
+        if node.current().spec.layout.partial:
+            reduce_pending([node], [None])
+        return node.current()
 
 
 def copied(node: Node, copies: dict[Node, Node]) -> Node:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, SupportsIndex
 import numpy as np
 import torch
 from torch.utils.hooks import unserializable_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh, checked_mesh
@@ -18,12 +19,27 @@ from onemesh.tensors import transfers
 from onemesh.tensors.memory import local_copy
 from onemesh.tensors.methods import in_place, kept_in_place, text
 from onemesh.tensors.sharded_parameters import ShardedParameter
-from onemesh.tensors.storage import Node, Storage, copied, fully_reduced
+from onemesh.tensors.storage import Node, Storage, copied, fully_reduced, lock
 from onemesh.tensors.values import Spec, Value, spec_of
 from onemesh.torch_compat import internals
 from onemesh.torch_compat.internals import CATCHING_KEYS, forbid_memory_access, make_wrapper
 
 _data: Any = torch.Tensor.data
+
+
+class _Unplaced:
+    """The tensors of parallelized models that are new, or have a new shape. The model's next call places them."""
+
+    def __init__(self) -> None:
+        self.tensors = WeakIdKeyDictionary()
+        self.additions = 0
+
+    def add(self, tensor: torch.Tensor) -> None:
+        self.tensors[tensor] = None
+        self.additions += 1
+
+
+unplaced = _Unplaced()
 
 
 class Tensor(torch.Tensor):
@@ -182,7 +198,7 @@ class Tensor(torch.Tensor):
         if not self.is_leaf:
             raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy.")
         result = wrap(copied(self._node, memo.setdefault(Storage, {}))).requires_grad_(self.requires_grad)
-        memo[id(self)] = result
+        result.__class__, memo[id(self)] = type(self), result
         source, target = self._node.storage, result._node.storage
         if source.value.spec.gathered_on_use and not target.value.spec.gathered_on_use:
             ShardedParameter(target, source.parameter.layout, copy.deepcopy(source.parameter.unit, memo))
@@ -205,6 +221,8 @@ class Tensor(torch.Tensor):
                 spec.pool,
                 spec.layout.reduced() if same else Layout.replicated(spec.layout.mesh, value.shape),
             )
+        if value.shape != self.shape and isinstance(self, torch.nn.Parameter):
+            unplaced.add(self)
         _data.__set__(self, value)
         if self._node.current().spec.gathered_on_use:
             self._node.storage.parameter.pass_to(value._node)
@@ -213,7 +231,8 @@ class Tensor(torch.Tensor):
     def requires_grad_(self, mode: bool = True) -> "Tensor":
         super().requires_grad_(mode)
         if mode and self.is_leaf and not internals.gradient_hooks(self):
-            self.register_hook(_keeping(layout_of(self).reduced(), self._node.storage.value.pool))
+            keeping = _keeping(layout_of(self).reduced(), self._node.storage.value.pool)
+            internals.set_own_gradient_hooks(self, keeping)
         return self
 
     def new_tensor(self, data: Any, **options: Any) -> torch.Tensor:  # type: ignore[override]
@@ -240,7 +259,10 @@ def wrap(node: Node) -> Tensor:
 
 
 def layout_of(tensor: Tensor) -> Layout:
-    return tensor._node.current().spec.layout
+    if (value := tensor._node.value) is None:
+        with lock:
+            value = tensor._node.current()
+    return value.spec.layout
 
 
 def shown_layout(tensor: Tensor) -> Layout:

@@ -91,7 +91,7 @@ class Handle:
     def __del__(self) -> None:
         try:  # noqa: SIM105
             self.pool.stream.append(Free(self.mask, self.handle))
-        except AttributeError:  # Ctrl-C came before it was whole.
+        except (AttributeError, TypeError):  # Ctrl-C came before it was whole, or Python is exiting.
             pass
 
 
@@ -120,7 +120,7 @@ class SentPlan(Handle):
     def __del__(self) -> None:
         try:  # noqa: SIM105
             self.pool.stream.append(Forget(self.mask, self.handle))
-        except AttributeError:  # Ctrl-C came before it was whole.
+        except (AttributeError, TypeError):  # Ctrl-C came before it was whole, or Python is exiting.
             pass
 
 

@@ -19,7 +19,7 @@ def run_view(op: Op, tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
     parent, node = tensor, tensor._node
     if (node.value or node.current()).spec.gathered_on_use and sharded_parameters.computing([tensor]):
         parent = gathered(tensor)
-    view = View(parent._node, partial(_make_view, op, args, kwargs))
+    view = node.storage.view_class(parent._node, partial(_make_view, op, args, kwargs))
     _make_view(op, args, kwargs, view, parent)
     view.storage.track(view)
     return alias(tensor, view)

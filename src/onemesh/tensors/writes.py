@@ -9,7 +9,7 @@ from onemesh.runtime.protocol.commands import Input, Run, Step, Taint
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.runtime.worker.values import memory_of
 from onemesh.sharding.op_table import Op
-from onemesh.tensors.storage import Node, Storage, View, reduce_pending
+from onemesh.tensors.storage import Node, View, reduce_pending
 from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.transfers import move
 from onemesh.tensors.values import SentPlan, Value, remember
@@ -27,7 +27,7 @@ reroute: Callable[[Sequence[View]], None] | None = None
 
 def prepare(nodes: Sequence[Node | None]) -> bool:
     """Before a write: make sure that it can reach the storage. Says whether that changed any layout."""
-    views = [node for node in nodes if type(node) is View]
+    views = [node for node in nodes if isinstance(node, View)]
     if pending := [view for view in views if view.storage.value.spec.layout.partial]:
         reduce_pending(pending, [None] * len(pending))
     if stranded := [view for view in views if not _leads_back(view)]:
@@ -39,7 +39,7 @@ def prepare(nodes: Sequence[Node | None]) -> bool:
 def _leads_back(node: Node) -> bool:
     """Whether each copy on the way from the storage holds its parent's elements once each, as they are stored."""
     node.current()
-    while type(node) is View:
+    while isinstance(node, View):
         if node.moved or node.may_copy:
             spec = node.parent.value.spec  # type: ignore[union-attr]
             halos = node.moved and not isinstance(node.moved, Value)
@@ -56,7 +56,7 @@ def overlapping(written: Tensor, tensors: Sequence[torch.Tensor], op: Op) -> lis
     """
     places, node = [], written._node
     for place, other in enumerate(tensors):
-        if type(other) is Tensor and other._node.storage is node.storage and other._node is not node:
+        if isinstance(other, Tensor) and other._node.storage is node.storage and other._node is not node:
             (low, high), (start, stop) = _bytes(written), _bytes(other)
             same = (low, high) == (start, stop) and _steps(written) == _steps(other)
             if not same and max(low, start) < min(high, stop):
@@ -99,7 +99,7 @@ def finish(nodes: Sequence[Node]) -> None:
                 overwrite(parent, node.moved)
             node = node.parent
     for node in nodes:
-        (node if type(node) is Storage else node.storage).drop_views()
+        node.storage.written()
 
 
 def overwrite(target: Value, source: Value) -> None:

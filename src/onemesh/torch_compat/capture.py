@@ -156,7 +156,7 @@ def _as_plain(
     def wrapped(self: builder.VariableBuilder, value: object) -> Variable:
         if value is ours:
             stop("om.Tensor")
-        if type(value) is not ours:
+        if not isinstance(value, ours):
             return wrap(self, value)
         traced.tensor = value
         return self.wrap_tensor(value)
@@ -206,7 +206,7 @@ def _as_plain(
             patch.multiple(side_effects.SideEffects, store_attr=stored),
             patch.multiple(Logger, call_method=logged),
             patch.multiple(TensorVariable, call_method=called, call_obj_hasattr=had),
-            patch.multiple(builder, infer_subclass_type=lambda x: None if type(x) is ours else infer(x)),
+            patch.multiple(builder, infer_subclass_type=lambda x: None if isinstance(x, ours) else infer(x)),
         ):
             yield
 

@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -21,6 +22,8 @@ _CATCHING = "DeferredInit"
 _catching_key = torch._C._dispatch_key_parse(_CATCHING)
 CATCHING_KEYS = torch._C.DispatchKeySet(_catching_key)
 _libraries: list[torch.library.Library] = []
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_OWN_HOOK = -1  # torch numbers hooks from 0
 
 
 # Ops
@@ -217,6 +220,36 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What autograd takes a tensor to be a view of, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def base_is_named(view: torch.Tensor) -> bool:
+    """Whether the program has a reference to a view's base, other than through the view."""
+    unnamed = torch.empty(1, device="cpu").view(1)
+    return sys.getrefcount(view._base) > sys.getrefcount(unnamed._base)
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor) and not is_transformed(tensor) and not tensor.is_nested
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """The same for plain tensors that share a storage, also on the meta device."""
+    return tensor.untyped_storage()._cdata
+
+
+def storage_holders(tensor: torch.Tensor) -> int:
+    """How many tensors share a plain tensor's storage, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def has_own_dispatch(kind: type[torch.Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def is_fake(tensor: object) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
@@ -231,6 +264,10 @@ def swap(a: torch.Tensor, b: torch.Tensor) -> None:
     swap_natives(a, b)
     a.__class__, b.__class__ = b.__class__, a.__class__
     a.__dict__, b.__dict__ = b.__dict__, a.__dict__
+    # Hooks are listed on the Python object but called by the native one, which learns of them by assignment.
+    for name in _HOOKS:
+        if (hooks := getattr(a, name)) is not None:
+            setattr(a, name, hooks)
 
 
 def swap_natives(a: torch.Tensor, b: torch.Tensor) -> None:
@@ -267,6 +304,22 @@ def summarised() -> AbstractContextManager[object]:
 
 def gradient_hooks(tensor: torch.Tensor) -> Sequence[Callable[..., object]]:
     return list((tensor._backward_hooks or {}).values())
+
+
+def set_own_gradient_hooks(
+    leaf: torch.Tensor, computed: Callable[..., object], accumulated: Callable[..., None] | None = None
+) -> None:
+    """In the place of any set so before. `computed` follows the user's hooks, and `accumulated` comes before theirs."""
+    wanted, leaf.requires_grad = leaf.requires_grad, True
+    for name, hook in zip(_HOOKS, (computed, accumulated)):
+        if hook is not None:
+            if getattr(leaf, name) is None:
+                setattr(leaf, name, OrderedDict())
+            hooks = getattr(leaf, name)
+            others = {key: other for key, other in hooks.items() if key != _OWN_HOOK}
+            hooks.clear()
+            hooks.update({**others, _OWN_HOOK: hook} if hook is computed else {_OWN_HOOK: hook, **others})
+    leaf.requires_grad = wanted
 
 
 def convert_given_gradients(convert: Callable[[object, torch.Tensor], torch.Tensor]) -> None:
@@ -342,6 +395,19 @@ def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]
 def defaults_to_foreach(module: object) -> bool:
     """Whether this is the Python module of an optimizer of torch's that uses `_foreach` ops on a GPU unasked."""
     return hasattr(module, "_default_to_fused_or_foreach") and module is not sys.modules[Optimizer.__module__]
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
+    """Those that run before it."""
+    return list(module._forward_pre_hooks.values())
+
+
+def remove_forward_hooks(module: torch.nn.Module, kinds: tuple[type, ...]) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if isinstance(hook, kinds)]:
+            flags = module._forward_pre_hooks_with_kwargs, module._forward_hooks_always_called
+            for table in (hooks, *flags):
+                table.pop(key, None)
 
 
 def drop_forward_hooks(module: torch.nn.Module) -> None:

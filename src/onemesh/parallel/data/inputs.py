@@ -1,67 +1,42 @@
-"""Splits what a model is called with: the batch over `dp` and `fsdp`, and the sequence over `cp`."""
+"""Finds the batch among the tensors that a module is called with, and says how each of them is split."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 
+from onemesh.layout.batches import as_batch
 from onemesh.layout.layout import Layout
-from onemesh.layout.mesh import DeviceMesh, count_along
-from onemesh.nested import leaves, mapped
-from onemesh.parallel.plan import axes_named
-from onemesh.runtime.controller.api import current_pool
-from onemesh.tensors.tensor import Tensor, layout_of, redistributed
-
-T = TypeVar("T")
+from onemesh.layout.mesh import DeviceMesh
+from onemesh.tensors.tensor import Tensor, layout_of
+from onemesh.torch_compat import internals
 
 
-def split_inputs(arguments: T, mesh: DeviceMesh) -> T:
-    """The batch is the first dimension of the first tensor. Tensors that do not share it stay as they are."""
-    tensors = {id(leaf): leaf for leaf in leaves(arguments) if _is_dense(leaf)}
-    shapes = [tensor.shape for tensor in tensors.values()]
-    placed = {key: split_input(mesh, tensor, shapes) for key, tensor in tensors.items()}
-    return mapped(arguments, lambda leaf: placed.get(id(leaf), leaf))
+def can_be_batch(tensor: torch.Tensor) -> bool:
+    if not tensor.ndim or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    return not (tensor.is_quantized or tensor.is_meta or internals.lazy_bits(tensor))
 
 
-def split_input(mesh: DeviceMesh, tensor: torch.Tensor, shapes: Sequence[Sequence[int]]) -> torch.Tensor:
-    """One of the inputs, given the shapes of them all."""
-    if not _is_dense(tensor):
-        return tensor
+def input_layout(mesh: DeviceMesh, tensor: torch.Tensor, shapes: Sequence[Sequence[int]]) -> Layout | None:
+    """Given the shapes of all the inputs. None for a tensor that is to stay as it is.
+
+    The batch is the first dimension of the first tensor, and every tensor that shares it is split.
+    """
+    if not can_be_batch(tensor):
+        return None
+    in_batch, whole = len(tensor) == _batch(shapes), Layout.replicated(mesh, tensor.shape)
     if not tensor.is_cpu and tensor.device.type == mesh.device_type:
         # A model makes tensors on its inputs' device, which ours give as `cpu`. Those would not mix with this one.
-        whole = Layout.replicated(mesh, tensor.shape)
-        layout = _split(whole) if len(tensor) == _batch(shapes) else whole
-        return redistributed(tensor, layout, current_pool())
-    return _placed(tensor, mesh) if len(tensor) == _batch(shapes) else tensor
+        return as_batch(whole) if in_batch else whole
+    if not in_batch:
+        return None
+    if isinstance(tensor, Tensor):
+        layout = as_batch(layout_of(tensor).on(mesh))
+        return None if layout_of(tensor).reduced().holds(layout) else layout
+    # With nothing to split, a plain tensor stays plain: the model's checks of it then wait for no worker.
+    return layout if (layout := as_batch(whole)).split_axes else None
 
 
 def _batch(shapes: Sequence[Sequence[int]]) -> int:
     shapes = [shape for shape in shapes if shape]
     return max(shapes[:1] if len(shapes[0]) > 1 else shapes, key=len)[0]
-
-
-def _is_dense(leaf: object) -> bool:
-    if not isinstance(leaf, torch.Tensor):
-        return False
-    return leaf.ndim > 0 and leaf.layout == torch.strided and not leaf.is_nested
-
-
-def _split(layout: Layout) -> Layout:
-    mesh, shape = layout.mesh, layout.shape
-    # Images and masks have their positions after a dimension of channels or heads.
-    sequence = 2 if len(shape) > 3 else 1
-    for dim, axes in ((0, axes_named(mesh, "dp", "fsdp")), (sequence, axes_named(mesh, "cp"))):
-        free = tuple(axis for axis in axes if axis not in layout.split_axes)
-        if free and dim < len(shape) and (dim == 0 or shape[dim] >= count_along(mesh, axes)):
-            split = layout.splits[dim]
-            layout = layout.with_split(dim, split.over(mesh, tuple(sorted((*split.axes, *free)))))
-    return layout
-
-
-def _placed(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
-    ours = layout_of(tensor) if isinstance(tensor, Tensor) else None
-    layout = _split(ours.on(mesh) if ours else Layout.replicated(mesh, tensor.shape))
-    if ours.reduced().holds(layout) if ours else not layout.split_axes:
-        # With nothing to split, a plain tensor stays plain: the model's checks of it then wait for no worker.
-        return tensor
-    return redistributed(tensor, layout, current_pool())

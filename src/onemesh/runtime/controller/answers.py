@@ -25,7 +25,14 @@ class Future(concurrent.futures.Future[T]):
         self._outcome: tuple[T] | BaseException | None = None
         self._gate = threading.Lock()
         self._gate.acquire()
-        self.add_done_callback(Future._set_outcome)  # type: ignore[arg-type]
+        super().add_done_callback(Future._set_outcome)  # type: ignore[arg-type]
+
+    def add_done_callback(self, fn: Callable[[concurrent.futures.Future[T]], object]) -> None:
+        """It gets a thread of its own: if it waited for the workers, the one that brings answers would stop."""
+        if self.done():
+            super().add_done_callback(fn)
+        else:
+            super().add_done_callback(lambda future: threading.Thread(target=fn, args=(future,)).start())
 
     def _set_outcome(self) -> None:
         error = concurrent.futures.CancelledError() if self.cancelled() else self.exception()

@@ -1,0 +1,24 @@
+"""How a batch lies on a mesh whose dimensions are named for kinds of parallelism."""
+
+from onemesh.layout.layout import Layout
+from onemesh.layout.mesh import DeviceMesh, count_along
+
+DATA_KINDS = ("dp", "fsdp", "cp")
+
+
+def axes_named(mesh: DeviceMesh, *names: str) -> tuple[int, ...]:
+    """Those of more than one worker."""
+    return tuple(i for i, name in enumerate(mesh.mesh_dim_names or ()) if name in names and mesh.shape[i] > 1)
+
+
+def as_batch(layout: Layout) -> Layout:
+    """With the rows split over `dp` and `fsdp`, and the sequence over `cp`, where those split nothing yet."""
+    mesh, shape = layout.mesh, layout.shape
+    # Images and masks have their positions after a dimension of channels or heads.
+    sequence = 2 if len(shape) > 3 else 1
+    for dim, axes in ((0, axes_named(mesh, "dp", "fsdp")), (sequence, axes_named(mesh, "cp"))):
+        free = tuple(axis for axis in axes if axis not in layout.split_axes)
+        if free and dim < len(shape) and (dim == 0 or shape[dim] >= count_along(mesh, axes)):
+            split = layout.splits[dim]
+            layout = layout.with_split(dim, split.over(mesh, tuple(sorted((*split.axes, *free)))))
+    return layout

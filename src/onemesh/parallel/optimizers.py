@@ -1,0 +1,39 @@
+"""Keeps an optimizer's state beside its parameters on the workers, also where it was made or loaded elsewhere."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from onemesh.tensors.tensor import Tensor, layout_of, redistributed
+
+
+@functools.cache
+def adapt() -> None:
+    register_optimizer_step_pre_hook(_place_state)
+    usual = Optimizer.load_state_dict
+
+    @functools.wraps(usual)
+    def load_state_dict(self: Optimizer, state_dict: dict[str, Any]) -> None:
+        usual(self, state_dict)
+        _place_state(self)
+
+    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+
+
+def _place_state(optimizer: Optimizer, *_: object) -> None:
+    for parameter, state in optimizer.state.items():
+        if not isinstance(parameter, Tensor) or not parameter.ndim or not isinstance(state, dict):
+            continue
+        layout = layout_of(parameter)
+        for name, value in state.items():
+            if isinstance(value, Tensor) and layout_of(value).mesh is layout.mesh:
+                continue
+            if (
+                isinstance(value, torch.Tensor)
+                and value.shape == layout.shape
+                and value.layout == torch.strided
+            ):
+                state[name] = redistributed(value, layout, parameter._node.storage.value.pool)

@@ -1,6 +1,6 @@
 """Turns a step, a worker's part of a plan, into a function that runs it with little overhead."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -31,13 +31,33 @@ def _quickest(step: Step) -> Callable[..., object]:
     return _BINDINGS[name] if regular else unwrapped(resolve(step.function))
 
 
-def caller(step: Step, device: torch.device) -> Callable[..., Any]:
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def _may_be_ambiguous(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim in _CHANNELS_LAST and 1 in value.shape
+
+
+def _unambiguous(x: torch.Tensor) -> torch.Tensor:
+    """A piece whose channels are last in memory, with the strides by which torch's kernels recognise that.
+
+    A dimension of size 1 may have any stride. Kernels ask both `is_contiguous`, which ignores that stride, and
+    `suggest_memory_format`, which does not. Where the two disagree, some fail and some read the wrong elements.
+    """
+    if x.is_contiguous() or not x.is_contiguous(memory_format=_CHANNELS_LAST[x.ndim]):
+        return x
+    batch, *image, channels = dense_strides((len(x), *x.shape[2:], x.shape[1]))
+    return x.as_strided(x.shape, (batch, channels, *image))
+
+
+def caller(step: Step, device: torch.device, ambiguous: Container[int] = ()) -> Callable[..., Any]:
     """`lambda values, handles, scalars: function(...)`, generated, so that no run walks the arguments."""
-    names: dict[str, object] = {"function": _quickest(step)}
+    names: dict[str, object] = {"function": _quickest(step), "unambiguous": _unambiguous}
 
     def source(argument: object) -> str:
         if isinstance(argument, Input):
-            return f"values[handles[{argument.index}]]"
+            piece = f"values[handles[{argument.index}]]"
+            return f"unambiguous({piece})" if argument.index in ambiguous else piece
         if isinstance(argument, Scalar):
             return f"scalars[{argument.index}]"
         varies = any(isinstance(item, Input | Scalar | LocalDevice) for item in leaves(argument))
@@ -70,7 +90,9 @@ class Runner:
         try:
             if self._call is None:
                 # Built here, so that a function that cannot be loaded fails like any op.
-                self._call = caller(step, self._device(step.device_type))
+                read = () if self._view else inputs
+                ambiguous = {i for i, handle in enumerate(read) if _may_be_ambiguous(values[handle])}
+                self._call = caller(step, self._device(step.device_type), ambiguous)
             if values.failed:
                 for handle in inputs:
                     values[handle]  # A step may ignore an input, but must not hide its failure.

@@ -157,12 +157,29 @@ def test_out_is_filled_and_resized(function, size, mesh):
     assert_same(out, expected)
 
 
-def test_a_sparse_embedding_gets_a_dense_gradient(mesh):
-    weight, rows = split(torch.ones(4, 1), mesh).requires_grad_(), torch.tensor([[1, 3, 1]])
-    (
-        F.embedding(rows, weight, sparse=True).sum() + F.embedding_bag(rows, weight, mode="sum", sparse=True)
-    ).backward()
-    assert weight.grad.flatten().tolist() == [0, 4, 0, 2]
+SPARSE = {
+    "embedding": lambda table, rows, scales: F.embedding(rows, table, sparse=True) * scales.mT,
+    "embedding_bag": lambda table, rows, scales: F.embedding_bag(
+        rows, table, mode="sum", sparse=True, per_sample_weights=scales
+    ),
+    "gather": lambda table, rows, scales: table.gather(0, rows.t(), sparse_grad=True) * scales.mT,
+}
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_a_sparse_gradient_is_refused_only_when_it_is_made(name, mesh):
+    function, table, rows = SPARSE[name], torch.randn(4, 1), torch.tensor([[1, 3, 1]])
+    ours, scales = split(table, mesh), split(torch.ones(1, 3), mesh).requires_grad_()
+    function(ours, rows, scales).sum().backward()
+    assert_same(scales.grad, table[rows, 0])
+    for weight, indices in ((ours, rows), (table, split(rows, mesh))):
+        result = function(weight.requires_grad_(), indices, scales).sum()
+        assert_same(result, table[rows].sum())
+        with pytest.raises(
+            NotImplementedError, match=f"{name} with sparse.*=True asks for a sparse gradient"
+        ):
+            result.backward()
+        assert weight.grad is None
 
 
 def test_a_mask_is_filled_from_a_number_of_another_dtype(mesh):

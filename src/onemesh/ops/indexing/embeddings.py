@@ -43,12 +43,25 @@ def _embedding_backward(
     return Factors({gradient: [*labels, "d"], indices: labels}, [[None, "d"]], labels if scaled else ())
 
 
-def _dense_gradient(usual: Callable[..., Tensor], *args: object) -> Tensor:
-    """Workers hold no sparse tensors, so `sparse=True` gives the same gradient, dense."""
-    return usual(*args[:-1], False)
+def _refuse_sparse(name: str, flag: str) -> None:
+    """Autograd calls the backward op `name` only where the table needs a gradient."""
+    place = [argument.name for argument in internals.schema(internals.op_named(name)).arguments].index(flag)
+
+    def dense_only(usual: Callable[..., Tensor], *args: object) -> Tensor:
+        if args[place]:
+            raise NotImplementedError(
+                f"{name.strip('_').removesuffix('_backward')} with {flag}=True asks for a sparse gradient, but "
+                f"workers hold only dense tensors. Use {flag}=False, with an optimizer for dense gradients, "
+                "such as Adam in place of SparseAdam."
+            )
+        return usual(*args)
+
+    internals.catch_whole(name, dense_only)
 
 
-internals.catch_whole("embedding_backward", _dense_gradient)
+_refuse_sparse("embedding_backward", "sparse")
+_refuse_sparse("_embedding_bag_backward", "sparse")
+_refuse_sparse("gather_backward", "sparse_grad")
 
 UNTRUSTED_META.add(aten.embedding_renorm_.default)
 

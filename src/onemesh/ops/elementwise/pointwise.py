@@ -6,6 +6,9 @@ from onemesh.ops.registry import rule
 from onemesh.sharding.calls import Call, Composite, Operand
 from onemesh.sharding.factors import Factors, aligned
 from onemesh.sharding.op_table import aten, base_name
+from onemesh.tensors.storage import Storage, fully_reduced
+from onemesh.tensors.tensor import Tensor, layout_of, wrap
+from onemesh.tensors.transfers import move
 from onemesh.torch_compat import internals
 
 # Pending sums pass through these, given as many tensors. Not through products: a sum that is used twice would
@@ -34,6 +37,31 @@ _UNTAGGED = """
 rule([getattr(aten, name) for name in _UNTAGGED.split()], free=True)(pointwise)
 rule([aten.copy_.default, aten.copy.default], free=True)(pointwise)
 rule([aten.masked_fill.Scalar, aten.masked_fill_.Scalar], free=True)(pointwise)
+
+
+@rule(aten.add.Tensor, free=True)
+def _add(call: Call, *args: object, **kwargs: object) -> Factors | Composite:
+    if len(call.operands) == 2 and not any(x.is_plain for x in call.operands):
+        whole, pending = sorted(call.operands, key=lambda x: len(x.layout.partial))
+        alike = whole.dtype == pending.dtype and pending.layout.reduced() == whole.layout
+        if alike and pending.layout.partial and pending.layout.op == "sum":
+            return Composite(_add_to_pending)
+    return pointwise(call)
+
+
+def _add_to_pending(a: Tensor, b: Tensor, alpha: float = 1) -> torch.Tensor:
+    """Autograd adds up a tensor's gradients one by one, and needs only their total, so that sum stays pending.
+
+    Otherwise the whole gradient from an adapter would force a reduction for each projection that it is beside.
+    """
+    pending = a if layout_of(a).partial else b
+    if internals.backward_id() < 0:
+        fully_reduced(pending._node)
+    else:
+        a, b = (
+            x if x is pending else wrap(Storage(move(x._node.current(), layout_of(pending)))) for x in (a, b)
+        )
+    return torch.add(a, b, alpha=alpha)
 
 
 @rule([aten.masked_fill.Tensor, aten.masked_fill_.Tensor], free=True)

@@ -1,6 +1,7 @@
 """The automatic `tp` plan: projections that fan out are split by output, and the one that joins them by input.
 
-Between the two nothing moves, and one sum ends the pair. A wrong guess here costs moves, never the answer.
+Between the two nothing moves, and one sum ends the pair. An adapter is split where it meets the split features, so it
+adds only a sum as wide as its rank. A wrong guess here costs moves, never the answer.
 """
 
 import itertools
@@ -12,7 +13,7 @@ from torch import nn
 
 from onemesh.layout import spans
 from onemesh.layout.spans import Span
-from onemesh.parallel.structure import Projection, projections_of
+from onemesh.parallel.structure import Projection, projections_of, stored_parameter
 from onemesh.parallel.tensor.probing import Section, sections_of
 
 
@@ -25,7 +26,8 @@ def cuts_of(model: nn.Module, count: int) -> dict[int, Cut]:
     """How `count` workers share parameters, by the parameter's `id`. The others stay whole."""
     cuts: dict[int, Cut] = {}
     known: dict[object, list[list[Section]]] = {}
-    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    tables = [table for module in embeddings if (table := stored_parameter(module, "weight")) is not None]
     projections = list({id(p.weight): p for p in projections_of(model)}.values())
     heads = [p for p in projections if any(p.weight is table for table in tables)]
     for table in tables:
@@ -69,12 +71,11 @@ def _cut_group(
             continue
         parts = _balanced_spans(own, count, groups)
         cuts.setdefault(id(column.weight), Cut(column.output_dim, parts))
-        if column.bias is not None:
-            cuts[id(column.bias)] = Cut(0, parts)
+        cuts.update({id(parameter): Cut(dim, parts) for parameter, dim in column.along_outputs})
     if row is not None:
-        cuts[id(row.weight)] = Cut(
-            1 - row.output_dim, _balanced_spans([Section(0, row.inputs, most)], count, groups)
-        )
+        parts = _balanced_spans([Section(0, row.inputs, most)], count, groups)
+        for parameter, dim in ((row.weight, 1 - row.output_dim), *row.along_inputs):
+            cuts[id(parameter)] = Cut(dim, parts)
 
 
 def _balanced_spans(sections: Sequence[Section], count: int, groups: int) -> tuple[Span, ...]:

@@ -55,7 +55,9 @@ def _views(parent: nn.Module, projections: Sequence[Projection]) -> list[list[to
     # The made-up call may fail anywhere. What was seen until then is all that is needed.
     quiet = warnings.catch_warnings(action="ignore")
     with contextlib.suppress(Exception), quiet, torch.no_grad(), torch.random.fork_rng([]):
-        tensors = itertools.chain(parent.parameters(), parent.buffers())
+        # A weight that a hook computes is a plain attribute, which `deepcopy` would refuse.
+        computed = (x for module in parent.modules() for x in vars(module).values() if torch.is_tensor(x))
+        tensors = itertools.chain(parent.parameters(), parent.buffers(), computed)
         memo: dict[int, Any] = {id(tensor): _on_meta(tensor) for tensor in tensors}
         clone = copy.deepcopy(parent, memo)
         for module in clone.modules():

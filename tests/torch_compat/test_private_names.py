@@ -39,6 +39,8 @@ ON_INSTANCES = {
 # What is replaced, and the first parameters that its replacement takes.
 PATCHED = {
     "torch.autograd._make_grads": "outputs",
+    "torch._ops.HigherOrderOperator.dispatch": "self dispatch_key",
+    "torch._dynamo.convert_frame.CatchErrorsWrapper.__call__": "self frame",
     "torch.autocast.__enter__": "self",
     "torch.autocast.__exit__": "self",
     "torch._dynamo.variables.builder.VariableBuilder._wrap": "self value",

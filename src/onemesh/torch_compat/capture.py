@@ -114,6 +114,7 @@ def dynamo(
 
     context: Any = optimize(backend, dynamic=False)
     convert, patches = context.callback, _as_plain(ours, methods)
+    convert.traces_ours = True  # see `higher_order.skip_compiling`
 
     def callback(frame: FrameType, *args: object, **kwargs: object) -> ConvertFrameReturn:
         if skipped(frame.f_code.co_filename):

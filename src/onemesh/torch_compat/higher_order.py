@@ -24,6 +24,7 @@ def catch(ours: type[torch.Tensor], kernel: Callable[..., object]) -> None:
     usual, key = torch._ops.HigherOrderOperator.dispatch, CATCHING_KEYS.highestPriorityTypeId()
     autograd = (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA)
 
+    @functools.wraps(usual)
     def dispatch(op: Any, dispatch_key: object, /, *args: object, **kwargs: object) -> object:
         # The op's functions may capture our tensors, whose gradients torch's own way would then drop.
         if dispatch_key != key and not (dispatch_key in autograd and _reach(ours, args, set())):
@@ -44,6 +45,7 @@ def _patch_dynamo(convert_frame: ModuleType, ours: type[torch.Tensor]) -> None:
 
     usual = convert_frame.CatchErrorsWrapper.__call__
 
+    @functools.wraps(usual)
     def convert(self: object, frame: FrameType, *args: object, **kwargs: object) -> ConvertFrameReturn:
         if hasattr(self, "traces_ours") or not _reach(ours, frame.f_locals.values(), set()):
             return usual(self, frame, *args, **kwargs)

@@ -6,6 +6,7 @@ The public names are listed in `__init__.pyi`. `docs/architecture.md` says how t
 import lazy_loader
 
 from onemesh.comm.autoload import register_with_torch
+from onemesh.parallel.meta_init import start_recording
 
 __version__ = "0.1.0"
 
@@ -13,3 +14,4 @@ __version__ = "0.1.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 register_with_torch()
+start_recording()

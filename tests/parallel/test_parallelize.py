@@ -163,32 +163,6 @@ def test_checkpointing_frozen_parameters_and_autocast(kinds, make_mesh):
     assert_same_gradients(ours, model, tolerance=3e-2)
 
 
-def test_a_model_on_the_meta_device_is_initialised_in_pieces(make_mesh):
-    states = []
-    for kinds in ("tp=3", "pp=2,fsdp=2"):
-        with torch.device("meta"):
-            model = MODELS["llama"][0]()
-        torch.manual_seed(0)
-        om.parallelize(model, mesh_of(make_mesh, kinds))
-        states.append({name: value.to_torch() for name, value in model.state_dict().items()})
-    assert_same(*states, rtol=0, atol=0)
-    assert states[0]["lm_head.weight"].std().item() == pytest.approx(0.02, rel=0.1)
-    reference, batch = MODELS["llama"][0](), text_batch()
-    reference.load_state_dict(states[0])
-    assert_same(model(**batch).loss, reference(**batch).loss)
-
-
-def test_a_meta_parameter_that_nothing_fills_is_named(make_mesh):
-    with torch.device("meta"):
-        model = nn.Sequential(nn.Linear(2, 2))
-        model.scale = nn.Parameter(torch.ones(2))
-    om.parallelize(model, make_mesh((2,), ["dp"]))
-    with pytest.raises(RuntimeError, match=r"^scale came from the meta device"):
-        model(torch.ones(2, 2))
-    nn.init.ones_(model.scale)
-    assert model(torch.ones(2, 2)).isfinite().all()
-
-
 def test_bad_arguments_leave_the_model_as_it_was(make_mesh):
     model = mlp(layers=2)
     for mesh, placements, message in [

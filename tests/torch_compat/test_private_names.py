@@ -41,6 +41,8 @@ PATCHED = {
     "torch.autograd._make_grads": "outputs",
     "torch._ops.HigherOrderOperator.dispatch": "self dispatch_key",
     "torch._dynamo.convert_frame.CatchErrorsWrapper.__call__": "self frame",
+    "torch.utils._device.DeviceContext.__torch_function__": "self func types args kwargs",
+    "torch.nn.init.trunc_normal_": "tensor",
     "torch.autocast.__enter__": "self",
     "torch.autocast.__exit__": "self",
     "torch._dynamo.variables.builder.VariableBuilder._wrap": "self value",

@@ -1,28 +1,7 @@
-"""Registers the "onemesh" backend: through the `torch.backends` entry point, or by `import onemesh`."""
+"""Registers the "onemesh" backend on `import onemesh`, for where the `torch.backends` entry point has not."""
 
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
-
+from _onemesh_backend import register
 from onemesh.torch_compat.after_import import after_import
-
-if TYPE_CHECKING:
-    import torch.distributed as dist
-
-
-def _create(options: Any, _: object) -> "dist.ProcessGroup":
-    from onemesh.comm.backend.process_group import ProcessGroup
-
-    ranks = tuple(options.global_ranks_in_group or range(options.group_size))
-    return ProcessGroup(options.store, options.group_rank, ranks, options.timeout, options.group_id)
-
-
-def register() -> None:
-    """An error here would break `import torch` for programs that have no use for onemesh."""
-    with suppress(Exception):
-        import torch.distributed as dist
-
-        if "onemesh" not in dist.Backend.backend_list:
-            dist.Backend.register_backend("onemesh", _create, extended_api=True, devices=["cpu", "cuda"])
 
 
 def register_with_torch() -> None:

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from onemesh.ops import forms
+from onemesh.ops.creation.unset import allowing_unset
 from onemesh.ops.elementwise.pointwise import pointwise
 from onemesh.sharding.op_table import RULES, Args, Kwargs, Op, base_name, describe, sibling
 from onemesh.tensors.dispatch import run
@@ -64,7 +65,7 @@ def _dispatch(
 ) -> object:
     treatment = treatments.get(id(func))
     if treatment is None:
-        treatment = treatments[id(func)] = _treatment(describe(func))
+        treatment = treatments[id(func)] = allowing_unset(op := describe(func), _treatment(op))
     with lock:
         return treatment(args, kwargs or {})
 

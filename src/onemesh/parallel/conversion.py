@@ -2,34 +2,43 @@
 
 import functools
 import types
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from onemesh.layout.layout import Layout
-from onemesh.parallel.meta_init import unset
+from onemesh.parallel.meta_init.initialisers import with_values
 from onemesh.parallel.shared_memory import Sharers, sharers_of, view_like
 from onemesh.runtime.controller.api import current_pool
-from onemesh.tensors.storage import Storage
+from onemesh.tensors.storage import Node, Storage, View
 from onemesh.tensors.tensor import Tensor, uploaded, wrap
 from onemesh.tensors.transfers import move_all
 from onemesh.torch_compat import internals
 
-Wanted = Sequence[tuple[torch.Tensor, Layout]]
+
+class Wanted(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    layout: Layout
 
 
-def convert(wanted: Wanted, attributes: Collection[int]) -> None:
-    """Tensors that share memory stay views of one storage. `attributes` are as for `sharers_of`."""
-    layouts = {id(tensor): layout for tensor, layout in reversed(wanted)}
-    tensors = list({id(tensor): tensor for tensor, _ in wanted}.values())
-    plain = [tensor for tensor in tensors if not isinstance(tensor, Tensor)]
+def convert(model: nn.Module, wanted: Sequence[Wanted]) -> None:
+    """Tensors that share memory stay views of one storage. Of two entries for a tensor, the first counts."""
+    by_id: dict[int, Wanted] = {}
+    for entry in wanted:
+        _require_convertible(entry.name, by_id.setdefault(id(entry.tensor), entry).tensor)
+    plain = [entry.tensor for entry in by_id.values() if not isinstance(entry.tensor, Tensor)]
+    attributes = {id(value) for module in model.modules() for value in vars(module).values()}
+    groups = [(_for_base(sharers, by_id), sharers.tensors) for sharers in sharers_of(plain, attributes)]
     # Everything is sent before anything is changed, so that an error leaves the model as it was.
     with torch.no_grad():
-        changes = _moves([tensor for tensor in tensors if isinstance(tensor, Tensor)], layouts)
-        for sharers in sharers_of(plain, attributes):
-            changes += _uploads(sharers, layouts)
+        made = with_values(model, {base.name: base[1:] for base, _ in groups if base.tensor.is_meta})
+        changes = _moves([entry for entry in by_id.values() if isinstance(entry.tensor, Tensor)])
+        for (name, base, layout), tensors in groups:
+            sent = made[name] if base.is_meta else uploaded(base, current_pool(), layout)
+            changes += _swaps(tensors, base, sent)
     gradients = [tensor.grad if tensor.is_leaf else None for tensor in plain]
     for change in changes:
         change()
@@ -37,24 +46,25 @@ def convert(wanted: Wanted, attributes: Collection[int]) -> None:
         tensor.grad = gradient
 
 
-def _moves(tensors: Sequence[Tensor], layouts: dict[int, Layout]) -> list[Callable[[], None]]:
+def _moves(wanted: Sequence[Wanted]) -> list[Callable[[], None]]:
     """A storage moves, and its views follow it."""
-    by_storage: dict[Storage, list[Tensor]] = {}
-    for tensor in tensors:
-        by_storage.setdefault(tensor._node.storage, []).append(tensor)
-    changes: list[Callable[[], None]] = []
-    for storage, group in by_storage.items():
-        value, owners = storage.value, [tensor for tensor in group if tensor._node is storage]
-        layout = layouts[id(owners[0])] if owners else value.spec.layout.on(layouts[id(group[0])].mesh)
-        changes.append(functools.partial(storage.replace, move_all([value], [layout], share=True)[0]))
-    return changes
+    layouts: dict[Storage, Layout] = {}
+    nodes: list[tuple[Node, Layout]] = [(tensor._node, layout) for _, tensor, layout in wanted]  # type: ignore[attr-defined]
+    for node, layout in sorted(nodes, key=lambda pair: isinstance(pair[0], View)):
+        own = node.storage.value.spec.layout
+        layouts.setdefault(node.storage, own.on(layout.mesh) if isinstance(node, View) else layout)
+    values = move_all([storage.value for storage in layouts], list(layouts.values()), share=True)
+    return [functools.partial(storage.replace, value) for storage, value in zip(layouts, values)]
 
 
-def _uploads(sharers: Sharers, layouts: dict[int, Layout]) -> list[Callable[[], None]]:
-    base, tensors = sharers
-    mesh = next(layouts[id(tensor)].mesh for tensor in tensors if id(tensor) in layouts)
-    layout = layouts.get(id(base)) or Layout.replicated(mesh, base.shape)
-    sent = unset(layout, base.dtype) if base.is_meta else uploaded(base, current_pool(), layout)
+def _for_base(sharers: Sharers, by_id: dict[int, Wanted]) -> Wanted:
+    """A base that is not the model's own is replicated, so that no view of it has to move."""
+    first = next(by_id[id(tensor)] for tensor in sharers.tensors if id(tensor) in by_id)
+    whole = Layout.replicated(first.layout.mesh, sharers.base.shape)
+    return by_id.get(id(sharers.base)) or Wanted(first.name, sharers.base, whole)
+
+
+def _swaps(tensors: Sequence[torch.Tensor], base: torch.Tensor, sent: Tensor) -> list[Callable[[], None]]:
     changes: list[Callable[[], None]] = []
     # Leaves come first: a view that has a gradient, such as `self.tied = weight.t()`, is made again of its base.
     for tensor in sorted(tensors, key=lambda tensor: not tensor.is_leaf):
@@ -96,7 +106,7 @@ def _on_mesh(kind: type[torch.Tensor]) -> type[Tensor]:
     )
 
 
-def require_convertible(name: str, tensor: torch.Tensor) -> None:
+def _require_convertible(name: str, tensor: torch.Tensor) -> None:
     if not isinstance(tensor, Tensor) and internals.has_own_dispatch(type(tensor)):
         raise TypeError(
             f"{name} is a {type(tensor).__name__}, which runs its ops in a way of its own, so workers cannot hold it: "

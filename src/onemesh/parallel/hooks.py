@@ -18,7 +18,6 @@ from onemesh.layout.mesh import DeviceMesh
 from onemesh.parallel.arguments import Argument, Substitution
 from onemesh.parallel.containers import Contents
 from onemesh.parallel.data.inputs import can_be_batch, input_layout
-from onemesh.parallel.meta_init import require_set
 from onemesh.parallel.plan import Plan
 from onemesh.parallel.traced_hooks import Args, Arguments, Depth, Enter, Kwargs, Leave
 from onemesh.tensors import fallback
@@ -53,7 +52,6 @@ class Hooks:
     def __init__(self, model: nn.Module, plan: Plan, place_new: Callable[[nn.Module, "Hooks"], None]) -> None:
         """`place_new` is called when the model may have tensors that are `unplaced`."""
         self.plan, self.orders = plan, [PrefetchOrder() for _ in plan.stages]
-        self.unset: list[str] = []  # the tensors from the meta device, until the first call has checked them
         self.waste: fallback.Fallback | None = None  # of the plan, to be reported at a call
         self.additions = unplaced.additions  # when the model was last searched for new tensors
         self.depth, self._pass = Depth(), _Pass()
@@ -62,7 +60,7 @@ class Hooks:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Hooks":
         clone = memo[id(self)] = object.__new__(Hooks)
-        vars(clone).update(vars(self), depth=Depth(), _pass=_Pass(), unset=self.unset[:])
+        vars(clone).update(vars(self), depth=Depth(), _pass=_Pass())
         clone.orders = copy.deepcopy(self.orders, memo)
         model = memo.get(id(self._model()))  # None if only a part of the model is being copied
         clone._model = weakref.ref(model) if isinstance(model, nn.Module) else lambda: None
@@ -87,7 +85,7 @@ class Hooks:
         while calls and not calls[-1].is_running():  # After Ctrl-C torch runs no hook.
             self._end_call(None)
         if not calls:
-            self._begin_pass(module)
+            self._begin_pass()
         call = _Call(module, sys._getframe(2), bool(calls) and calls[-1].has_batch)
         calls.append(call)
         self.depth.modules += 1
@@ -111,14 +109,11 @@ class Hooks:
                 self._end_call(None)
             self._end_call(result)
 
-    def _begin_pass(self, module: nn.Module) -> None:
+    def _begin_pass(self) -> None:
         model = self._model()
         if model is not None and self.additions != unplaced.additions and not internals.transforms_active():
             with lock:
                 self._place_new(model, self)
-        if self.unset and module is model:
-            require_set(module, self.unset)
-            self.unset = []
         if self.waste:
             fallback.report(self.waste)
         forward.passes += 1

@@ -15,12 +15,11 @@ from onemesh.layout.batches import axes_named
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh, checked_mesh
 from onemesh.parallel import optimizers
-from onemesh.parallel.conversion import convert, require_convertible
+from onemesh.parallel.conversion import Wanted, convert
 from onemesh.parallel.data import gradients
 from onemesh.parallel.hooks import Hooks, remove_hooks
-from onemesh.parallel.meta_init import initialise
 from onemesh.parallel.plan import Choices, Home, Plan, extended, make_plan
-from onemesh.parallel.structure import Part, is_stack, named_tensors, parts_of
+from onemesh.parallel.structure import Part, is_stack, parts_of
 from onemesh.runtime.controller.api import current_pool
 from onemesh.tensors.fallback import Fallback
 from onemesh.tensors.sharded_parameters import ShardedParameter, Unit
@@ -74,11 +73,15 @@ def _adapt_torch() -> None:
     nn.Module.cpu = functools.wraps(nn.Module.cpu)(lambda self: nn.Module.to(self, "cpu"))  # type: ignore[method-assign]
 
 
+def _tensors(module: nn.Module) -> list[torch.Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
 def _note_module(parent: nn.Module, name: str, module: nn.Module | None) -> None:
     if _IN_MODEL in vars(parent) and module is not None and "_onemesh" not in vars(module):
         for inner in module.modules():
             vars(inner)[_IN_MODEL] = True
-        for tensor in named_tensors(module).values():
+        for tensor in _tensors(module):
             _note_parameter(parent, name, tensor)
 
 
@@ -91,7 +94,7 @@ def _place_new(model: nn.Module, hooks: Hooks) -> None:
     """For tensors that have been added since `parallelize`, such as adapters, or that have been resized."""
     additions = unplaced.additions
     lazy = any(map(nn.parameter.is_lazy, model.parameters()))
-    if not lazy and any(tensor in unplaced.tensors for tensor in named_tensors(model).values()):
+    if not lazy and any(tensor in unplaced.tensors for tensor in _tensors(model)):
         stay = (p for p in model.parameters() if isinstance(p, Tensor) and p not in unplaced.tensors)
         hooks.plan = extended(hooks.plan, model, {id(p): _home_of(p, hooks.plan) for p in stay})
         _place(model, hooks, unplaced.tensors.__contains__)
@@ -117,35 +120,42 @@ def _homes(model: nn.Module, plan: Plan) -> dict[int, Home]:
 
 def _place(model: nn.Module, hooks: Hooks, is_new: Callable[[torch.Tensor], bool]) -> None:
     plan, parts, homes = hooks.plan, list(parts_of(model)), _homes(model, hooks.plan)
-    named = {name: tensor for name, tensor in named_tensors(model).items() if is_new(tensor)}
-    for name, tensor in named.items():
-        require_convertible(name, tensor)
-    on_meta = [name for name, tensor in named.items() if tensor.is_meta]
-    attributes = {id(value) for module in model.modules() for value in vars(module).values()}
-    convert(list(_wanted(parts, plan, homes, is_new)), attributes)
+    wanted = list(_wanted(parts, plan, homes, is_new))
+    convert(model, wanted)
     for part in parts:
         _shard(part, hooks, homes, is_new)
-    for tensor in named.values():
+    for _, tensor, _ in wanted:
         unplaced.tensors.pop(tensor, None)
     for module in model.modules():
         vars(module)[_IN_MODEL] = True
-    if on_meta:
-        initialise(model, {id(named[name]) for name in on_meta})
-        hooks.unset += on_meta
 
 
 def _wanted(
     parts: list[Part], plan: Plan, homes: dict[int, Home], is_new: Callable[[torch.Tensor], bool]
-) -> Iterator[tuple[torch.Tensor, Layout]]:
+) -> Iterator[Wanted]:
     for part in parts:
-        for _, parameter in part.parameters():
+        for name, parameter in part.parameters():
             if is_new(parameter):
-                yield parameter, (layout := homes[id(parameter)].stored)
-                if (gradient := parameter.grad) is not None and gradient.shape == parameter.shape:
-                    yield gradient, layout
-        for _, buffer in part.buffers():
-            if is_new(buffer) and buffer.layout == torch.strided and buffer.is_leaf:
-                yield buffer, Layout.replicated(plan.stages[plan.part_stages[part.name]], buffer.shape)
+                yield Wanted(name, parameter, layout := homes[id(parameter)].stored)
+                if (gradient := parameter.grad) is not None and gradient.layout == torch.strided:
+                    yield Wanted(f"{name}.grad", gradient, layout)
+        others = dict(part.buffers())
+        # Any other attribute may stay plain, unless it has no values.
+        for path, module in (
+            part.module.named_modules(prefix=part.name) if part.whole else [(part.name, part.module)]
+        ):
+            on_meta = {k: v for k, v in vars(module).items() if isinstance(v, torch.Tensor) and v.is_meta}
+            others |= {f"{path}.{name}".lstrip("."): tensor for name, tensor in on_meta.items()}
+        for name, tensor in others.items():
+            if (
+                is_new(tensor)
+                and tensor.layout == torch.strided
+                and tensor.is_leaf
+                and not tensor.is_quantized
+            ):
+                yield Wanted(
+                    name, tensor, Layout.replicated(plan.stages[plan.part_stages[part.name]], tensor.shape)
+                )
 
 
 def _shard(part: Part, hooks: Hooks, homes: dict[int, Home], is_new: Callable[[torch.Tensor], bool]) -> None:

@@ -24,10 +24,6 @@ class Part:
         return self.module.named_buffers(self.name, self.whole, remove_duplicate=False)
 
 
-def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
-
-
 def is_stack(module: nn.Module) -> bool:
     """Whether it is a list of layers, several of which have parameters."""
     listed = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)

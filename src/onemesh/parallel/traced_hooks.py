@@ -31,7 +31,6 @@ class Untraced(Protocol):
 
     depth: Depth
     additions: int
-    unset: list[str]
 
     def enter(self, hook: "Enter", module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None: ...
     def leave(self, module: nn.Module, result: object) -> None: ...
@@ -62,7 +61,7 @@ class Enter(_Hook):
 
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None:
         hooks = self._hooks
-        if not is_dynamo_compiling() or hooks.unset or hooks.additions != unplaced.additions:
+        if not is_dynamo_compiling() or hooks.additions != unplaced.additions:
             return hooks.enter(self, module, args, kwargs)
         if self._batch is not None:
             hooks.depth.modules += 1

@@ -16,6 +16,7 @@ from onemesh.runtime.controller.answers import Future
 from onemesh.runtime.protocol.commands import Fetch, Move, Route, Upload, mask_of
 from onemesh.runtime.protocol.packing import Packed, pack, put, take, unpack
 from onemesh.runtime.protocol.sites import user_site
+from onemesh.tensors.unset import Unset
 from onemesh.tensors.values import Handle, SentPlan, Spec, Value, remember, spec_of
 
 T = TypeVar("T")
@@ -80,6 +81,9 @@ def move_all(values: Sequence[Value], targets: Sequence[Layout | Region], share:
     for index, (value, target) in enumerate(zip(values, targets)):
         pool, key = value.pool, (value.spec, target)
         plan: MovePlan = pool.plans.get(key) or remember(pool, key, _plan(*key))
+        if type(value) is Unset and plan.result:
+            results.append(Unset(plan.result, value.message))
+            continue
         results.append(Value(plan.result) if plan.result else Handle(pool, plan.mask))
         bundles.setdefault(plan.bundle or index, []).append((plan, value, results[-1]))
         for open_profile in profiling.active:

@@ -12,6 +12,7 @@ from onemesh.tensors.dispatch import find_plan, gathered
 from onemesh.tensors.storage import Node, View
 from onemesh.tensors.tensor import Tensor, wrap
 from onemesh.tensors.transfers import move
+from onemesh.tensors.unset import Unset
 from onemesh.tensors.values import Value
 
 
@@ -38,11 +39,14 @@ def _make_view(op: Op, args: Args, kwargs: Kwargs, view: View, parent: Tensor | 
     itemsize = source.spec.dtype.itemsize
     if plan.fallback:
         fallback.report(plan.fallback)
-    if plan.moves:
-        source = view.moved = move(source, plan.moves[0][1])
-    value, sent = Value(plan.outputs[0]), plan.sent
-    assert sent is not None
-    plan.pool.stream.emit(Run(sent.mask, sent.handle, (source.handle,), (value.handle,), (), user_site()))
+    if type(source) is Unset:
+        value: Value = Unset(plan.outputs[0], source.message)
+    else:
+        if plan.moves:
+            source = view.moved = move(source, plan.moves[0][1])
+        value, sent = Value(plan.outputs[0]), plan.sent
+        assert sent is not None
+        plan.pool.stream.emit(Run(sent.mask, sent.handle, (source.handle,), (value.handle,), (), user_site()))
     view.offset = view.parent.offset * itemsize // value.spec.dtype.itemsize + plan.result.storage_offset()
     view.may_copy, view.value = plan.may_copy, value
 

@@ -1,7 +1,7 @@
 """Runs a function once a module has been imported, without importing it, by a finder on `sys.meta_path`.
 
 Python has no other hook for that, and to import the module ourselves would take seconds. `import onemesh` needs it to
-register its backend where torch's autoload is off, and `one_gpu.trainers` for trainers imported after the first mesh.
+register its backend and to watch the meta device, and `one_gpu.trainers` for trainers imported after the first mesh.
 """
 
 import sys
@@ -15,7 +15,7 @@ class _Finder:
     """Finds the awaited modules as Python would, and leaves all others to the next finder."""
 
     def __init__(self) -> None:
-        self.awaited: dict[str, Callable[[ModuleType], None]] = {}
+        self.awaited: dict[str, list[Callable[[ModuleType], None]]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -29,7 +29,7 @@ class _Finder:
         def load_and_call(module: ModuleType) -> None:
             del loader.exec_module
             load(module)
-            if callback := self.awaited.pop(name, None):
+            for callback in self.awaited.pop(name, ()):
                 callback(module)
 
         loader.exec_module = load_and_call
@@ -44,6 +44,6 @@ def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
     if (module := sys.modules.get(name)) is not None:
         callback(module)
         return
-    _finder.awaited[name] = callback
+    _finder.awaited.setdefault(name, []).append(callback)
     if _finder not in sys.meta_path and PathFinder in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _finder)

@@ -169,11 +169,12 @@ class Pool:
     ) -> Future[T]:
         """Send `commands(request)` now. The future holds `combine` of the workers' answers, in their order."""
         request, answers = next(self.handles), Answers(workers, combine, self._explain)
+        made = commands(request)  # first, since it raises for a value that is unset
         with self._lock:
             self.require_open()
             self.require_alive(workers)
             self._requests[request] = answers
-        self.stream.extend(commands(request))
+        self.stream.extend(made)
         self.stream.flush()
         if not workers:
             self._requests.pop(request).complete()

@@ -144,6 +144,22 @@ def test_an_initialiser_that_skips_meta_tensors_is_kept_under_any_name(make_mesh
     assert_same(weight.T @ weight, 4 * torch.eye(25), atol=1e-4, rtol=0)
 
 
+def test_an_initialiser_that_is_never_called_fills_only_what_was_left_empty(make_mesh):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.empty, self.ones = nn.Parameter(torch.empty(5)), nn.Parameter(torch.ones(5))
+
+        def init_weights(self):
+            for parameter in self.parameters():
+                nn.init.constant_(parameter, 3)
+
+    with torch.device("meta"):
+        model = Model()
+    om.parallelize(model, make_mesh((2,), ["fsdp"]))
+    assert (model.empty.tolist(), model.ones.tolist()) == ([3] * 5, [1] * 5)
+
+
 def test_copied_layers_start_equal_on_every_stage(make_mesh):
     def build():
         return nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
@@ -420,16 +436,17 @@ _onemesh_backend.register()
 assert "onemesh" not in sys.modules
 with torch.device("meta"):
     early = torch.nn.Linear(4, 4)
+    torch.nn.init.zeros_(early.weight)
     import onemesh as om
     model = torch.nn.Sequential(early, torch.nn.LayerNorm(4))
 om.parallelize(model, om.init_device_mesh("cpu", (1,), ["dp"]))
-assert model[1].weight.sum().item() == 4
+assert model[1].weight.sum().item() == 4 and 0 < early.bias.abs().max() <= 0.5
 early.weight.sum()
 """
 
 
 @sweep
-def test_a_layer_that_was_built_before_the_import_is_unset():
+def test_before_the_import_only_a_layers_own_initialisation_is_known():
     environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     done = subprocess.run(
         [sys.executable, "-c", BEFORE_THE_IMPORT], env=environment, capture_output=True, text=True

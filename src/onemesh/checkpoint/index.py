@@ -29,9 +29,6 @@ class Stored:
     sources: tuple[Source, ...]
 
 
-Fill = tuple[torch.Tensor, Stored]  # a tensor, and what is to be read into it
-
-
 @dataclass(frozen=True)
 class Index:
     state: object  # see `trees`

@@ -1,87 +1,49 @@
-"""Ordinary safetensors files, which hold whole tensors: reading a module's weights, and exporting them."""
+"""`om.export`: an ordinary safetensors file, which holds whole tensors."""
 
 import json
 import os
 import secrets
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save
 from torch import nn
 
-from onemesh.checkpoint.index import Fill, Stored
-from onemesh.checkpoint.piece_files import Source, sync
+from onemesh.checkpoint.folders import VERSIONS
+from onemesh.checkpoint.piece_files import sync
 from onemesh.checkpoint.trees import inside
-from onemesh.errors import InputError
-from onemesh.layout.spans import whole_box
 from onemesh.runtime.protocol.packing import pack
 from onemesh.tensors.tensor import Tensor
+from onemesh.torch_compat import internals
 
 
-def files_at(path: Path) -> list[str]:
-    return [str(path)] if path.is_file() else sorted(map(str, path.glob("*.safetensors")))
-
-
-def _tensors_of(state: object, where: str = "") -> dict[str, torch.Tensor]:
+def parts_of(state: object, where: str = "") -> dict[str, nn.Module | torch.Tensor]:
     """By dotted name. A module that is a dict's only entry goes without the prefix."""
-    if isinstance(state, torch.Tensor):
+    if isinstance(state, torch.Tensor | nn.Module):
         return {where: state}
-    if isinstance(state, nn.Module):
-        state = state.state_dict(keep_vars=True)
-    elif not isinstance(state, Mapping):
+    if not isinstance(state, Mapping):
         raise TypeError(
             f"{where or 'The state'} is a {type(state).__name__}: a safetensors file holds only modules and tensors."
         )
-    elif not where and len(state) == 1 and isinstance(only := next(iter(state.values())), nn.Module):
-        return _tensors_of(only)
-    return {
-        name: t for key, item in state.items() for name, t in _tensors_of(item, inside(where, key)).items()
-    }
+    if not where and len(state) == 1 and isinstance(only := next(iter(state.values())), nn.Module):
+        return {"": only}
+    return {name: t for key, item in state.items() for name, t in parts_of(item, inside(where, key)).items()}
 
 
-def _contents(files: Sequence[str]) -> dict[str, Stored]:
-    stored: dict[str, Stored] = {}
-    for path in files:
-        try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 - it is no dict
-                    if key in stored:
-                        raise InputError(
-                            f"{key} is in both {stored[key].sources[0].file} and {path}: name one file."
-                        )
-                    mapped = file.get_tensor(key)
-                    source = Source(path, key, whole_box(mapped.shape))
-                    stored[key] = Stored(tuple(mapped.shape), mapped.dtype, (source,))
-        except SafetensorError as error:
-            raise InputError(f"{path} is damaged, or is no safetensors file: {error}") from None
-    return stored
-
-
-def fills_for(state: object, files: Sequence[str]) -> list[Fill]:
-    """Such files leave out tied names, and may be of the model without its head. Floats are converted."""
-    stored = _contents(files)
-    names: dict[int, tuple[torch.Tensor, list[str]]] = {}
-    for name, tensor in _tensors_of(state).items():
-        names.setdefault(id(tensor), (tensor, []))[1].append(name)
-    fills = []
-    for tensor, own in names.values():
-        key = next((key for key in (*own, *(name.partition(".")[2] for name in own)) if key in stored), None)
-        if key is None:
-            raise InputError(f"{files[0]} does not match the state: it has no {own[0]}.")
-        found = stored[key]
-        both_float = found.dtype.is_floating_point and tensor.is_floating_point()
-        if found.shape != tensor.shape or not (found.dtype == tensor.dtype or both_float):
-            wanted = f"{own[0]} is {tuple(tensor.shape)} {tensor.dtype}"
-            raise InputError(
-                f"{files[0]} does not match the state: {wanted}, but there {found.shape} {found.dtype}."
-            )
-        if tensor.is_meta:
-            raise InputError(f"{own[0]} is on the meta device: call om.parallelize before om.load.")
-        fills.append((tensor, found))
-    return fills
+def _contents(state: object) -> tuple[dict[str, torch.Tensor], dict[str, object]]:
+    """The tensors, and the modules' versions, which a module may need to read its own keys rightly."""
+    tensors: dict[str, torch.Tensor] = {}
+    versions: dict[str, object] = {}
+    for where, part in parts_of(state).items():
+        entries = part.state_dict(keep_vars=True) if isinstance(part, nn.Module) else part
+        tensors.update({k: t for k, t in parts_of(entries, where).items() if isinstance(t, torch.Tensor)})
+        for path, entry in (internals.state_metadata(entries) or {}).items():
+            plain = {key: item for key, item in entry.items() if isinstance(item, int | float | str)}
+            versions[inside(where, path) if path else where] = plain
+    return tensors, versions
 
 
 def export(state: object, path: str | os.PathLike[str]) -> None:
@@ -89,9 +51,10 @@ def export(state: object, path: str | os.PathLike[str]) -> None:
 
     Tensors are fetched one at a time, so the whole may be larger than this process's memory.
     """
+    tensors, versions = _contents(state)
     # Wider elements first keep every tensor aligned.
-    tensors = dict(sorted(_tensors_of(state).items(), key=lambda item: -item[1].element_size()))
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
+    header: dict[str, object] = {"__metadata__": {"format": "pt", VERSIONS: json.dumps(versions)}}
     end = 0
     for name, tensor in tensors.items():
         start, end = end, end + tensor.numel() * tensor.element_size()

@@ -22,15 +22,21 @@ from onemesh.tensors import spmd
 _BLOCK = 1 << 22
 
 
+class Scale(NamedTuple):
+    """A stored tensor that has one factor for each block of another."""
+
+    file: str
+    key: str
+    block: tuple[int, ...]
+
+
 class Source(NamedTuple):
     """One stored piece of a tensor."""
 
     file: str
     key: str
     box: Box
-
-
-Wanted = Sequence[tuple[Box, torch.dtype, Sequence[Source]]]  # boxes to read, each with its tensor's pieces
+    scale: Scale | None = None  # only where the piece is the whole tensor
 
 
 class Fingerprint(NamedTuple):
@@ -69,23 +75,37 @@ def write(path: str, pieces: Mapping[str, torch.Tensor]) -> Fingerprint:
     return fingerprint(path)
 
 
-def read(boxes: Wanted, device: torch.device) -> list[torch.Tensor]:
-    """Files are mapped, so only the parts that a box overlaps are read."""
-    files: dict[str, safe_open] = {}
-    results = []
-    for box, dtype, sources in boxes:
-        results.append(torch.empty(spans.box_shape(box), dtype=dtype, device=device))
-        for source in sources:
-            common = [spans.overlap(held, wanted) for held, wanted in zip(source.box, box)]
-            if all(held for held, _ in common):
-                if source.file not in files:
-                    files[source.file] = safe_open(source.file, "pt")
-                stored = files[source.file].get_tensor(source.key)
-                # As pairs of reals: in the file they may not be aligned as complex numbers must be.
-                target = torch.view_as_real(results[-1]) if stored.ndim > len(box) else results[-1]
-                there, here = (tuple(pair[side] for pair in common) for side in (0, 1))
-                put(target, here, take(stored, there))
-    return results
+def read(box: Box, dtype: torch.dtype, sources: Sequence[Source], device: torch.device) -> torch.Tensor:
+    """Files are mapped, so only the parts that the box overlaps are read."""
+    result = torch.empty(spans.box_shape(box), dtype=dtype, device=device)
+    for source in sources:
+        common = [spans.overlap(held, wanted) for held, wanted in zip(source.box, box)]
+        if all(held for held, _ in common):
+            stored = _mapped(source.file, source.key)
+            # As pairs of reals: in the file they may not be aligned as complex numbers must be.
+            target = torch.view_as_real(result) if stored.ndim > len(box) else result
+            there, here = (tuple(pair[side] for pair in common) for side in (0, 1))
+            values = take(stored, there)
+            if source.scale:
+                values = values.float() * _factors(source.scale, stored.shape, there)
+            put(target, here, values)
+    return result
+
+
+def _mapped(path: str, key: str) -> torch.Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(key)
+
+
+def _factors(scale: Scale, shape: Sequence[int], box: Box) -> torch.Tensor:
+    """The factor of each element of a box."""
+    factors = _mapped(scale.file, scale.key).float()
+    factors = factors.reshape([-(-size // block) for size, block in zip(shape, scale.block)])
+    for dim, (span, block) in enumerate(zip(box, scale.block)):
+        if factors.shape[dim] > 1:
+            indices = torch.cat([torch.arange(start, stop, device="cpu") for start, stop in span])
+            factors = factors.index_select(dim, indices // block)
+    return factors
 
 
 def write_task(
@@ -94,8 +114,10 @@ def write_task(
     return write(path, {key: pieces[key] for key in mine}) if mine else None
 
 
-def read_task(comm: Communicator, boxes: Wanted) -> list[torch.Tensor]:
-    return read(boxes, comm.device)
+def read_task(
+    comm: Communicator, box: Box, dtype: torch.dtype, sources: Sequence[Source]
+) -> list[torch.Tensor]:
+    return [read(box, dtype, sources, comm.device)]
 
 
 def look_task(

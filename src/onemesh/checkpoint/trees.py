@@ -1,8 +1,8 @@
-"""A checkpoint's state as a JSON tree, with no pickle. What JSON lacks is an object whose one key names the kind."""
+"""A checkpoint's state as a JSON tree, with no pickle. What JSON lacks is an object whose key names the kind."""
 
 import math
 import random
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeGuard
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from onemesh.checkpoint.index import dtype_named
+from onemesh.torch_compat import internals
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
@@ -41,7 +42,10 @@ def encoded(value: object, where: str, store: Callable[[torch.Tensor, str], str]
         return encoded(value.state_dict(), where, store)
     if isinstance(value, Mapping):
         pairs = [[encoded(k, where, store), encoded(v, inside(where, k), store)] for k, v in value.items()]
-        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+        tree: dict[str, object] = {"counter" if isinstance(value, Counter) else "dict": pairs}
+        if (metadata := internals.state_metadata(value)) is not None:
+            tree["metadata"] = encoded(metadata, inside(where, "_metadata"), store)
+        return tree
     if isinstance(value, list | tuple | set | frozenset):
         items = [encoded(item, inside(where, place), store) for place, item in enumerate(value)]
         return next(({name: items} for name, kind in _COLLECTIONS.items() if isinstance(value, kind)), items)
@@ -63,20 +67,29 @@ _SIMPLE: dict[str, tuple[type, Callable[[Any], str], Callable[[str], object]]] =
 }
 
 
-def decoded(tree: object, read: Callable[[str], torch.Tensor]) -> Any:
+def decoded(
+    tree: object, read: Callable[[str], torch.Tensor], tensor: Callable[[str], object] | None = None
+) -> Any:
+    """`read(key)` gives a plain tensor. `tensor(key)`, if given, stands in for it where a tensor was saved."""
     if isinstance(tree, list):
-        return [decoded(item, read) for item in tree]
+        return [decoded(item, read, tensor) for item in tree]
     if not isinstance(tree, dict):
         return tree
-    ((kind, content),) = tree.items()
-    if kind in ("tensor", "array", "generator"):
+    ((kind, content),) = ((kind, content) for kind, content in tree.items() if kind != "metadata")
+    if kind == "tensor":
+        return (tensor or read)(content)
+    if kind in ("array", "generator"):
         return read(content).numpy() if kind == "array" else read(content)
     if kind == "optimizer":
-        return decoded(content[2], read)
+        return decoded(content[2], read, tensor)
     if kind in ("dict", "counter"):
-        items = dict(decoded(content, read))
+        items = dict(decoded(content, read, tensor))
+        if "metadata" in tree:
+            internals.set_state_metadata(items := OrderedDict(items), decoded(tree["metadata"], read))
         return Counter(items) if kind == "counter" else items
-    return _COLLECTIONS[kind](decoded(content, read)) if kind in _COLLECTIONS else _SIMPLE[kind][2](content)
+    if kind in _COLLECTIONS:
+        return _COLLECTIONS[kind](decoded(content, read, tensor))
+    return _SIMPLE[kind][2](content)
 
 
 def is_stateful(value: object) -> TypeGuard[Stateful]:

@@ -339,6 +339,16 @@ def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]
     return module._parameters, module._buffers
 
 
+def state_metadata(state: object) -> dict[str, dict[str, object]] | None:
+    """What a module's `state_dict` says of each submodule beside its entries, such as its version."""
+    return getattr(state, "_metadata", None)
+
+
+def set_state_metadata(state: Any, metadata: object) -> None:
+    if metadata is not None:
+        state._metadata = metadata
+
+
 def defaults_to_foreach(module: object) -> bool:
     """Whether this is the Python module of an optimizer of torch's that uses `_foreach` ops on a GPU unasked."""
     return hasattr(module, "_default_to_fused_or_foreach") and module is not sys.modules[Optimizer.__module__]

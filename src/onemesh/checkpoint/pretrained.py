@@ -88,6 +88,12 @@ def translated(target: Target, saved: dict[str, Unread], exported: bool) -> Tran
             module._fix_state_dict_keys_on_load(saved := dict(saved))  # type: ignore[operator]
     names, adapters = _under_adapters(target, prefix)
     result = Translation({}, optional=adapters)
+    if prefix and any(key.startswith(prefix) and key in target.own for key in saved):
+        # The file is of the outer module, whose own layers may be named as the inner model's are.
+        result.entries = {
+            key: saved[key] for key in saved if key in target.own and not key.startswith(prefix)
+        }
+        saved = {key: saved[key] for key in saved if key not in result.entries}
     found = _converted(model, names, saved, exported) if model else {key: (key, saved[key]) for key in saved}
     for name, (origin, tensor) in found.items():
         for key in names.get(name) or [origin if origin in target.own or not model else prefix + name]:

@@ -175,7 +175,10 @@ class _Loading:
             or key.startswith("prompt_encoder.")
             or identity(item) not in parameters
         }
-        self.unused += target.load(self.transaction, saved, None, optional, loader)
+        unused = target.load(self.transaction, saved, None, optional, loader)
+        if pretrained.adapter_configs(target.module)[name].is_prompt_learning:
+            unused = [key for key in unused if key != "prompt_embeddings"]  # PEFT loads it by another way.
+        self.unused += unused
 
 
 def _require_equal(target: Target, tied: Mapping[str, Unread]) -> None:

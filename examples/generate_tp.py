@@ -4,10 +4,8 @@ python examples/generate_tp.py "Why is the sky blue?" --tp 2
 """
 
 import argparse
-from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import onemesh as om
@@ -22,15 +20,10 @@ parser.add_argument("--tp", type=int, default=2, help="workers that share each l
 parser.add_argument("--tokens", type=int, default=40)
 args = parser.parse_args()
 
-folder = (
-    args.model
-    if Path(args.model).is_dir()
-    else snapshot_download(args.model, allow_patterns="model*.safetensors")
-)
 with torch.device("meta"):  # No weight is ever in this process.
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model), dtype=torch.float32)
 mesh = om.init_device_mesh(args.device, (args.tp,), mesh_dim_names=["tp"])
-om.load(om.parallelize(model, mesh).eval(), folder)
+om.load(om.parallelize(model, mesh).eval(), args.model)
 print(*str(om.parallel_plan(model)).splitlines()[:12], "...\n", sep="\n")
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)

@@ -146,7 +146,8 @@ class Transaction(TorchFunctionMode):
             if type(storage := thing._node.storage) is Storage and storage not in self._old:
                 self._old[storage] = old = storage.value
                 self.undo.callback(_replace, storage, old)
-                _replace(storage, _Deferred(old.spec, old))
+                if type(old) in (Value, _Deferred):  # Any other kind has no pieces that could be written to.
+                    _replace(storage, _Deferred(old.spec, old))
         elif tensors and thing.layout == torch.strided and not torch.nn.parameter.is_lazy(thing):
             self.undo.callback(_restore_plain, thing, thing.data, thing.data.clone())
 

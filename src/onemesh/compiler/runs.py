@@ -8,19 +8,18 @@ import torch
 
 from onemesh.compiler import schedule
 from onemesh.compiler.recording import Backward, Case, Forward, Pass, record
+from onemesh.compiler.sections import Sections
 from onemesh.compiler.stand_ins import Source
 from onemesh.compiler.tape import Uncapturable, collectives_of
 from onemesh.runtime.controller import profiling
 from onemesh.runtime.controller.pool import Pool
-from onemesh.runtime.protocol.commands import RunGraph
 from onemesh.runtime.protocol.packing import pack
-from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors import fallback, writes
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.settings import share_settings
 from onemesh.tensors.storage import Storage
 from onemesh.tensors.transfers import upload
-from onemesh.tensors.values import Handle, SentPlan, Spec, Value
+from onemesh.tensors.values import Handle, Spec
 
 P = TypeVar("P", bound=Pass)
 
@@ -56,8 +55,7 @@ class SentPass:
         entries = schedule.pruned(recorded.entries, outputs)
         entries = schedule.hoisted(schedule.merged(entries, outputs, pinned), pinned)
         self.inputs = schedule.inputs_of(entries)
-        self._outputs = [(slot, recorded.specs.get(slot), recorded.masks[slot]) for slot in outputs]
-        self._plan = SentPlan(pool, schedule.graphs_of(entries, self.inputs, outputs, spent))
+        self._sections = Sections(pool, recorded, entries, outputs, spent)
         self._pool, self._kind, self._collectives = pool, kind, collectives_of(entries)
         self._keys, self._fallbacks = recorded.keys, recorded.fallbacks
 
@@ -67,15 +65,11 @@ class SentPass:
 
     def run(self, held: dict[int, Handle], numbers: list[float], last: bool = False) -> list[float]:
         """Adds the outputs to `held`. Returns the numbers, with the keys that it has drawn."""
-        pool, plan = self._pool, self._plan
+        pool = self._pool
         numbers = numbers + [draw_key() for _ in range(self._keys)]
-        inputs, outputs = [held[slot].handle for slot in self.inputs], []
-        for slot, spec, mask in self._outputs:
-            output = held[slot] = Value(spec) if spec else Handle(pool, mask)
-            outputs.append(output.handle)
-        if plan.mask:
+        if self._sections:
             share_settings(pool)
-            pool.stream.emit(RunGraph(plan.mask, plan.handle, inputs, outputs, numbers, last, user_site()))
+            self._sections.run(held, numbers, last)
             pool.stream.flush()
             for open_profile in profiling.active:
                 open_profile.graphs[self._kind] += 1

@@ -35,7 +35,7 @@ def pruned(entries: Sequence[Entry], outputs: Collection[int]) -> list[Entry]:
 
 def merged(entries: Sequence[Entry], outputs: Collection[int], pinned: Collection[int] = ()) -> list[Entry]:
     """A small move that is asked for again, as for a mask in every layer, is made once if neither side changes."""
-    roots = _roots(entries)
+    roots = roots_of(entries)
     changing = {roots.get(slot, slot) for entry in entries for slot in entry.writes}
     leaving = {roots.get(slot, slot) for slot in outputs}
     first: dict[tuple[int, int], int] = {}
@@ -55,14 +55,14 @@ def merged(entries: Sequence[Entry], outputs: Collection[int], pinned: Collectio
     return kept
 
 
-def _roots(entries: Sequence[Entry]) -> dict[int, int]:
+def roots_of(entries: Sequence[Entry]) -> dict[int, int]:
     """For each slot that may share an earlier one's memory, the earliest.
 
     Inputs may share memory too, but a graph that writes to one of those is never captured.
     """
     roots: dict[int, int] = {}
     for entry in entries:
-        if entry.is_view or entry.share:
+        if entry.is_view or entry.share or (entry.step and entry.step.function == "aten.alias.default"):
             for slot, parent in zip(entry.outputs, entry.inputs):
                 roots[slot] = roots.get(parent, parent)
     return roots
@@ -109,7 +109,7 @@ def hoisted(entries: Sequence[Entry], pinned: Collection[int] = ()) -> list[Entr
 def _windows(entries: Sequence[Entry], pinned: Collection[int]) -> list[_Window]:
     producers: dict[int, int] = {}
     users: dict[int, int] = {}  # by slot, the first
-    roots = _roots(entries)
+    roots = roots_of(entries)
     writes: dict[int, list[int]] = defaultdict(list)  # by root
     for place, entry in enumerate(entries):
         producers.update(dict.fromkeys(entry.outputs, place))
@@ -165,4 +165,9 @@ def graphs_of(
             )
     temporaries = len(names) - len(inputs) - len(outputs)
     freed = [names[slot] for slot in inputs if slot in spent]
-    return {worker: Graph(Interpreter, own, temporaries, freed) for worker, own in instructions.items()}
+    roots = roots_of(entries)
+    changing = {roots.get(slot, slot) for entry in entries for slot in entry.writes}
+    written = [names[slot] for slot in inputs if slot in changing]
+    return {
+        worker: Graph(Interpreter, own, temporaries, freed, written) for worker, own in instructions.items()
+    }

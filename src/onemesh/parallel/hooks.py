@@ -12,7 +12,6 @@ from onemesh.layout.mesh import DeviceMesh
 from onemesh.nested import mapped
 from onemesh.parallel.data.inputs import split_input, split_inputs
 from onemesh.parallel.meta_init import require_set
-from onemesh.parallel.pipeline import schedule
 from onemesh.parallel.plan import Plan
 from onemesh.parallel.traced_hooks import Args, Arguments, Enter, EnterStage, ForwardPass, Kwargs, Leave
 from onemesh.tensors import sharded_parameters
@@ -75,9 +74,7 @@ class Hooks:
                 order.end_pass()
 
     def enter_stage(self, stage: int, arguments: Arguments) -> Arguments:
-        arguments = mapped(arguments, lambda leaf: self._moved(leaf, stage))
-        schedule.enter_stage(stage)
-        return arguments
+        return mapped(arguments, lambda leaf: self._moved(leaf, stage))
 
     def _moved(self, leaf: object, stage: int) -> object:
         mesh = self.plan.stages[stage]
@@ -87,9 +84,6 @@ class Hooks:
         if key in self.current.moved:
             return self.current.moved[key][1]
         moved = redistributed(leaf, layout.on(mesh))
-        if moved.grad_fn is not None and layout.mesh in self.plan.stages:
-            back = self.plan.stages.index(layout.mesh)
-            moved.grad_fn.register_hook(lambda *_: schedule.enter_stage(back))
         # A copy with a gradient is not shared: a layer that is run again must build the same graph.
         if self.current.depth and not moved.requires_grad:
             self.current.moved[key] = leaf, moved

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from onemesh.compiler.inlined import Placer
-from onemesh.parallel.pipeline import schedule
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
@@ -60,12 +59,12 @@ class Leave:
 
 
 class EnterStage:
-    """Brings a layer's arguments to its stage. Micro-batches take turns there, so their graphs end there too."""
+    """Brings a layer's arguments to its stage."""
 
     def __init__(self, hooks: Untraced, stage: int, placer: Placer) -> None:
         self._hooks, self._stage, self._placer = hooks, stage, placer
 
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None:
-        if not is_dynamo_compiling() or schedule.running.batch is not None:
+        if not is_dynamo_compiling():
             return self._hooks.enter_stage(self._stage, (args, kwargs))
         return self._placer((args, kwargs))

@@ -81,6 +81,8 @@ def move_all(values: Sequence[Value], targets: Sequence[Layout | Region], share:
         pool, key = value.pool, (value.spec, target)
         plan: MovePlan = pool.plans.get(key) or remember(pool, key, _plan(*key))
         results.append(Value(plan.result) if plan.result else Handle(pool, plan.mask))
+        if share:
+            results[-1].share_memory(value.handle)
         bundles.setdefault(plan.bundle or index, []).append((plan, value, results[-1]))
         for open_profile in profiling.active:
             open_profile.collectives.update(plan.kinds)

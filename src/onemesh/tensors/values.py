@@ -10,7 +10,17 @@ import torch
 from onemesh.layout.layout import Layout
 from onemesh.layout.strides import dense_strides
 from onemesh.runtime.controller.pool import Pool
-from onemesh.runtime.protocol.commands import Define, Forget, Free, Graph, Piece, Route, Step, mask_of
+from onemesh.runtime.protocol.commands import (
+    Define,
+    Forget,
+    Free,
+    Graph,
+    Piece,
+    Route,
+    Step,
+    alias_handle,
+    mask_of,
+)
 
 # Past this many plans, as when every step has new shapes, the older half is dropped.
 _MOST_PLANS = 8192
@@ -87,6 +97,10 @@ class Handle:
 
     def __init__(self, pool: Pool, mask: int) -> None:
         self.pool, self.mask, self.handle = pool, mask, next(pool.handles)
+
+    def share_memory(self, source: int) -> None:
+        """Before any command names this: say that its pieces may be views of those that `source` names."""
+        self.handle = alias_handle(self.handle, source)
 
     def __del__(self) -> None:
         try:  # noqa: SIM105

@@ -42,6 +42,7 @@ def _make_view(op: Op, args: Args, kwargs: Kwargs, view: View, parent: Tensor | 
         source = view.moved = move(source, plan.moves[0][1])
     value, sent = Value(plan.outputs[0]), plan.sent
     assert sent is not None
+    value.share_memory(source.handle)
     plan.pool.stream.emit(Run(sent.mask, sent.handle, (source.handle,), (value.handle,), (), user_site()))
     view.offset = view.parent.offset * itemsize // value.spec.dtype.itemsize + plan.result.storage_offset()
     view.may_copy, view.value = plan.may_copy, value

@@ -1,1 +1,1 @@
-"""Pipeline parallelism: `stages.py` assigns the layers to stages, and `schedule.py` runs the micro-batches."""
+"""Pipeline parallelism: `stages.py` assigns layers to stages, and `schedule.py` runs micro-batches of `batches.py`."""

@@ -47,7 +47,7 @@ class Pool:
         self.sent_plans: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by handle
         self._timeout = timeout
         self._channels: dict[int, Channel] = {}
-        self.stream = Stream(self._channels)
+        self.stream = Stream(self._channels, self.sent_plans)
         self._introduced = 0  # how many workers have been told where the others are
         self._requests: dict[int, Answers[Any]] = {}
         self._raised: set[str] = set()

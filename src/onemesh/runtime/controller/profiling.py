@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from onemesh.runtime.controller.api import current_pool
-from onemesh.runtime.protocol.commands import Event, Record
+from onemesh.runtime.protocol.commands import Command, Event, Record, RunSpmd
+from onemesh.runtime.protocol.sites import user_site
 
 # The profiles that are open now.
 active: list["Profile"] = []
@@ -43,6 +44,7 @@ class Profile:
         self.collectives: Counter[str] = Counter()  # tensors moved, by the kind of move
         self.graphs: Counter[str] = Counter()  # runs of compiled graphs, forward and backward
         self.not_captured: list[str] = []
+        self._drains: Counter[str] = Counter()  # of a pipeline, by cause
         self._events: dict[int, list[Event]] = defaultdict(list)
         self._peaks: dict[int, int] = defaultdict(int)
         self._sent: dict[int, int] = {}
@@ -104,6 +106,7 @@ class Profile:
         if self.graphs or self.not_captured:
             lines.append(f"graphs: {self.graphs['forward']} forward, {self.graphs['backward']} backward")
             lines += [f"not captured: {reason}" for reason in self.not_captured]
+        lines += [f"pipeline drained by {cause} ({count}x)" for cause, count in self._drains.items()]
         if straggler := self.straggler:
             worker, seconds = straggler
             lines.append(f"straggler: worker {worker}, which costs each other worker {seconds * 1e3:.1f} ms")
@@ -136,6 +139,13 @@ def profile() -> Iterator[Profile]:
             _collect(recording=len(active) > 1)
         finally:
             active.remove(result)
+
+
+def note_drain(command: Command) -> None:
+    """Inside `pipeline_step`, a command has made the stages catch up with it."""
+    for open_profile in active:
+        name = command.call.name if isinstance(command, RunSpmd) else "reading a value"
+        open_profile._drains["{} at {}:{}".format(name, *user_site())] += 1
 
 
 def note_uncaptured(reason: str) -> None:

@@ -1,17 +1,18 @@
 """Queues the controller's commands, within a bound, and sends them to the workers in batches from a thread.
 
 But for a lone fetch, the user's thread only appends to a deque, so neither Ctrl-C nor a finaliser can cut a
-message in half.
+message in half. The sender also does the reordering of a pipeline's micro-batches.
 """
 
 import contextlib
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from onemesh.runtime.controller.interleaving import Interleaver, Parts
 from onemesh.runtime.protocol.channel import Channel, encode
-from onemesh.runtime.protocol.commands import Command, Fetch, to_batch
+from onemesh.runtime.protocol.commands import Ask, Command, Fetch, RunSpmd, to_batch
 
 _MOST_COMMANDS = 4096
 _MOST_BYTES = 32 << 20
@@ -19,9 +20,17 @@ _MOST_BYTES = 32 << 20
 _FIRST_LINGER, _LINGER = 2e-4, 2e-3
 
 
+class _Boundary(Command):
+    """Comes before each micro-batch, and after the last. Its mask is 0, since it is for the sender alone."""
+
+    last: bool
+
+
 class Stream:
-    def __init__(self, channels: Mapping[int, Channel]) -> None:
-        self._channels = channels
+    def __init__(self, channels: Mapping[int, Channel], plans: Mapping[int, Parts]) -> None:
+        self._channels, self._plans = channels, plans
+        self._interleaver: Interleaver | None = None  # the sender's
+        self._on_drain: dict[int, Callable[[Command], None]] = {}  # by the threads that run micro-batches
         self._commands: deque[Command] = deque()
         # For the sender. False: gather a batch. True: send now. A function: send now, and then call it.
         self._wakeups: queue.SimpleQueue[Callable[[], None] | bool] = queue.SimpleQueue()
@@ -45,13 +54,16 @@ class Stream:
 
     def extend(self, commands: Sequence[Command]) -> None:
         """Queue commands that must not be parted, as when each worker gets its own share of one task."""
+        on_drain = self._on_drain and self._on_drain.get(threading.get_ident())
+        if on_drain and commands and isinstance(commands[0], Fetch | RunSpmd | Ask):
+            on_drain(commands[0])
         if not (len(commands) == 1 and type(commands[0]) is Fetch and self._sent_at_once(commands[0])):
             self._commands.extend(commands)
             self._queued()
 
     def _sent_at_once(self, fetch: Command) -> bool:
         """With nothing ahead of it, a fetch need not wake the sender. Half sent, it would change nothing."""
-        if self._commands or self._sending:
+        if self._commands or self._sending or self._interleaver:
             return False
         channels = [channel for worker, channel in list(self._channels.items()) if fetch.mask >> worker & 1]
         if not all(channel.is_local for channel in channels):
@@ -61,6 +73,25 @@ class Stream:
             with contextlib.suppress(ConnectionError):
                 channel.send_encoded(frames)
         return True
+
+    @contextlib.contextmanager
+    def interleaved(self, on_drain: Callable[[Command], None]) -> Iterator[Callable[[], None]]:
+        """Commands given inside are those of micro-batches. It gives a function to call between two of them.
+
+        `on_drain` is told of each command of this thread's that cannot wait for its turn.
+        """
+        thread = threading.get_ident()
+        try:
+            self._on_drain[thread] = on_drain
+            self._mark(last=False)
+            yield lambda: self._mark(last=False)
+        finally:
+            self._mark(last=True)
+            self._on_drain.pop(thread, None)
+
+    def _mark(self, last: bool) -> None:
+        self.append(_Boundary(0, last))
+        self.flush()
 
     def carried(self, size: int) -> None:
         """Count tensor bytes that have just been queued, and wait if there are many."""
@@ -108,7 +139,10 @@ class Stream:
 
     def _send(self) -> bool:
         batch = [self._commands.popleft() for _ in range(len(self._commands))]
-        masks = {command.mask for command in batch}
+        busy, masks = bool(batch), {command.mask for command in batch}
+        if self._interleaver or 0 in masks:
+            batch = self._reordered(batch)
+            masks = {command.mask for command in batch}
         encoded = {}
         for worker, channel in list(self._channels.items()):
             mine = frozenset(mask for mask in masks if mask >> worker & 1)
@@ -119,4 +153,20 @@ class Stream:
                 encoded[mine] = encode(to_batch(own))
             with contextlib.suppress(ConnectionError):  # The worker's `Link` reports a closed channel.
                 channel.send_encoded(encoded[mine])
-        return bool(batch)
+        return busy
+
+    def _reordered(self, commands: list[Command]) -> list[Command]:
+        """What can be sent now, of these and of the commands that have been held."""
+        ready: list[Command] = []
+        for command in commands:
+            if not isinstance(command, _Boundary):
+                (self._interleaver.add if self._interleaver else ready.append)(command)
+            elif self._interleaver is None:
+                self._interleaver = None if command.last else Interleaver(self._plans)
+            elif command.last:
+                self._interleaver.finish()
+                ready += self._interleaver.take()
+                self._interleaver = None
+            else:
+                self._interleaver.next_micro_batch()
+        return ready + self._interleaver.take() if self._interleaver else ready

@@ -28,6 +28,10 @@ EVERY_WORKER = -1  # as a mask
 
 Site = tuple[str, int]  # the user's file and line
 
+# A handle's low bits name its memory, so a command shows which of the values that it uses may be aliases.
+_MEMORY_BITS = 48
+_MEMORY = (1 << _MEMORY_BITS) - 1
+
 
 class Command(Struct, gc=False):
     """A `Struct` is made nearly as quickly as a tuple, and a `NamedTuple` takes several times as long."""
@@ -133,6 +137,16 @@ class ApplySettings(Command):
 
 def mask_of(workers: Sequence[int]) -> int:
     return sum(1 << worker for worker in set(workers))
+
+
+def memory_name(handle: int) -> int:
+    """Equal for all values that may share memory on a worker."""
+    return handle & _MEMORY
+
+
+def alias_handle(fresh: int, source: int) -> int:
+    """The handle, in place of a `fresh` one, for a value that may share the memory of `source`."""
+    return fresh << _MEMORY_BITS | source & _MEMORY
 
 
 Batch = tuple[list[type[Command]], list[tuple[object, ...]]]
@@ -261,6 +275,7 @@ class Graph:
     instructions: Sequence[Instruction]
     temporaries: int
     spent: Sequence[int] = ()  # inputs that a last run frees as it goes
+    writes: Sequence[int] = ()  # inputs whose memory it changes
 
 
 class Failure(NamedTuple):

@@ -2,6 +2,7 @@ import collections
 import copy
 import dataclasses
 import json
+import re
 import sys
 import threading
 import types
@@ -39,12 +40,13 @@ def passes(step, tmp_path):
     with om.profile() as profile:
         step()
     profile.export_chrome_trace(tmp_path / "trace.json")
-    letters, order = (
-        {"aten.tanh.default": "F", "aten.tanh_backward.default": "B"},
-        collections.defaultdict(str),
-    )
+    letters = {"aten.tanh.default": "F", "aten.tanh_backward.default": "B", "wait for a move": "-"}
+    order = collections.defaultdict(str)
     for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]:
-        order[event["pid"]] += letters.get(event["name"], "")
+        if not event.get("tid"):
+            order[event["pid"]] += letters.get(event["name"], " ")
+    # An op that waits for its operand shows before the wait and after it.
+    order = {worker: re.sub(r"[FB]?-| ", "", own) for worker, own in order.items()}
     return [order[worker] for worker in sorted(order) if order[worker]], str(profile)
 
 
@@ -84,15 +86,13 @@ def test_stages_of_several_workers_keep_that_order(kind, make_mesh, tmp_path):
 
 
 def test_a_tied_output_layer_keeps_the_stages_busy(make_mesh, tmp_path):
-    model = nn.Sequential(nn.Embedding(9, 4), *layers(2), nn.Linear(4, 9, bias=False))
+    model = nn.Sequential(nn.Embedding(2, 4), *layers(2), nn.Linear(4, 2, bias=False))
     model[-1].weight = model[0].weight
     om.parallelize(model, make_mesh((2,), ["pp"]))
-    ids = torch.randint(9, (5, 2))
+    ids = torch.randint(2, (5, 2))
     order, _ = passes(lambda: om.pipeline_step(lambda x: model(x).mean(), ids, microbatches=5), tmp_path)
-    for own in order:
-        assert own.startswith("FF")
-    depth = len(order[0]) // 10  # of the first stage, in layers
-    assert order[0].index("B") <= 3 * depth
+    # The first stage runs the output layer too, so a micro-batch is under way for longer.
+    assert order == ONE_F_ONE_B[:2]
 
 
 def looped(loss_fn, x, count):
@@ -196,10 +196,13 @@ HABITS = [
     a_compiled_write,
     another_thread,
 ]
-OTHER_MESHES = [pytest.param(kinds, marks=pytest.mark.sweep) for kinds in ("pp=2,dp=2", "pp=2,tp=2", "dp=2")]
+OTHER_MESHES = [
+    pytest.param(kinds, marks=pytest.mark.sweep)
+    for kinds in ("pp=2,fsdp=2", "pp=2,dp=2", "pp=2,tp=2", "dp=2")
+]
 
 
-@pytest.mark.parametrize("kinds", ["pp=3", "pp=2,fsdp=2", *OTHER_MESHES])
+@pytest.mark.parametrize("kinds", ["pp=3", *OTHER_MESHES])
 @pytest.mark.parametrize("habit", HABITS)
 def test_a_step_is_bit_for_bit_a_loop(habit, kinds, make_mesh):
     original, x, results = layers(), torch.randn(11, 4), []
@@ -210,6 +213,10 @@ def test_a_step_is_bit_for_bit_a_loop(habit, kinds, make_mesh):
         losses = [step(loss, x, 5) for _ in range(2)]
         results.append([losses, [(p.to_torch(), p.grad.to_torch()) for p in model.parameters()]])
     assert_same(results[1], [[loss.to_torch() for loss in results[0][0]], results[0][1]], rtol=0, atol=0)
+
+
+def test_gathered_parameters_follow_the_writes_of_each_micro_batch(make_mesh):
+    test_a_step_is_bit_for_bit_a_loop(writes_to_parameters, "pp=2,fsdp=2", make_mesh)
 
 
 def test_the_profile_names_the_line_that_drains_the_pipeline(make_mesh, tmp_path):

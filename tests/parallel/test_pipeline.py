@@ -91,8 +91,8 @@ def test_a_tied_output_layer_keeps_the_stages_busy(make_mesh, tmp_path):
     om.parallelize(model, make_mesh((2,), ["pp"]))
     ids = torch.randint(2, (5, 2))
     order, _ = passes(lambda: om.pipeline_step(lambda x: model(x).mean(), ids, microbatches=5), tmp_path)
-    # The first stage runs the output layer too, so a micro-batch is under way for longer.
-    assert order == ONE_F_ONE_B[:2]
+    # The first stage runs the output layer too, and still holds only two micro-batches.
+    assert order == ["FFBFBFBFBB", "FFBBFFBBFB"]
 
 
 def looped(loss_fn, x, count):

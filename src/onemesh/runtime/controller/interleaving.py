@@ -9,7 +9,6 @@ A command that uses what an earlier one makes, changes or frees never gets an ea
 commands of a turn keep their order. All workers get their part of this one order, so moves cannot deadlock.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -78,6 +77,7 @@ class Interleaver:
         self._due: _Turn = (1, 1)
         self._settings: ApplySettings | None = None
         self._start = 0
+        self._ends: list[int] = []  # when each of the earlier micro-batches does
         self._stages: dict[
             int, tuple[int, _Turn]
         ] = {}  # by mask: the depth and turn reached in this micro-batch
@@ -88,10 +88,10 @@ class Interleaver:
         self._written: dict[int, _Turn] = {}
 
     def add(self, command: Command) -> None:
-        if isinstance(command, Free):
+        if type(command) is Free:
             self._made.pop(command.handle, None)
             self._place(command, self._used.pop(command.handle, _FIRST))
-        elif isinstance(command, Run | RunGraph):
+        elif type(command) is Run or type(command) is RunGraph:
             self._add_work(command, (command.plan,))
         elif isinstance(command, Move):
             self._add_work(command, command.plans)
@@ -118,10 +118,11 @@ class Interleaver:
 
     def next_micro_batch(self) -> None:
         """What follows belongs to another micro-batch."""
-        deepest = max((depth for depth, _ in self._stages.values()), default=0)
-        # A model that goes to and fro between its stages must not have more micro-batches under way for that.
-        gap = max(2, math.ceil(deepest / max(len(self._stages), 1)))
-        self._start = max(self._start + gap, self._due[0] + 1)
+        self._ends.append(self._start + max((depth for depth, _ in self._stages.values()), default=0))
+        # No more are under way than there are stages, also where a model goes back, as to a tied output layer.
+        count = max(len(self._stages), 1)
+        oldest_end = self._ends[-count] if count <= len(self._ends) else 0
+        self._start = max(self._start + 2, oldest_end + 2, self._due[0] + 1)
         self._stages.clear()
         self._release((self._start, 0))
         self._made, self._used, self._read, self._written = (
@@ -173,7 +174,10 @@ class Interleaver:
         depth, turn = self._stages.get(effects.stage) or (0, (self._start, 0))
         memories = [memory_name(handle) for handle in inputs]
         for handle, memory in zip(inputs, memories):
-            turn = max(turn, made.get(handle, turn), written.get(memory, turn))
+            if handle in made and made[handle] > turn:
+                turn = made[handle]
+            if memory in written and written[memory] > turn:
+                turn = written[memory]
         for place in effects.writes:
             turn = max(turn, read.get(memories[place], turn))
         for place in effects.frees:
@@ -186,8 +190,10 @@ class Interleaver:
             self._stages[effects.target] = depth, max(turn, turn_there, (self._start + depth, depth))
         if turn > self._due:
             for handle, memory in zip(inputs, memories):
-                used[handle] = max(turn, used.get(handle, turn))
-                read[memory] = max(turn, read.get(memory, turn))
+                if used.get(handle, _FIRST) < turn:
+                    used[handle] = turn
+                if read.get(memory, _FIRST) < turn:
+                    read[memory] = turn
             for place in effects.writes:
                 written[memories[place]] = turn
             for handle in outputs:

@@ -1,6 +1,7 @@
 """The planner's stages, acted out on NumPy arrays."""
 
 import math
+import pickle
 import random
 
 import numpy as np
@@ -15,13 +16,18 @@ from onemesh.layout.moves import (
     Exchange,
     Neutral,
     ReduceScatter,
-    missing_elements,
     plan_move,
 )
 from onemesh.layout.placements import Partial, Replicate, Shard
+from onemesh.layout.volumes import missing_elements
 from tests.layouts import random_layout, random_mesh, selector
 
 REDUCE = {"sum": np.sum, "max": np.max, "product": np.prod, "mean": np.mean}
+
+
+def stages_of(source, target):
+    plan = pickle.loads(pickle.dumps(plan_move(source, target)))
+    return {worker: plan.stages(worker) for worker in plan.workers}
 
 
 def next_piece(worker, stages, pieces):
@@ -78,7 +84,7 @@ def test_every_worker_ends_with_its_box(seed):
             worker: terms[index_along(mesh, rank, source.partial)][selector(source.box(rank))]
             for rank, worker in enumerate(mesh.workers)
         }
-        pieces, whole = acted_out(plan_move(source, target), pieces), REDUCE[source.op](terms, 0)
+        pieces, whole = acted_out(stages_of(source, target), pieces), REDUCE[source.op](terms, 0)
         for rank, box in enumerate(target.boxes):
             peers = ranks_along(there, rank, getattr(target, "partial", ()))
             value = REDUCE[getattr(target, "op", "sum")]([pieces[there.workers[peer]] for peer in peers], 0)
@@ -91,7 +97,7 @@ def test_no_worker_receives_what_it_holds():
         mesh = random_mesh(rng)
         source, target = random_layout(rng, mesh, (6, 5)), random_region(rng, mesh, (6, 5))
         received = [
-            box for stages in plan_move(source, target).values() for s in stages for _, box in s.receives
+            box for stages in stages_of(source, target).values() for s in stages for _, box in s.receives
         ]
         assert sum(math.prod(spans.box_shape(box)) for box in received) == missing_elements(source, target)
 
@@ -107,5 +113,5 @@ def test_no_worker_receives_what_it_holds():
 )
 def test_a_move_that_is_a_collective_runs_as_one(before, after, kind):
     mesh = DeviceMesh("cpu", [0, 1, 2])
-    plan = plan_move(Layout.of(mesh, (7, 5), [before]), Layout.of(mesh, (7, 5), [after]))
+    plan = stages_of(Layout.of(mesh, (7, 5), [before]), Layout.of(mesh, (7, 5), [after]))
     assert [[type(stage) for stage in stages] for stages in plan.values()] == [[kind]] * 3

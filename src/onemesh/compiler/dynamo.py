@@ -137,7 +137,7 @@ class _Watch:
         elif isinstance(command, RunSpmd):
             name = command.call.name
         elif isinstance(command, Run):
-            step = next(iter(self._pool.sent_plans[command.plan].parts.values()))
+            step = self._pool.sent_plans[command.plan].parts.first
             # Views, and carrying a write over to a view's base, follow a graph as they follow an op.
             computes = any(piece is None or piece.strides is not None for piece in step.outputs)
             name = step.name if computes else None

@@ -1,4 +1,4 @@
-"""Turns recorded commands into each worker's graph: moves start early and small ones travel together.
+"""Turns recorded commands into a graph: moves start early and small ones travel together.
 
 Every worker keeps the one order that is chosen here, which is what rules out deadlock.
 """
@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from onemesh.compiler.tape import Entry
 from onemesh.compiler.worker.running import Interpreter
 from onemesh.runtime.protocol.commands import Graph, Instruction, Move
+from onemesh.runtime.protocol.plans import Graphs
 
 _BUNDLE_BYTES = 1 << 20
 # A move whose result is large takes memory from its start, so it starts at most this many commands early.
@@ -140,8 +141,7 @@ def _windows(entries: Sequence[Entry], pinned: Collection[int]) -> list[_Window]
 
 def _sizes(move: Entry) -> tuple[int, int]:
     """The bytes of the largest piece before a move and after it."""
-    sent = sum(max(route.sizes[0] for route in routes.values()) for routes in move.parts)
-    return sent, sum(max(route.sizes[1] for route in routes.values()) for routes in move.parts)
+    return sum(routes.sizes[0] for routes in move.parts), sum(routes.sizes[1] for routes in move.parts)
 
 
 def inputs_of(entries: Sequence[Entry]) -> list[int]:
@@ -151,23 +151,18 @@ def inputs_of(entries: Sequence[Entry]) -> list[int]:
 
 def graphs_of(
     entries: Sequence[Entry], inputs: Sequence[int], outputs: Sequence[int], spent: Collection[int] = ()
-) -> dict[int, Graph]:
-    """By worker."""
+) -> Graphs:
     names = {slot: place for place, slot in enumerate([*inputs, *outputs])}
-    instructions: dict[int, list[Instruction]] = defaultdict(list)
+    instructions = []
     for entry in entries:
         sources = [names[slot] for slot in entry.inputs]
         results = [names.setdefault(slot, len(names)) for slot in entry.outputs]
-        for worker in entry.parts[0]:
-            parts = [part[worker] for part in entry.parts]
-            instructions[worker].append(
-                Instruction(entry.kind, parts, sources, results, entry.scalars, entry.site, entry.share)
-            )
+        instructions.append(
+            Instruction(entry.kind, entry.parts, sources, results, entry.scalars, entry.site, entry.share)
+        )
     temporaries = len(names) - len(inputs) - len(outputs)
     freed = [names[slot] for slot in inputs if slot in spent]
     roots = roots_of(entries)
     changing = {roots.get(slot, slot) for entry in entries for slot in entry.writes}
     written = [names[slot] for slot in inputs if slot in changing]
-    return {
-        worker: Graph(Interpreter, own, temporaries, freed, written) for worker, own in instructions.items()
-    }
+    return Graphs(Graph(Interpreter, instructions, temporaries, freed, written))

@@ -10,7 +10,7 @@ from onemesh.compiler import schedule
 from onemesh.compiler.recording import Pass
 from onemesh.compiler.tape import Entry
 from onemesh.runtime.controller.pool import Pool
-from onemesh.runtime.protocol.commands import Move, RunGraph, mask_of
+from onemesh.runtime.protocol.commands import RunGraph
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors.values import Handle, SentPlan, Value
 
@@ -27,7 +27,7 @@ def cut(entries: Sequence[Entry]) -> list[list[Entry]]:
     sections: list[list[Entry]] = []
     growing: dict[int, list[Entry]] = {}  # by mask
     for entry in entries:
-        mask, alone = mask_of(list(entry.parts[0])), _crosses(entry)
+        mask, alone = entry.parts[0].mask, len({*entry.parts[0].ends}) > 1
         if alone or mask not in growing:
             growing = {other: section for other, section in growing.items() if not other & mask}
             sections.append([entry])
@@ -36,11 +36,6 @@ def cut(entries: Sequence[Entry]) -> list[list[Entry]]:
         else:
             growing[mask].append(entry)
     return sections
-
-
-def _crosses(entry: Entry) -> bool:
-    routes = entry.parts[0].values() if entry.kind is Move else ()
-    return any(route.source is None or route.target is None for route in routes)
 
 
 class Sections:

@@ -18,7 +18,6 @@ from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.controller.profiling import note_uncaptured
 from onemesh.tensors import writes
 from onemesh.tensors.tensor import Tensor
-from onemesh.tensors.values import remember
 from onemesh.torch_compat import internals
 
 Part = Callable[[Env], None]
@@ -172,10 +171,10 @@ class _Capture:
             return _cut(self._lines, error, self._cuts)
         pool = _pool_of(signature) or current_pool()
         # Among the pool's plans, so that they are dropped with those when a worker is lost.
-        cases = pool.plans.get(self)
+        cases = pool.plans.find(self)
         if cases is None:
             pool.require_open()
-            cases = remember(pool, self, {})
+            cases = pool.plans.add(self, {})
         found = cases.get((signature, now, None)) or cases.get(key := (signature, now, repr(floats)))
         if found:
             return found

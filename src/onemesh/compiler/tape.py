@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -32,9 +32,9 @@ from onemesh.runtime.protocol.commands import (
     Upload,
 )
 from onemesh.runtime.protocol.packing import unpack
+from onemesh.runtime.protocol.plans import Listed, Routes, Steps, Workers
 from onemesh.tensors import fallback, sharded_parameters
 from onemesh.tensors.seeding import draw_key
-from onemesh.tensors.transfers import MovePlan
 from onemesh.tensors.values import Value
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class Entry:
     """A command, with slots for handles."""
 
     kind: type[Run | Move | Taint]
-    parts: list[Mapping[int, Any]]  # by worker: a `Run`'s steps, or the routes of each tensor that moves
+    parts: list[Any]  # plans: a `Run`'s one, or the `Routes` of each tensor that moves
     inputs: list[int]
     outputs: list[int]
     scalars: list[object] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Entry:
 
     @property
     def step(self) -> Step | None:
-        return next(iter(self.parts[0].values())) if self.kind is Run else None
+        return self.parts[0].first if self.kind is Run else None
 
     @property
     def is_view(self) -> bool:
@@ -94,7 +94,6 @@ class Tape:
         self._first_key = len(floats)
         self._slots: dict[int, int] = {}  # by handle
         self._freed: set[int] = set()
-        self._moves: dict[int, MovePlan] = {}
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
@@ -119,13 +118,7 @@ class Tape:
     def densified(self, value: Value) -> int:
         """A view's pieces in the order in memory that a storage's have."""
         spec, source = value.spec, self.slot(value)
-        mesh = spec.layout.mesh
-        steps = {
-            worker: Step(
-                "a result", "aten.alias.default", (Input(0),), {}, [spec.piece(shape)], (), mesh.device_type
-            )
-            for worker, shape in zip(mesh.workers, spec.layout.local_shapes)
-        }
+        steps = Steps("a result", spec.layout.mesh, ("aten.alias.default", (Input(0),), {}), [spec.output()])
         self.entries.append(Entry(Run, [steps], [source], [self._new_slot(None, value.mask, source)]))
         return self.entries[-1].outputs[0]
 
@@ -186,8 +179,9 @@ class Tape:
         elif isinstance(command, Upload):
             self._upload(command)
         elif isinstance(command, Taint):
-            workers = dict.fromkeys(_workers(command.mask))
-            self.entries.append(Entry(Taint, [workers], self._slots_of([command.handle, command.sharer]), []))
+            self.entries.append(
+                Entry(Taint, [Workers(command.mask)], self._slots_of([command.handle, command.sharer]), [])
+            )
         elif isinstance(command, Fetch | RunSpmd | Ask):
             self._pool.withdraw(command.request)
             waits = command.request is not None
@@ -217,20 +211,18 @@ class Tape:
 
     def _move(self, command: Move) -> None:
         plans, inputs, outputs, share = command.plans, command.inputs, command.outputs, command.share
-        if plans[0] not in self._moves:
-            self._moves = {p.sent.handle: p for p in list(self._pool.plans.values()) if type(p) is MovePlan}
-        move = self._moves[plans[0]]
         entry = Entry(Move, [self._pool.sent_plans[plan].parts for plan in plans], self._slots_of(inputs), [])
-        entry.share, entry.bundle, entry.kinds = share, move.bundle, move.kinds
+        routes: Routes = entry.parts[0]
+        entry.share, entry.bundle, entry.kinds = share, routes.bundle, routes.move.kinds
         for handle, slot in zip(outputs, entry.inputs):
-            entry.outputs.append(self._new_slot(handle, move.mask, slot if share else None))
+            entry.outputs.append(self._new_slot(handle, routes.ends[1], slot if share else None))
         self.entries.append(entry)
 
     def _upload(self, upload: Upload) -> None:
         """Plain arguments have been uploaded before, so this is a constant that the op made for itself."""
         mask, handle, packed, piece = upload.mask, upload.handle, upload.packed, upload.piece
         if handle not in self._slots:
-            self.entries.append(Entry(Run, [{}], [], [self._new_slot(handle, 0)]))
+            self.entries.append(Entry(Run, [Listed({})], [], [self._new_slot(handle, 0)]))
         tensor = unpack(packed)
         function: Callable[..., object] = kernels.constant
         args: tuple[object, ...] = (packed.data.tobytes(), piece.shape, piece.dtype, LocalDevice())
@@ -238,12 +230,8 @@ class Tape:
             fill = tensor.item() if tensor.numel() else None
             function, args = kernels.filled, (*piece, LocalDevice(), fill)
         step = Step("a constant", function, args, {}, [piece], (), upload.device_type)
-        self.entries[-1].parts[0].update(dict.fromkeys(_workers(mask), step))  # type: ignore[attr-defined]
+        self.entries[-1].parts[0].steps.update(dict.fromkeys(Workers(mask), step))
         self.masks[-1] |= mask
-
-
-def _workers(mask: int) -> list[int]:
-    return [worker for worker in range(mask.bit_length()) if mask >> worker & 1]
 
 
 def collectives_of(entries: Sequence[Entry]) -> Counter[str]:

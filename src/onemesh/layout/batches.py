@@ -1,14 +1,14 @@
 """How a batch lies on a mesh whose dimensions are named for kinds of parallelism."""
 
 from onemesh.layout.layout import Layout
-from onemesh.layout.mesh import DeviceMesh, count_along
+from onemesh.layout.mesh import DeviceMesh, count_along, real_axes
 
 DATA_KINDS = ("dp", "fsdp", "cp")
 
 
 def axes_named(mesh: DeviceMesh, *names: str) -> tuple[int, ...]:
     """Those of more than one worker."""
-    return tuple(i for i, name in enumerate(mesh.mesh_dim_names or ()) if name in names and mesh.shape[i] > 1)
+    return real_axes(mesh, (axis for axis, name in enumerate(mesh.mesh_dim_names or ()) if name in names))
 
 
 def as_batch(layout: Layout) -> Layout:

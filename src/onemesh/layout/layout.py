@@ -3,30 +3,53 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
-from onemesh.layout import spans
-from onemesh.layout.mesh import DeviceMesh, index_along
+from onemesh.layout import runs, spans
+from onemesh.layout.mesh import DeviceMesh, count_along, index_along, real_axes
 from onemesh.layout.placements import Partial, Placement, Replicate, Shard
+from onemesh.layout.runs import Runs
 from onemesh.layout.spans import Box, Span
 
 
-@dataclass(frozen=True)
 class Split:
     """One tensor dimension dealt out along mesh axes: a sorted span for each coordinate, row-major.
 
-    With no axes there is one part, the whole dimension.
+    With no axes there is one part, the whole dimension. Parts that are in order are kept as `runs`, so that planning
+    costs the same for any number of workers. Only others need a table. A split is never changed.
     """
 
     axes: tuple[int, ...]
-    parts: tuple[Span, ...]
+    runs: Runs | None
     # How far off centre slicing has left this split. Where moves cost the same, the centred split wins,
     # so that the terms of a stencil all meet in one layout.
-    skew: int = 0
+    skew: int
+    size: int
+
+    def __init__(self, axes: tuple[int, ...], parts: Sequence[Span], skew: int = 0) -> None:
+        lengths = list(map(spans.length, parts))
+        if spans.joined(pair for part in parts for pair in part) == spans.between(0, sum(lengths)):
+            self._set(axes, runs.compressed((1, length) for length in lengths), None, skew)
+        else:
+            self._set(axes, None, tuple(parts), skew)
+
+    def _set(
+        self, axes: tuple[int, ...], own: Runs | None, table: tuple[Span, ...] | None, skew: int
+    ) -> None:
+        self.axes, self.runs, self._table, self.skew = axes, own, table, skew
+        self.size = sum([n * length for n, length in own]) if own else sum(map(spans.length, table or ()))
+        self._hash = hash((axes, own, table, skew))
 
     @staticmethod
+    def of_runs(axes: tuple[int, ...], own: Runs, skew: int = 0) -> "Split":
+        split = object.__new__(Split)
+        split._set(axes, own, None, skew)
+        return split
+
+    @staticmethod
+    @lru_cache(maxsize=4096)
     def whole(size: int) -> "Split":
-        return Split((), (spans.between(0, size),))
+        return Split.of_runs((), ((1, size),))
 
     @staticmethod
     def cut_at(axes: tuple[int, ...], edges: Sequence[int], skew: int = 0) -> "Split":
@@ -35,53 +58,113 @@ class Split:
 
     @staticmethod
     def of_lengths(axes: tuple[int, ...], lengths: Iterable[int]) -> "Split":
-        return Split.cut_at(axes, [0, *itertools.accumulate(lengths)])
+        return Split.of_runs(axes, runs.compressed((1, length) for length in lengths))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Split)
+            and (self.axes, self.skew) == (other.axes, other.skew)
+            and self.cuts_as(other)
+        )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return (Split.of_runs if self.runs else Split), (self.axes, self.runs or self._table, self.skew)
+
+    def __repr__(self) -> str:
+        return f"Split({self.axes}, {self.parts}, {self.skew})"
+
+    def cuts_as(self, other: "Split") -> bool:
+        """Whether the parts are the same."""
+        return self.runs == other.runs and (self._table is other._table or self._table == other._table)
+
+    @cached_property
+    def parts(self) -> tuple[Span, ...]:
+        """Every part. This takes time in proportion to the workers."""
+        return self._table or tuple(map(spans.between, edges := self.edges, edges[1:]))
 
     @property
-    def size(self) -> int:
-        return sum(map(spans.length, self.parts))
+    def count(self) -> int:
+        return sum([count for count, _ in self.runs]) if self.runs else len(self.parts)
+
+    @cached_property
+    def extremes(self) -> tuple[int, int]:
+        """The lengths of the shortest part and of the longest."""
+        lengths = [length for _, length in self.runs] if self.runs else list(map(spans.length, self.parts))
+        return min(lengths), max(lengths)
 
     @property
     def in_order(self) -> bool:
         """Whether each part is one range, and the parts follow one another."""
-        return spans.joined(pair for part in self.parts for pair in part) == spans.between(0, self.size)
+        return self.runs is not None
 
     @property
     def edges(self) -> list[int]:
         """Where the parts begin, and the last one ends, if they are in order."""
-        return [0, *itertools.accumulate(map(spans.length, self.parts))]
+        lengths = runs.lengths(self.runs) if self.runs else map(spans.length, self.parts)
+        return [0, *itertools.accumulate(lengths)]
 
     def in_units(self, unit: int) -> "Split":
         """The nearest split that cuts only between whole units. This one must be in order."""
+        if self.runs and not self.skew and not any(length % unit for _, length in self.runs):
+            return self
         return Split.cut_at(self.axes, [(edge + unit // 2) // unit * unit for edge in self.edges])
 
     def over(self, mesh: DeviceMesh, axes: tuple[int, ...], unit: int = 1) -> "Split":
         """The nearest split along other axes: merged along the axes that go, balanced along the new."""
         if axes == self.axes:
             return self
-        kept = tuple(axis for axis in self.axes if axis in axes)
-        merged: dict[tuple[int, ...], list[Span]] = {}
-        for place, part in zip(places(mesh, self.axes), self.parts):
-            merged.setdefault(tuple(place[self.axes.index(axis)] for axis in kept), []).append(part)
-        parts = {place: spans.union(group) for place, group in merged.items()}
-        order = list(kept)
-        for axis in axes:
-            if axis not in kept:
-                order.append(axis)
-                parts = {
-                    (*place, index): piece
-                    for place, part in parts.items()
-                    for index, piece in enumerate(spans.balanced(part, mesh.shape[axis], unit))
-                }
-        columns = [axes.index(axis) for axis in order]
-        return Split(axes, tuple(parts[tuple(place[c] for c in columns)] for place in places(mesh, axes)))
+        old, new = real_axes(mesh, self.axes), real_axes(mesh, axes)
+        kept = tuple([axis for axis in old if axis in new])
+        own = self.runs
+        # Parts stay in order if only the last axes come and go.
+        if own is None or old[: len(kept)] != kept or new[: len(kept)] != kept:
+            return _tabled(self, mesh, axes, unit)
+        own = runs.merged(own, count_along(mesh, old[len(kept) :]))
+        for axis in new[len(kept) :]:
+            own = runs.divided(own, mesh.shape[axis], unit)
+        return Split.of_runs(axes, own)
 
     def ordered(self, mesh: DeviceMesh) -> "Split":
         """This split if it is in order, or else a balanced one along the same axes."""
         return self if self.in_order else Split.whole(self.size).over(mesh, self.axes)
 
     def span(self, mesh: DeviceMesh, rank: int) -> Span:
-        return self.parts[index_along(mesh, rank, self.axes)]
+        index = index_along(mesh, rank, self.axes)
+        return (
+            spans.between(*runs.bounds(self.runs, index))
+            if self.runs and len(self.runs) < 8
+            else self.parts[index]
+        )
+
+    def deals_as(self, other: "Split", mesh: DeviceMesh) -> bool:
+        """Whether every rank gets the same span from both."""
+        if not self.size:
+            return not other.size
+        return self.cuts_as(other) and real_axes(mesh, self.axes) == real_axes(mesh, other.axes)
+
+
+@lru_cache(maxsize=1024)
+def _tabled(split: Split, mesh: DeviceMesh, axes: tuple[int, ...], unit: int) -> Split:
+    """`Split.over`, part by part."""
+    kept = tuple(axis for axis in split.axes if axis in axes)
+    merged: dict[tuple[int, ...], list[Span]] = {}
+    for place, part in zip(places(mesh, split.axes), split.parts):
+        merged.setdefault(tuple(place[split.axes.index(axis)] for axis in kept), []).append(part)
+    parts = {place: spans.union(group) for place, group in merged.items()}
+    order = list(kept)
+    for axis in axes:
+        if axis not in kept:
+            order.append(axis)
+            parts = {
+                (*place, index): piece
+                for place, part in parts.items()
+                for index, piece in enumerate(spans.balanced(part, mesh.shape[axis], unit))
+            }
+    columns = [axes.index(axis) for axis in order]
+    return Split(axes, tuple(parts[tuple(place[c] for c in columns)] for place in places(mesh, axes)))
 
 
 def places(mesh: DeviceMesh, axes: Sequence[int]) -> list[tuple[int, ...]]:
@@ -95,6 +178,9 @@ class Region:
 
     mesh: DeviceMesh
     boxes: tuple[Box, ...]
+
+    def box(self, rank: int) -> Box:
+        return self.boxes[rank]
 
 
 @dataclass(frozen=True)
@@ -131,6 +217,9 @@ class Layout:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Layout, (self.mesh, self.splits, self.partial, self.op)  # without what is cached
+
     @cached_property
     def _hash(self) -> int:
         return hash((self.mesh, self.splits, self.partial, self.op))
@@ -141,8 +230,8 @@ class Layout:
 
     @cached_property
     def boxes(self) -> tuple[Box, ...]:
-        ranks = range(self.mesh.size)
-        return tuple(tuple(split.span(self.mesh, rank) for split in self.splits) for rank in ranks)
+        """Every rank's. Like `local_shapes`, it takes time in proportion to the workers, so planning avoids it."""
+        return tuple(map(self.box, range(self.mesh.size)))
 
     @cached_property
     def local_shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -163,7 +252,27 @@ class Layout:
         return tuple(placements)
 
     def box(self, rank: int) -> Box:
-        return self.boxes[rank]
+        return tuple([split.span(self.mesh, rank) for split in self.splits])
+
+    def local_shape(self, rank: int) -> tuple[int, ...]:
+        return spans.box_shape(self.box(rank))
+
+    @property
+    def largest_shape(self) -> tuple[int, ...]:
+        return tuple([split.extremes[1] for split in self.splits])
+
+    @property
+    def has_empty_piece(self) -> bool:
+        return any(not split.extremes[0] for split in self.splits)
+
+    def has_boxes_of(self, other: "Layout | Region") -> bool:
+        """For one on the same mesh."""
+        if isinstance(other, Region):
+            return self.boxes == other.boxes
+        pairs = zip(self.splits, other.splits)
+        return len(self.splits) == len(other.splits) and all(
+            a is b or a.deals_as(b, self.mesh) for a, b in pairs
+        )
 
     def owners(self) -> list[int]:
         """One rank for each distinct piece."""
@@ -209,7 +318,7 @@ class Layout:
             return True
         pending = (target.partial, target.op) if isinstance(target, Layout) and target.partial else None
         own = (self.partial, self.op) if self.partial else None
-        return self.mesh is target.mesh and own == pending and self.boxes == target.boxes
+        return self.mesh is target.mesh and own == pending and self.has_boxes_of(target)
 
 
 def _checked(

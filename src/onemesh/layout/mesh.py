@@ -1,9 +1,10 @@
 """DeviceMesh, a grid of workers, and the arithmetic of ranks along its dimensions."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -52,7 +53,7 @@ class DeviceMesh:
         raise AttributeError("A DeviceMesh cannot be changed: make a new one.")
 
     def __reduce__(self) -> tuple[object, ...]:
-        return DeviceMesh, (self.device_type, self.worker_ids, self.mesh_dim_names)
+        return _mesh, (self.device_type, self.shape, _described(self), self.mesh_dim_names)
 
     @property
     def ndim(self) -> int:
@@ -93,6 +94,51 @@ class DeviceMesh:
         return f"DeviceMesh({self.device_type!r}, {self.worker_ids}{names})"
 
 
+class _Grid(NamedTuple):
+    """Workers whose ids go up by a fixed step along each dimension."""
+
+    first: int
+    steps: tuple[int, ...]
+
+    def ids(self, shape: tuple[int, ...]) -> np.ndarray:
+        return self.first + np.tensordot(np.array(self.steps, int), np.indices(shape), 1)
+
+
+@functools.cache
+def _described(mesh: DeviceMesh) -> _Grid | tuple[int, ...]:
+    """Every plan names its mesh, so most meshes travel as a few numbers."""
+    ids = np.reshape(mesh.workers, mesh.shape)
+    steps = (int(np.diff(ids, axis=axis).flat[0]) if size > 1 else 0 for axis, size in enumerate(mesh.shape))
+    grid = _Grid(mesh.workers[0], tuple(steps))
+    return grid if np.array_equal(grid.ids(mesh.shape), ids) else mesh.workers
+
+
+@functools.cache
+def _mesh(
+    device_type: str, shape: tuple[int, ...], workers: _Grid | tuple[int, ...], names: tuple[str, ...] | None
+) -> DeviceMesh:
+    return DeviceMesh(
+        device_type, workers.ids(shape) if isinstance(workers, _Grid) else np.reshape(workers, shape), names
+    )
+
+
+@functools.cache
+def ranks_of(mesh: DeviceMesh) -> Mapping[int, int]:
+    """By worker."""
+    return {worker: rank for rank, worker in enumerate(mesh.workers)}
+
+
+@functools.cache
+def mesh_mask(mesh: DeviceMesh) -> int:
+    """A bit for each of its workers."""
+    return sum(1 << worker for worker in mesh.workers)
+
+
+def real_axes(mesh: DeviceMesh, axes: Iterable[int]) -> tuple[int, ...]:
+    """Those of more than one worker."""
+    return tuple([axis for axis in axes if mesh.shape[axis] > 1])
+
+
 def checked_names(names: Sequence[str] | None, ndim: int) -> tuple[str, ...] | None:
     if names is None:
         return None
@@ -117,9 +163,12 @@ def index_along(mesh: DeviceMesh, rank: int, axes: Iterable[int]) -> int:
 
 def ranks_along(mesh: DeviceMesh, rank: int, axes: Sequence[int]) -> list[int]:
     """The ranks that differ from `rank` along `axes` only, itself included."""
-    others = [axis for axis in range(mesh.ndim) if axis not in axes]
-    place = index_along(mesh, rank, others)
-    return [peer for peer in range(mesh.size) if index_along(mesh, peer, others) == place]
+    ranks = [0]
+    for axis, (size, own) in enumerate(zip(mesh.shape, mesh.coordinates[rank])):
+        ranks = [
+            outer * size + index for outer in ranks for index in (range(size) if axis in axes else [own])
+        ]
+    return ranks
 
 
 def checked_mesh(mesh: object) -> DeviceMesh:

@@ -1,26 +1,19 @@
-"""The move planner: from the boxes that workers hold to the boxes that they need."""
+"""The move planner: from the boxes that workers hold to the boxes that they need.
 
-import math
-from collections.abc import Sequence
+A plan says only along which mesh axes to reduce and gather. Each worker works out its own stages from that.
+"""
+
 from dataclasses import dataclass
 from functools import lru_cache
 
 from onemesh.layout import spans
 from onemesh.layout.layout import Layout, Region
-from onemesh.layout.mesh import count_along, index_along, ranks_along
+from onemesh.layout.mesh import count_along, index_along, mesh_mask, ranks_along, ranks_of, real_axes
 from onemesh.layout.spans import Box
+from onemesh.layout.volumes import missing_elements
 
 Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Transfer:
-    """Part of one worker's piece goes into another's, or its own. Boxes index the local pieces."""
-
-    sender: int
-    receiver: int
-    source: Box
-    target: Box
+Axes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -68,51 +61,104 @@ class Neutral:
 Stage = AllReduce | ReduceScatter | AllGather | Exchange | Neutral
 
 
-def plan_transfers(layout: Layout, workers: Sequence[int], boxes: Sequence[Box]) -> list[Transfer]:
-    """The least transfers that give each of `workers` its box. Spans may repeat, or be in any order."""
-    mesh, axes = layout.mesh, layout.split_axes
-    others = [axis for axis in range(mesh.ndim) if axis not in axes]
-    copies: list[list[int]] = [[] for _ in range(count_along(mesh, others))]
-    for rank in range(mesh.size):
-        copies[index_along(mesh, rank, others)].append(rank)
-    transfers = []
-    for place, (worker, box) in enumerate(zip(workers, boxes)):
-        # A member reads from its own copy of the tensor; outsiders spread over the copies.
-        copy = index_along(mesh, mesh.workers.index(worker), others) if worker in mesh.workers else place
-        for rank in copies[copy % len(copies)]:
-            common = [spans.overlap(held, wanted) for held, wanted in zip(layout.box(rank), box)]
-            if all(source for source, _ in common):
-                source, target = tuple(pair[0] for pair in common), tuple(pair[1] for pair in common)
-                transfers.append(Transfer(mesh.workers[rank], worker, source, target))
-    return transfers
+@dataclass(frozen=True)
+class MovePlan:
+    """A reduce-scatter, an all-reduce, and then an all-gather or an exchange. Any of them may be left out."""
+
+    source: Layout
+    target: Layout | Region
+    reduced: Layout  # after the reductions
+    scatter: Axes
+    reduce: Axes
+    gather: Axes
+    exchange: bool
+    sends: bool  # whether the exchange takes anything from one worker to another
+    neutral: Axes  # along these the target awaits a reduction, to which only the first worker is to add
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """Of the stages that reach other workers."""
+        stages = ("reduce_scatter", self.scatter), ("all_reduce", self.reduce), ("all_gather", self.gather)
+        return (*(kind for kind, axes in stages if axes), *["exchange"] * self.sends)
+
+    @property
+    def workers(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys((*self.source.mesh.workers, *self.target.mesh.workers)))
+
+    def stages(self, worker: int) -> list[Stage]:
+        """What a worker does to turn its piece of `source` into its piece of `target`."""
+        source, target, reduced = self.source, self.target, self.reduced
+        mesh, stages = source.mesh, list[Stage]()
+        rank, place = ranks_of(mesh).get(worker), ranks_of(target.mesh).get(worker)
+
+        def group(ranks: list[int]) -> tuple[int, ...]:
+            return tuple(mesh.workers[peer] for peer in ranks)
+
+        if rank is not None and self.scatter:
+            ranks, box = ranks_along(mesh, rank, self.scatter), source.box(rank)
+            boxes = tuple(_inside(box, reduced.box(peer)) for peer in ranks)
+            stages.append(ReduceScatter(group(ranks), source.op, boxes))
+        if rank is not None and self.reduce:
+            stages.append(AllReduce(group(ranks_along(mesh, rank, self.reduce)), source.op))
+        if rank is not None and self.gather:
+            ranks, box = ranks_along(mesh, rank, self.gather), target.box(rank)
+            boxes = tuple(_inside(box, reduced.box(peer)) for peer in ranks)
+            stages.append(AllGather(group(ranks), spans.box_shape(box), boxes))
+        if self.exchange:
+            stages.append(self._exchange(worker, rank, place))
+        if place is not None and isinstance(target, Layout) and index_along(target.mesh, place, self.neutral):
+            stages.append(Neutral(target.op))
+        return stages
+
+    def _exchange(self, worker: int, rank: int | None, place: int | None) -> Exchange:
+        """The least transfers that give each worker its box, whose spans may repeat or be in any order."""
+        source, target, mesh = self.reduced, self.target, self.source.mesh
+        group = self.workers if self.sends else ()
+        members = {member: index for index, member in enumerate(group)}
+        others = [axis for axis in range(mesh.ndim) if axis not in source.split_axes]
+        copies, ranks = count_along(mesh, others), ranks_of(mesh)
+
+        def copy_for(place: int) -> int:
+            """A member reads from its own copy of the tensor; outsiders spread over the copies."""
+            own = ranks.get(target.mesh.workers[place])
+            return place % copies if own is None else index_along(mesh, own, others)
+
+        shape, keep, sends, receives = None, None, [], []
+        if place is not None:
+            wanted, copy = target.box(place), copy_for(place)
+            shape = spans.box_shape(wanted)
+            for peer, sender in enumerate(mesh.workers):
+                if index_along(mesh, peer, others) == copy and (common := _common(source.box(peer), wanted)):
+                    if sender == worker:
+                        keep = common
+                    else:
+                        receives.append((members[sender], common[1]))
+        if rank is not None and self.sends:
+            held, copy = source.box(rank), index_along(mesh, rank, others)
+            for peer, receiver in enumerate(target.mesh.workers):
+                if (
+                    receiver != worker
+                    and copy_for(peer) == copy
+                    and (common := _common(held, target.box(peer)))
+                ):
+                    sends.append((members[receiver], common[0]))
+        return Exchange(group, shape, keep, tuple(sends), tuple(receives))
 
 
-def missing_elements(layout: Layout, target: Layout | Region) -> int:
-    """How many elements workers must receive to go from `layout` to `target`, on one mesh."""
-    total = 0
-    for held, wanted in zip(layout.boxes, target.boxes):
-        if held != wanted:
-            kept = math.prod(spans.length(spans.overlap(a, b)[0]) for a, b in zip(held, wanted))
-            total += math.prod(spans.box_shape(wanted)) - kept
-    return total
-
-
-def plan_move(source: Layout, target: Layout | Region) -> dict[int, list[Stage]]:
-    """What each worker does, by id, to turn its piece of `source` into its piece of `target`."""
-    stages: dict[int, list[Stage]] = {w: [] for w in (*source.mesh.workers, *target.mesh.workers)}
+def plan_move(source: Layout, target: Layout | Region) -> MovePlan:
+    mesh = source.mesh
     pending, op = (target.partial, target.op) if isinstance(target, Layout) else ((), "sum")
-    kept = [a for a in source.partial if a in pending and source.op == op and source.mesh is target.mesh]
-    source = _reduce(source, target, tuple(axis for axis in source.partial if axis not in kept), stages)
-    if source.mesh is not target.mesh or source.boxes != target.boxes:
-        if axes := _gathered_axes(source, target):
-            _gather(source, target, axes, stages)
-        else:
-            _exchange(source, target, stages)
-    if op in ("sum", "product"):
-        for rank, worker in enumerate(target.mesh.workers):
-            if index_along(target.mesh, rank, (axis for axis in pending if axis not in kept)):
-                stages[worker].append(Neutral(op))
-    return stages
+    kept = [a for a in source.partial if a in pending and source.op == op and mesh is target.mesh]
+    axes = tuple(axis for axis in source.partial if axis not in kept)
+    reduced = scattered(source, target, axes) if axes else source
+    scatter = real_axes(mesh, (axis for axis in axes if axis in reduced.split_axes))
+    reduce = real_axes(mesh, (axis for axis in axes if axis not in scatter))
+    arrived = mesh is target.mesh and reduced.has_boxes_of(target)
+    gather = () if arrived else _gathered_axes(reduced, target)
+    exchange = not (arrived or gather)
+    neutral = tuple(axis for axis in pending if axis not in kept) if op in ("sum", "product") else ()
+    sends = exchange and _needs_others(reduced, target)
+    return MovePlan(source, target, reduced, scatter, reduce, gather, exchange, sends, neutral)
 
 
 @lru_cache(maxsize=1024)
@@ -124,7 +170,7 @@ def scattered(source: Layout, target: Layout | Region, axes: tuple[int, ...]) ->
             added = set(wanted.axes) & set(axes)
             if added and set(held.axes) <= set(wanted.axes):
                 finer = wanted.over(mesh, tuple(sorted({*held.axes, *added})))
-                if finer.over(mesh, held.axes).parts == held.parts:
+                if finer.over(mesh, held.axes).cuts_as(held):
                     splits[dim] = finer
     rest = tuple(axis for axis in source.partial if axis not in axes)
     return Layout(mesh, tuple(splits), rest, source.op if rest else "sum")
@@ -134,48 +180,34 @@ def _inside(outer: Box, inner: Box) -> Box:
     return tuple(spans.overlap(held, wanted)[0] for held, wanted in zip(outer, inner))
 
 
-def _reduce(
-    source: Layout, target: Layout | Region, axes: tuple[int, ...], stages: dict[int, list[Stage]]
-) -> Layout:
-    if not axes:
-        return source
-    mesh, result = source.mesh, scattered(source, target, axes)
-    scatter = [axis for axis in axes if axis in result.split_axes]
-    rest = [axis for axis in axes if axis not in scatter]
-    for rank, worker in enumerate(mesh.workers):
-        if len(ranks := ranks_along(mesh, rank, scatter)) > 1:
-            boxes = tuple(_inside(source.box(rank), result.box(peer)) for peer in ranks)
-            stages[worker].append(ReduceScatter(tuple(mesh.workers[r] for r in ranks), source.op, boxes))
-        if len(ranks := ranks_along(mesh, rank, rest)) > 1:
-            stages[worker].append(AllReduce(tuple(mesh.workers[r] for r in ranks), source.op))
-    return result
+def _common(held: Box, wanted: Box) -> tuple[Box, Box] | None:
+    """Where the elements that both have lie in each."""
+    pairs = [spans.overlap(a, b) for a, b in zip(held, wanted)]
+    if not all(in_held for in_held, _ in pairs):
+        return None
+    return tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
 
 
-def _gathered_axes(source: Layout, target: Layout | Region) -> list[int]:
+def _gathered_axes(source: Layout, target: Layout | Region) -> Axes:
     """The axes along which an all-gather does the whole move, if one does."""
     if not isinstance(target, Layout) or target.mesh is not source.mesh:
-        return []
+        return ()
     for held, wanted in zip(source.splits, target.splits):
         coarser = set(wanted.axes) <= set(held.axes)
-        if not coarser or held.over(source.mesh, wanted.axes).parts != wanted.parts:
-            return []
-    return [axis for axis in source.split_axes if axis not in target.split_axes]
+        if not coarser or not held.over(source.mesh, wanted.axes).cuts_as(wanted):
+            return ()
+    return real_axes(source.mesh, (axis for axis in source.split_axes if axis not in target.split_axes))
 
 
-def _gather(source: Layout, target: Layout | Region, axes: list[int], stages: dict[int, list[Stage]]) -> None:
-    mesh = source.mesh
-    for rank, worker in enumerate(mesh.workers):
-        ranks, box = ranks_along(mesh, rank, axes), target.boxes[rank]
-        boxes = tuple(_inside(box, source.box(peer)) for peer in ranks)
-        stages[worker].append(AllGather(tuple(mesh.workers[r] for r in ranks), spans.box_shape(box), boxes))
-
-
-def _exchange(source: Layout, target: Layout | Region, stages: dict[int, list[Stage]]) -> None:
-    transfers = plan_transfers(source, target.mesh.workers, target.boxes)
-    group = tuple(stages) if any(t.sender != t.receiver for t in transfers) else ()
-    shapes = dict(zip(target.mesh.workers, map(spans.box_shape, target.boxes)))
-    for worker in stages:
-        keep = next(((t.source, t.target) for t in transfers if t.sender == t.receiver == worker), None)
-        sends = [(group.index(t.receiver), t.source) for t in transfers if t.sender == worker != t.receiver]
-        receives = [(group.index(t.sender), t.target) for t in transfers if t.receiver == worker != t.sender]
-        stages[worker].append(Exchange(group, shapes.get(worker), keep, tuple(sends), tuple(receives)))
+def _needs_others(source: Layout, target: Layout | Region) -> bool:
+    """Whether any worker lacks a part of its box."""
+    if source.mesh is target.mesh:
+        return missing_elements(source, target) > 0
+    if isinstance(target, Layout) and not mesh_mask(source.mesh) & mesh_mask(target.mesh):
+        return 0 not in source.shape
+    for place, worker in enumerate(target.mesh.workers):
+        rank, wanted = ranks_of(source.mesh).get(worker), target.box(place)
+        common = None if rank is None else _common(source.box(rank), wanted)
+        if all(wanted) and (common is None or spans.box_shape(common[1]) != spans.box_shape(wanted)):
+            return True
+    return False

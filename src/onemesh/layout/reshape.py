@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from onemesh.layout import spans
+from onemesh.layout import runs, spans
 from onemesh.layout.layout import Layout, Split, places
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.spans import Span
@@ -20,8 +20,10 @@ def sliced(split: Split, start: int, stop: int, step: int) -> Split:
     def rank_of(index: int) -> int:
         return -((start - min(max(index, start), stop)) // step)
 
-    parts = tuple(spans.joined((rank_of(low), rank_of(high)) for low, high in part) for part in split.parts)
     skew = split.skew + start - (split.size - stop) if split.axes and step == 1 else 0
+    if split.runs and step == 1:
+        return Split.of_runs(split.axes, runs.clipped(split.runs, start, stop), skew)
+    parts = tuple(spans.joined((rank_of(low), rank_of(high)) for low, high in part) for part in split.parts)
     return Split(split.axes, parts, skew)
 
 
@@ -72,6 +74,10 @@ def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, sli
 
 def _merged(mesh: DeviceMesh, splits: Sequence[Split]) -> Split | None:
     axes = tuple(sorted(axis for split in splits for axis in split.axes))
+    first = next((split for split in splits if split.axes or split.size > 1), splits[0])
+    if first.runs and first.axes == axes:
+        width = math.prod(split.size for split in splits) // first.size
+        return Split.of_runs(axes, tuple([(count, length * width) for count, length in first.runs]))
     lookups = [dict(zip(places(mesh, split.axes), split.parts)) for split in splits]
     sizes = [split.size for split in splits]
     parts = []
@@ -97,6 +103,9 @@ def _divided(mesh: DeviceMesh, flat: Split, sizes: Sequence[int]) -> list[Split]
     if len(sizes) == 1:
         return [flat]
     width = math.prod(sizes[1:])
+    if flat.runs and not any(length % width for _, length in flat.runs):
+        whole_rows = tuple([(count, length // width) for count, length in flat.runs])
+        return [Split.of_runs(flat.axes, whole_rows), *map(Split.whole, sizes[1:])]
     rows = [spans.union([((a // width, -(-b // width)),) for a, b in part]) for part in flat.parts]
     columns = [spans.union(_columns(start, stop, width) for start, stop in part) for part in flat.parts]
     for count in range(len(flat.axes), -1, -1):

@@ -115,7 +115,7 @@ def _summary_rule(
     call.result = [blank(after.shape, dtype) for dtype in dtypes]
 
     def kernel(rank: int) -> Kernel:
-        if 0 in (shape := after.local_shapes[rank]):
+        if 0 in (shape := after.local_shape(rank)):
             return Kernel(wrappers.neutral, [shape] * len(dtypes), dtypes, "sum", LocalDevice())
         return Kernel(function, x, before.box(rank), dims, *args)
 

@@ -41,7 +41,7 @@ class Plan:
             layout = home.used if home.kept else home.stored
             stage = [str(home.stage)] * (len(self.stages) > 1)
             placements = ", ".join(map(str, layout.placements))
-            rows.append([name, str(layout.shape), *stage, placements, str(max(layout.local_shapes))])
+            rows.append([name, str(layout.shape), *stage, placements, str(layout.largest_shape)])
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows)
         return "\n".join([f"plan for {self.mesh.label()}", *lines])
@@ -143,7 +143,7 @@ def _sharded(layout: Layout, axes: tuple[int, ...]) -> Layout:
     """Split further over `axes`, along the first dimension that is long enough: its pieces need no repacking."""
     if not axes or not layout.shape:
         return layout
-    piece, least = max(layout.local_shapes), 4 * count_along(layout.mesh, axes)
+    piece, least = layout.largest_shape, 4 * count_along(layout.mesh, axes)
     dim = next((dim for dim, size in enumerate(piece) if size >= least), piece.index(max(piece)))
     split = layout.splits[dim]
     return layout.with_split(dim, split.over(layout.mesh, tuple(sorted((*split.axes, *axes)))))

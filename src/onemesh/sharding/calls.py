@@ -45,7 +45,7 @@ class Operand:
     def is_split(self, *dims: int) -> bool:
         """Whether any of `dims`, or of all dimensions, is dealt out to several workers."""
         splits = self.layout.splits
-        return any(len(splits[dim].parts) > 1 for dim in (dims if dims and splits else range(self.ndim)))
+        return any(splits[dim].count > 1 for dim in (dims if dims and splits else range(self.ndim)))
 
     def meta(self) -> torch.Tensor:
         tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
@@ -78,6 +78,7 @@ class Call:
     operands: list[Operand]
     scalars: list[object]
     mesh: DeviceMesh
+    prices: tuple[float, ...] = ()  # of a byte along each of the mesh's axes, if they differ
 
     @property
     def key(self) -> Scalar:
@@ -147,12 +148,13 @@ class Local:
     """A rule's most general answer: the boxes that each operand must come in, and what each worker runs.
 
     `inputs` has an entry for each operand; None leaves one as it is, for ops that read only its dtype.
-    `outputs` has an entry for each of `call.outputs`. `kernel(rank)` defaults to the call itself.
+    `outputs` has an entry for each of `call.outputs`. `kernel` defaults to the call itself. Where it differs by
+    rank it is a function of the rank, which each worker calls for itself.
     """
 
     inputs: Sequence[Layout | Region | None]
     outputs: Sequence[Layout | None]
-    kernel: Callable[[int], Kernel] | None = None
+    kernel: Kernel | Callable[[int], Kernel] | None = None
     may_copy: bool = False  # for a view: see `View`
     small: bool = False  # the operands are summaries, so to gather them is no fallback
 

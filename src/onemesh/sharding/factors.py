@@ -11,9 +11,9 @@ import torch
 
 from onemesh.layout import spans
 from onemesh.layout.layout import Layout, Split
-from onemesh.layout.moves import missing_elements
 from onemesh.layout.spans import Span
 from onemesh.layout.strides import dense_strides
+from onemesh.layout.volumes import priced_elements
 from onemesh.nested import mapped
 from onemesh.runtime.protocol.commands import LocalDevice
 from onemesh.sharding import wrappers
@@ -188,15 +188,15 @@ def _layout(
 def _cheapest(call: Call, factors: Factors, labels: list[list[Hashable]], free: list[int]) -> Assignment:
     best: tuple[tuple[float, ...], Assignment] | None = None
     for assignment in _assignments(call, factors, labels, free):
-        moved = 0
+        moved = 0.0
         for operand, own in zip(call.operands, labels):
             if not operand.is_plain:
                 target = _layout(call, assignment, own, operand.shape, (), "sum")
-                count = missing_elements(operand.layout, target)
-                if operand in call.written and operand.layout.boxes != target.boxes:
-                    count += missing_elements(target, operand.layout) + 1
+                count = priced_elements(operand.layout, target, call.prices)
+                if operand in call.written and not operand.layout.has_boxes_of(target):
+                    count += priced_elements(target, operand.layout, call.prices) + 1
                 moved += count * operand.dtype.itemsize
-        work = math.prod(max(map(spans.length, s.parts)) / max(s.size, 1) for s in assignment.values())
+        work = math.prod(s.extremes[1] / max(s.size, 1) for s in assignment.values())
         skew = sum(abs(split.skew) for split in assignment.values())
         axes = sum(len(split.axes) for split in assignment.values())
         cost = (moved, skew, work, -axes)
@@ -207,7 +207,7 @@ def _cheapest(call: Call, factors: Factors, labels: list[list[Hashable]], free: 
 
 
 def solve(call: Call, factors: Factors) -> Local:
-    """The plan that moves the fewest bytes; among equals, the one that spreads the work best."""
+    """The plan whose moves cost least; among equals, the one that spreads the work best."""
     mesh, labels = call.mesh, _labels(call, factors)
     if factors.probe:
         # A GPU has kernels for dtypes that the CPU lacks. For those the meta kernel has to do.
@@ -242,15 +242,16 @@ def solve(call: Call, factors: Factors) -> Local:
         axes = sorted([*passing, *(axis for label in gone for axis in assignment[label].axes)])
         outputs.append(_layout(call, assignment, own, result.shape, axes, factors.reduce))
 
+    addends = [x for x in factors.addends if isinstance(x, Operand)]
+
     def kernel(rank: int) -> Kernel:
         shares = {label: spans.between(0, size) for label, size in factors.sizes.items()}
         shares.update({label: split.span(mesh, rank) for label, split in assignment.items()})
-        shapes = [layout.local_shapes[rank] if layout else None for layout in outputs]
+        shapes = [layout.local_shape(rank) if layout else None for layout in outputs]
         if any(not shares[label] and factors.sizes[label] for label in assignment):
             dtypes = [getattr(result, "dtype", None) for result in call.outputs]
             return Kernel(wrappers.neutral, shapes, dtypes, factors.reduce, LocalDevice())
         local = factors.kernel(Place(rank, shares, shapes)) if factors.kernel else call.kernel()
-        addends = [x for x in factors.addends if isinstance(x, Operand)]
         if addends and any(shares[label] and shares[label][0][0] for label in reduced):
             places = [
                 place for place, argument in enumerate(local.args) if any(argument is x for x in addends)
@@ -258,4 +259,5 @@ def solve(call: Call, factors: Factors) -> Local:
             return Kernel(wrappers.with_zeros, local.function, places, *local.args, **local.kwargs)
         return local
 
-    return Local(inputs, outputs, kernel, small=factors.small)
+    differs = factors.kernel or (addends and reduced) or any(not s.extremes[0] for s in assignment.values())
+    return Local(inputs, outputs, kernel if differs else None, small=factors.small)

@@ -79,6 +79,11 @@ class Op:
     # For an op of our own: the aten op whose kernel it runs, if a device may lack that.
     needs: str | None = None
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """For a worker, which only writes out its call. It may lack a custom op that this process has."""
+        func = self.func if getattr(self.func, "namespace", None) == "aten" else None
+        return Op, (self.name, func, self.function, None, None, self.names, self.positional, self.defaults)
+
 
 def overloads(ops: object) -> Iterator[OpOverload]:
     """Each overload named by an op, a packet or a list of them. A packet leaves out its `out=` forms."""

@@ -30,7 +30,7 @@ from onemesh.tensors.signatures import NeedsController, call_of, specs_of, take_
 from onemesh.tensors.storage import Storage, reduce_pending
 from onemesh.tensors.tensor import Tensor, keep_gradient_plain, uploaded, wrap
 from onemesh.tensors.transfers import move, move_all, upload
-from onemesh.tensors.values import Handle, Spec, Value, remember, spec_of
+from onemesh.tensors.values import Handle, Spec, Value, spec_of
 
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -77,11 +77,11 @@ def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], list
     # Of torch's settings, only the default dtype bears on every op. It is in the key, and first among those sent.
     if op.reads_settings or key[1] is not pool.torch_settings[0]:
         share_settings(pool)
-    plan = pool.plans.get(key)
+    plan = pool.plans.find(key)
     if plan is None:
         specs = specs_of(tensors)
         call = call_of(op, args, kwargs, specs, scalars)
-        plan = remember(pool, key, _gather_choice(call, specs) or make_plan(call, specs, pool))
+        plan = pool.plans.add(key, _gather_choice(call, specs) or make_plan(call, specs, pool))
     if type(plan) is _GatherChoice:
         if plan.gathers(tensors):
             return find_plan(op, *mapped((args, kwargs), gathered))

@@ -1,17 +1,19 @@
-"""From a call to a plan: ask the op's rule, and send each worker its step."""
+"""From a call to a plan: ask the op's rule, and send the plan to the workers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
 from onemesh.layout.layout import Layout, Region
-from onemesh.layout.moves import missing_elements
 from onemesh.layout.strides import dense_strides, fresh_strides
+from onemesh.layout.volumes import missing_elements
 from onemesh.nested import mapped
 from onemesh.runtime.controller.pool import Pool
-from onemesh.runtime.protocol.commands import LocalDevice, Piece, Step
+from onemesh.runtime.protocol.commands import LocalDevice, Step
+from onemesh.runtime.protocol.plans import LocalCall, Steps
 from onemesh.sharding import wrappers
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, solve
@@ -80,7 +82,7 @@ def _ask_rule(call: Call) -> Local | Composite | None:
 def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> Plan:
     """`operand_specs` has each operand's spec, or None for a plain tensor."""
     pool.attach(call.mesh)
-    op = call.op
+    op, call.prices = call.op, pool.prices(call.mesh)
     answer = _ask_rule(call)
     if isinstance(answer, Composite):
         known = op.func is not None and not op.is_view and _shapes_known(call)
@@ -97,7 +99,7 @@ def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> P
     if plan.reductions:
         return plan
     if answer is None and not _shapes_known(call):
-        plan.data_dependent = _step(plan, local, 0, ())
+        plan.data_dependent = _steps(plan, local, ()).first
         return plan
     plan.result, plan.may_copy = call.result, local.may_copy
     layouts = (
@@ -107,8 +109,7 @@ def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> P
     )
     specs = [_spec(plan, result, layout) for result, layout in zip(call.outputs, layouts)]
     plan.outputs = [spec for spec in specs if spec is not None]
-    steps = {worker: _step(plan, local, rank, specs) for rank, worker in enumerate(call.mesh.workers)}
-    plan.sent = SentPlan(pool, steps)
+    plan.sent = SentPlan(pool, _steps(plan, local, specs))
     plan.whole_product = whole_product(call, plan.outputs)
     extras = plan.moves or plan.uploads or plan.writes or plan.fallback or plan.whole_product
     plan.is_simple = isinstance(plan.result, torch.Tensor) and not extras
@@ -126,7 +127,7 @@ def _gathered_bytes(call: Call, local: Local, ruled: bool) -> int:
     """What a fallback gathers. A rule that leaves every worker with all of every operand is one too."""
     pairs = [(x, target) for x, target in zip(call.operands, local.inputs) if target is not None]
     if local.small or any(
-        isinstance(target, Region) or Layout.replicated(call.mesh, x.shape).boxes != target.boxes
+        isinstance(target, Region) or not Layout.replicated(call.mesh, x.shape).has_boxes_of(target)
         for x, target in pairs
     ):
         return 0
@@ -143,7 +144,7 @@ def _gathering(call: Call) -> Local:
     kernel = call.kernel()
     if call.op.is_random:
         kernel = Kernel(wrappers.seeded, kernel.function, call.key, *kernel.args, **kernel.kwargs)
-    return Local(inputs, [], lambda rank: kernel)
+    return Local(inputs, [], kernel)
 
 
 def _plan_moves(
@@ -176,18 +177,24 @@ def _spec(plan: Plan, result: object, layout: Layout | None) -> Spec | None:
     return spec_of(plan.pool, layout, result.dtype, fresh_strides(result.shape, result.stride()))
 
 
-def _step(plan: Plan, local: Local, rank: int, specs: Sequence[Spec | None]) -> Step:
-    call = plan.call
-    kernel = local.kernel(rank) if local.kernel else call.kernel()
-    pieces: list[Piece | None] = [
-        spec.piece(spec.layout.local_shapes[rank]) if spec else None for spec in specs
-    ]
-    if call.op.is_view:
-        pieces = [piece and piece._replace(strides=None) for piece in pieces]
-    if plan.on_host:
+def _steps(plan: Plan, local: Local, specs: Sequence[Spec | None]) -> Steps:
+    call, kernel = plan.call, local.kernel
+    outputs = [spec and spec.output(call.op.is_view) for spec in specs]
+    if callable(kernel):
+        return Steps(call.op.name, call.mesh, partial(_for_rank, kernel, plan.on_host), outputs, plan.writes)
+    return Steps(
+        call.op.name, call.mesh, _written_out(kernel or call.kernel(), plan.on_host), outputs, plan.writes
+    )
+
+
+def _for_rank(kernel: Callable[[int], Kernel], on_host: bool, rank: int) -> LocalCall:
+    return _written_out(kernel(rank), on_host)
+
+
+def _written_out(kernel: Kernel, on_host: bool) -> LocalCall:
+    if on_host:
         kernel = Kernel(wrappers.on_host, kernel.function, LocalDevice(), *kernel.args, **kernel.kwargs)
-    args, kwargs = kernel.wire_arguments()
-    return Step(call.op.name, kernel.function, args, kwargs, pieces, plan.writes, call.mesh.device_type)
+    return kernel.function, *kernel.wire_arguments()
 
 
 def assembled(plan: Plan, fresh: Sequence[torch.Tensor | None], tensors: Sequence[torch.Tensor]) -> object:

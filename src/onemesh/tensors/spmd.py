@@ -113,7 +113,7 @@ class _Job:
                 replace(
                     task,
                     pickled=common or self._call(rank),
-                    pieces=[s.piece(s.layout.local_shapes[rank]) for s in specs],
+                    pieces=[s.piece(s.layout.local_shape(rank)) for s in specs],
                 ),
             )
             for rank, worker in enumerate(self._mesh.workers)

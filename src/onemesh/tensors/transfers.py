@@ -1,73 +1,45 @@
 """Moves between workers, uploads to them and fetches from them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from onemesh.layout.layout import Layout, Region
-from onemesh.layout.moves import AllGather, AllReduce, Exchange, ReduceScatter, plan_move
-from onemesh.layout.spans import Box, box_shape
+from onemesh.layout.moves import plan_move
+from onemesh.layout.spans import Box
 from onemesh.layout.strides import dense_strides
 from onemesh.runtime.controller import profiling
 from onemesh.runtime.controller.answers import Future
-from onemesh.runtime.protocol.commands import Fetch, Move, Route, Upload, mask_of
+from onemesh.runtime.protocol.commands import Fetch, Move, Upload, mask_of
 from onemesh.runtime.protocol.packing import Packed, pack, put, take, unpack
+from onemesh.runtime.protocol.plans import Routes
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors.unset import Unset
-from onemesh.tensors.values import Handle, SentPlan, Spec, Value, remember, spec_of
+from onemesh.tensors.values import Handle, SentPlan, Spec, Value, spec_of
 
 T = TypeVar("T")
 
-# Smaller tensors share a buffer: copying them costs less than a collective's latency.
-_PACKED_BELOW = 1 << 18
-_KINDS = {
-    AllReduce: "all_reduce",
-    ReduceScatter: "reduce_scatter",
-    AllGather: "all_gather",
-    Exchange: "exchange",
-}
 
-
-@dataclass
-class MovePlan:
+class _Move(NamedTuple):
     sent: SentPlan
+    routes: Routes
     result: Spec | None  # None for a region, which is no tensor
-    mask: int  # the workers that get a piece
-    kinds: tuple[str, ...]
-    bundle: Hashable  # moves with an equal bundle, other than None, can travel in one buffer
 
 
 def _in_layout(spec: Spec, layout: Layout) -> Spec:
     return spec_of(spec.pool, layout, spec.dtype, dense_strides(spec.shape, spec.strides))
 
 
-def _plan(source: Spec, target: Layout | Region) -> MovePlan:
-    pool, here, there = source.pool, source.layout.mesh, target.mesh
-    pool.attach(here)
-    mask = pool.attach(there)
-    stages = plan_move(source.layout, target)
-    sources = dict(zip(here.workers, map(source.piece, source.layout.local_shapes)))
-    targets = {worker: source.piece(box_shape(box)) for worker, box in zip(there.workers, target.boxes)}
-    leaving = tuple(worker for worker in here.workers if worker not in targets)
-    devices = (here.device_type, there.device_type)
-    routes = {
-        worker: Route(steps, sources.get(worker), targets.get(worker), devices, leaving, there.workers[0])
-        for worker, steps in stages.items()
-    }
-    first = stages[here.workers[0]]
-    talking = [stage for stage in first if len(getattr(stage, "group", ())) > 1]
-    bundle = None
-    collective = all(
-        isinstance(stage, AllReduce | ReduceScatter | AllGather) for s in stages.values() for stage in s
-    )
-    if collective and source.nbytes < _PACKED_BELOW:
-        bundle = (here, source.dtype, *((type(s), s.group, getattr(s, "op", "")) for s in first))  # type: ignore[union-attr]
-    result = _in_layout(source, target) if isinstance(target, Layout) else None
-    return MovePlan(
-        SentPlan(pool, routes), result, mask, tuple(_KINDS[type(stage)] for stage in talking), bundle
+def _plan(source: Spec, target: Layout | Region) -> _Move:
+    source.pool.attach(source.layout.mesh)
+    source.pool.attach(target.mesh)
+    routes = Routes(plan_move(source.layout, target), source.strides, source.dtype)
+    return _Move(
+        SentPlan(source.pool, routes),
+        routes,
+        _in_layout(source, target) if isinstance(target, Layout) else None,
     )
 
 
@@ -77,19 +49,19 @@ def move_all(values: Sequence[Value], targets: Sequence[Layout | Region], share:
     With `share`, a piece that needs no change is not copied.
     """
     results: list[Handle] = []
-    bundles: dict[Hashable, list[tuple[MovePlan, Value, Handle]]] = {}
+    bundles: dict[Hashable, list[tuple[_Move, Value, Handle]]] = {}
     for index, (value, target) in enumerate(zip(values, targets)):
         pool, key = value.pool, (value.spec, target)
-        plan: MovePlan = pool.plans.get(key) or remember(pool, key, _plan(*key))
+        plan: _Move = pool.plans.find(key) or pool.plans.add(key, _plan(*key))
         if type(value) is Unset and plan.result:
             results.append(Unset(plan.result, value.message))
             continue
-        results.append(Value(plan.result) if plan.result else Handle(pool, plan.mask))
+        results.append(Value(plan.result) if plan.result else Handle(pool, plan.routes.ends[1]))
         if share:
             results[-1].share_memory(value.handle)
-        bundles.setdefault(plan.bundle or index, []).append((plan, value, results[-1]))
+        bundles.setdefault(plan.routes.bundle or index, []).append((plan, value, results[-1]))
         for open_profile in profiling.active:
-            open_profile.collectives.update(plan.kinds)
+            open_profile.collectives.update(plan.routes.move.kinds)
     site = user_site()
     for bundle in bundles.values():
         sent = bundle[0][0].sent

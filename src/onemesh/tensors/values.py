@@ -2,28 +2,18 @@
 
 import math
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from onemesh.layout.layout import Layout
+from onemesh.layout.mesh import mesh_mask
 from onemesh.layout.strides import dense_strides
 from onemesh.runtime.controller.pool import Pool
-from onemesh.runtime.protocol.commands import (
-    Define,
-    Forget,
-    Free,
-    Graph,
-    Piece,
-    Route,
-    Step,
-    alias_handle,
-    mask_of,
-)
-
-# Past this many plans, as when every step has new shapes, the older half is dropped.
-_MOST_PLANS = 8192
+from onemesh.runtime.protocol.commands import Define, Forget, Free, Piece, alias_handle
+from onemesh.runtime.protocol.functions import pickled_plan
+from onemesh.runtime.protocol.plans import Output, Plan, piece_of
 
 
 class Spec:
@@ -57,15 +47,17 @@ class Spec:
         self.dtype = dtype
         self.bits = bits  # lazy conjugation and negation
         self.gathered_on_use = gathered_on_use  # see `sharded_parameters`
-        self.mask = mask_of(layout.mesh.workers)
+        self.mask = mesh_mask(layout.mesh)
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def piece(self, shape: tuple[int, ...]) -> Piece:
-        """A piece with its dimensions in the whole tensor's order in memory, which kernels may rely on."""
-        return Piece(shape, dense_strides(shape, self.strides), self.dtype)
+        return piece_of(shape, self.strides, self.dtype)
+
+    def output(self, is_view: bool = False) -> Output:
+        return Output(self.layout, None if is_view else self.strides, self.dtype)
 
 
 _specs: weakref.WeakValueDictionary[tuple[object, ...], Spec] = weakref.WeakValueDictionary()
@@ -122,25 +114,18 @@ class Value(Handle):
 
 
 class SentPlan(Handle):
-    """Each worker's part of a plan, sent once."""
+    """A plan that its workers have been sent."""
 
     __slots__ = ("__weakref__", "parts")
 
-    def __init__(self, pool: Pool, parts: Mapping[int, Step | Route | Graph]) -> None:
-        super().__init__(pool, mask_of(list(parts)))
+    def __init__(self, pool: Pool, parts: Plan[Any]) -> None:
+        pickled = pickled_plan(parts)
+        super().__init__(pool, parts.mask)
         self.parts, pool.sent_plans[self.handle] = parts, self
-        pool.stream.extend([Define(1 << worker, self.handle, part) for worker, part in parts.items()])
+        pool.stream.extend([Define(self.mask, self.handle, pickled)])
 
     def __del__(self) -> None:
         try:  # noqa: SIM105
             self.pool.stream.append(Forget(self.mask, self.handle))
         except (AttributeError, TypeError):  # Ctrl-C came before it was whole, or Python is exiting.
             pass
-
-
-def remember(pool: Pool, key: Hashable, plan: Any) -> Any:
-    if len(pool.plans) >= _MOST_PLANS:
-        for old in list(pool.plans)[: _MOST_PLANS // 2]:
-            pool.plans.pop(old, None)
-    pool.plans[key] = plan
-    return plan

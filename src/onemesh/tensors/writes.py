@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 import torch
 
 from onemesh.layout.strides import extent, may_overlap
-from onemesh.runtime.protocol.commands import Input, Run, Step, Taint
+from onemesh.runtime.protocol.commands import Input, Run, Taint
+from onemesh.runtime.protocol.plans import Steps
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.runtime.worker.values import memory_of
 from onemesh.sharding.op_table import Op
 from onemesh.tensors.storage import Node, View, reduce_pending
 from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.transfers import move
-from onemesh.tensors.values import SentPlan, Value, remember
+from onemesh.tensors.values import SentPlan, Value
 
 
 def restore(base: torch.Tensor, reshaped: torch.Tensor) -> None:
@@ -109,8 +110,8 @@ def overwrite(target: Value, source: Value) -> None:
 
 def _run(function: object, target: Value, source: Value) -> None:
     pool, mesh = target.pool, target.spec.layout.mesh
-    sent = pool.plans.get((function, mesh))
+    sent = pool.plans.find((function, mesh))
     if sent is None:
-        step = Step("a write through a view", function, (Input(0), Input(1)), {}, (), (0,), mesh.device_type)  # type: ignore[arg-type]
-        sent = remember(pool, (function, mesh), SentPlan(pool, dict.fromkeys(mesh.workers, step)))
+        steps = Steps("a write through a view", mesh, (function, (Input(0), Input(1)), {}), writes=(0,))
+        sent = pool.plans.add((function, mesh), SentPlan(pool, steps))
     pool.stream.emit(Run(sent.mask, sent.handle, [target.handle, source.handle], (), (), user_site()))

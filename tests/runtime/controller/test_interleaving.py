@@ -1,10 +1,14 @@
 import itertools
+import pickle
 import random
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from onemesh.layout.layout import Layout
+from onemesh.layout.mesh import DeviceMesh
+from onemesh.layout.moves import plan_move
 from onemesh.runtime.controller import interleaving
 from onemesh.runtime.controller.interleaving import Interleaver
 from onemesh.runtime.protocol.commands import (
@@ -16,13 +20,12 @@ from onemesh.runtime.protocol.commands import (
     Free,
     Move,
     Piece,
-    Route,
     Run,
-    Step,
     Upload,
     alias_handle,
 )
 from onemesh.runtime.protocol.packing import pack
+from onemesh.runtime.protocol.plans import Routes, Steps
 
 PIECE = Piece((1,), (1,), torch.float32)
 NEXT = None  # between two micro-batches
@@ -39,7 +42,7 @@ class Program:
         if key not in self._known:
             plan = self._known[key] = next(self._handles)
             self.plans[plan] = SimpleNamespace(parts=parts)
-            self.commands += [Define(1 << worker, plan, part) for worker, part in parts.items()]
+            self.commands.append(Define(parts.mask, plan, pickle.dumps(parts)))
         return self._known[key]
 
     def _new(self, stage, source=None):
@@ -49,16 +52,17 @@ class Program:
 
     def run(self, name, *inputs):
         stage = self.stages[inputs[0]]
-        plan = self._plan((name, stage), {stage: Step(name, "", (), {}, (), [0] * (name == "write"), "cpu")})
+        plan = self._plan(
+            (name, stage), Steps(name, DeviceMesh("cpu", [stage]), ("", (), {}), (), [0] * (name == "write"))
+        )
         outputs = [] if name == "write" else [self._new(stage, inputs[0] if name == "view" else None)]
         self.commands.append(Run(1 << stage, plan, inputs, outputs, (), ("", 0)))
         return outputs[0] if outputs else None
 
     def move(self, handle, to):
-        stage, kinds = self.stages[handle], ("cpu", "cpu")
-        plan = self._plan(
-            (stage, to), {stage: Route((), PIECE, None, kinds), to: Route((), None, PIECE, kinds)}
-        )
+        stage = self.stages[handle]
+        ends = (Layout.replicated(DeviceMesh("cpu", [worker]), (1,)) for worker in (stage, to))
+        plan = self._plan((stage, to), Routes(plan_move(*ends), (1,), torch.float32))
         result = self._new(to)
         self.commands.append(Move(1 << stage | 1 << to, [plan], [handle], [result], False, ("", 0)))
         return result
@@ -106,7 +110,7 @@ def outcome(commands):
         if isinstance(command, ApplySettings):
             settings = command.settings
         elif isinstance(command, Define):
-            plans[command.plan] = command.part
+            plans[command.plan] = pickle.loads(command.pickled)
         elif isinstance(command, Forget):
             del plans[command.plan]
         elif isinstance(command, Free):

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NotRequired, SupportsIndex, TypedDict, Unpack
 
 import numpy as np
@@ -14,13 +15,14 @@ from onemesh.layout.placements import Placement
 from onemesh.ops.creation import kernels
 from onemesh.ops.creation.random import Rng, check_integers, drawn
 from onemesh.runtime.controller.api import current_pool
-from onemesh.runtime.protocol.commands import LocalDevice, Run, Scalar, Step
+from onemesh.runtime.protocol.commands import LocalDevice, Run, Scalar
+from onemesh.runtime.protocol.plans import LocalCall, Steps
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.storage import Storage
 from onemesh.tensors.tensor import Tensor, redistributed, uploaded, wrap
 from onemesh.tensors.transfers import move
-from onemesh.tensors.values import SentPlan, Value, remember, spec_of
+from onemesh.tensors.values import SentPlan, Value, spec_of
 
 Placements = Sequence[Placement] | None
 DType = torch.dtype | None
@@ -38,20 +40,25 @@ class Where(TypedDict):
     requires_grad: NotRequired[bool]
 
 
+def _making(
+    function: object, layout: Layout, dtype: torch.dtype, scalars: list[Scalar], rank: int
+) -> LocalCall:
+    return function, (layout.box(rank), dtype, LocalDevice(), *scalars), {}
+
+
 def created(
     function: Callable[..., torch.Tensor], layout: Layout, dtype: torch.dtype, *args: object
 ) -> Tensor:
     """A tensor whose pieces are `function(box, dtype, device, *args)`."""
     pool, mesh, whole = current_pool(), layout.mesh, layout.reduced()
     key = (function, whole, dtype, len(args))
-    if (plan := pool.plans.get(key)) is None:
+    if (plan := pool.plans.find(key)) is None:
         pool.attach(mesh)
         spec, scalars = spec_of(pool, whole, dtype), [Scalar(index) for index in range(len(args))]
-        name, steps = function.__name__, {}
-        for worker, box, shape in zip(mesh.workers, whole.boxes, whole.local_shapes):
-            arguments = (box, dtype, LocalDevice(), *scalars)
-            steps[worker] = Step(name, function, arguments, {}, [spec.piece(shape)], (), mesh.device_type)
-        plan = remember(pool, key, (spec, SentPlan(pool, steps)))
+        steps = Steps(
+            function.__name__, mesh, partial(_making, function, whole, dtype, scalars), [spec.output()]
+        )
+        plan = pool.plans.add(key, (spec, SentPlan(pool, steps)))
     value = Value(plan[0])
     pool.stream.emit(Run(value.mask, plan[1].handle, (), (value.handle,), args, user_site()))
     return wrap(Storage(move(value, layout) if layout.partial else value))

@@ -29,7 +29,7 @@ def _filled(call: Call, x: Operand, *args: object, **kwargs: object) -> Local | 
     fill = next((value for word, value in _FILLS.items() if word in call.op.name), args[-1] if args else None)
 
     def kernel(rank: int) -> Kernel:
-        shape = layout.local_shapes[rank]
+        shape = layout.local_shape(rank)
         strides = dense_strides(shape, result.stride())
         return Kernel(kernels.filled, shape, strides, result.dtype, LocalDevice(), fill)
 

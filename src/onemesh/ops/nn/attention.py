@@ -154,7 +154,7 @@ def _key_heads(queries: Layout, count: int) -> Split | None:
     """The split of `count` grouped heads that goes with the queries', if every worker has whole groups."""
     heads, size = queries.splits[-3], queries.shape[-3] // count
     edges = (edge for part in heads.parts for pair in part for edge in pair)
-    if not heads.axes or any(edge % size for edge in edges) or any(0 in s for s in queries.local_shapes):
+    if not heads.axes or any(edge % size for edge in edges) or queries.has_empty_piece:
         return None
     return Split(heads.axes, tuple(tuple((a // size, b // size) for a, b in part) for part in heads.parts))
 

@@ -120,7 +120,7 @@ def _topk(call: Call, x: Operand, k: int, dim: int, largest: bool, ordered: bool
         values, chosen = values.topk(k, dim, largest)
         return values, places.gather(dim, chosen)
 
-    if crosses(x, dims) and 0 < k * len(x.layout.splits[dim].parts) <= x.shape[dim]:
+    if crosses(x, dims) and 0 < k * x.layout.splits[dim].count <= x.shape[dim]:
         return Composite(among_candidates)
     if _is_lone_row(x, dims):
         return Composite(lambda x, *args: [part[:k].view(shape) for part in _sorted(x, largest)])

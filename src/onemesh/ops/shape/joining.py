@@ -50,7 +50,7 @@ def _cat(call: Call, tensors: Sequence[Operand], dim: int) -> Factors | Local:
         start += x.shape[dim]
     inputs = [base.with_split(dim, splits[x]) if x in splits else None for x in tensors]
     result = base.with_split(dim, Split(axes, tuple(map(spans.joined, joined))))
-    return Local(inputs, [result], lambda rank: Kernel(torch.cat, parts, dim))
+    return Local(inputs, [result], Kernel(torch.cat, parts, dim))
 
 
 @composite(aten.stack.default)

@@ -4,13 +4,12 @@ The kernels, which workers run, come first; the rules follow.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 from torch.nn import functional
 
 from onemesh.layout import spans
-from onemesh.layout.layout import Region
+from onemesh.layout.layout import Region, Split
 from onemesh.layout.windows import Range, Window
 from onemesh.ops.registry import dims_of, rule
 from onemesh.ops.results import blank, image_format
@@ -79,7 +78,7 @@ def _slice_backward(call: Call, gradient: Operand, sizes: Sequence[int], dim: in
     labels = range(gradient.ndim)
     factors = Factors({gradient: labels}, [labels], linear=True, kernel=kernel)
     if gradient.shape[dim] == sizes[dim]:
-        return Local([gradient.layout], [gradient.layout], lambda rank: Kernel(torch.clone, gradient))
+        return Local([gradient.layout], [gradient.layout], Kernel(torch.clone, gradient))
     return windowed(call, factors, {gradient: {dim: window}})
 
 
@@ -189,7 +188,7 @@ def _flip(call: Call, x: Operand, dims: Sequence[int]) -> Local:
     for dim in dims_of(call.result.ndim, dims) if dims else ():
         split, size = layout.splits[dim], x.shape[dim]
         parts = (tuple((size - stop, size - start) for start, stop in part[::-1]) for part in split.parts)
-        layout = layout.with_split(dim, replace(split, parts=tuple(parts), skew=-split.skew))
+        layout = layout.with_split(dim, Split(split.axes, tuple(parts), -split.skew))
     return Local([x.layout], [layout])
 
 
@@ -205,7 +204,7 @@ def _roll(call: Call, x: Operand, shifts: Sequence[int], dims: Sequence[int]) ->
     if not any(total and x.is_split(dim) for dim, total in enumerate(totals)):
         rolled = [dim for dim, total in enumerate(totals) if total]
         local = Kernel(torch.roll, x, [totals[dim] for dim in rolled], rolled)
-        return Local([x.layout], [x.layout], lambda rank: local if rolled else Kernel(torch.clone, x))
+        return Local([x.layout], [x.layout], local if rolled else Kernel(torch.clone, x))
     boxes = tuple(tuple(map(spans.rolled_back, box, totals, x.shape)) for box in x.layout.boxes)
     kernel = Kernel(torch.clone if boxes == x.layout.boxes else aten.alias.default, x)
-    return Local([Region(call.mesh, boxes)], [x.layout.reduced()], lambda rank: kernel)
+    return Local([Region(call.mesh, boxes)], [x.layout.reduced()], kernel)

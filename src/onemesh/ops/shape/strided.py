@@ -34,7 +34,7 @@ def _strided_meta(x: torch.Tensor, size: Ints, stride: Ints, offset: int = 0) ->
 
 
 def _restrided_rule(call: Call, x: Operand, *args: object) -> Local:
-    return Local([x.layout], [x.layout], lambda rank: Kernel(aten.alias.default, x))
+    return Local([x.layout], [x.layout], Kernel(aten.alias.default, x))
 
 
 # The same elements, with other strides for the dimensions of size 1.

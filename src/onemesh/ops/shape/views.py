@@ -3,7 +3,7 @@
 The kernel, which workers run, comes first; the rules and handlers follow.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -47,8 +47,9 @@ def _reshape(call: Call, x: Operand, *args: object) -> Local | Composite:
         flat = common_shape(x.shape, shape)
         if flat not in (x.shape, shape):  # The two shapes share no cut, but each shares one with this.
             return Composite(lambda x, *args: aten.view.default(aten.view.default(x, flat), shape))
-    shapes = after.local_shapes
-    return Local([before], [after], lambda rank: Kernel(torch.reshape, x, shapes[rank]), may_copy=True)
+    return Local(
+        [before], [after], lambda rank: Kernel(torch.reshape, x, after.local_shape(rank)), may_copy=True
+    )
 
 
 def _permuted(call: Call, x: Operand, order: Sequence[int]) -> Local:
@@ -80,7 +81,7 @@ def _expand(call: Call, x: Operand, size: Sequence[int], implicit: bool = False)
     before = x.layout.gathered(*(dim for dim in range(x.ndim) if x.shape[dim] != shape[new + dim]))
     kept = {new + dim: split for dim, split in enumerate(before.splits) if split.axes}
     after = before.with_splits([kept.get(dim) or Split.whole(n) for dim, n in enumerate(shape)])
-    return Local([before], [after], lambda rank: Kernel(aten.expand.default, x, after.local_shapes[rank]))
+    return Local([before], [after], lambda rank: Kernel(aten.expand.default, x, after.local_shape(rank)))
 
 
 @rule(aten.unsqueeze.default)
@@ -99,7 +100,7 @@ def _without(layout: Layout, dims: Sequence[int]) -> tuple[Layout, Layout]:
 def _squeeze(call: Call, x: Operand, dims: int | Sequence[int] | None = None) -> Local:
     ones = [] if call.result.ndim == x.ndim else [dim for dim in dims_of(x.ndim, dims) if x.shape[dim] == 1]
     before, after = _without(x.layout, ones)
-    return Local([before], [after], lambda rank: Kernel(aten.squeeze.dims, x, ones))
+    return Local([before], [after], Kernel(aten.squeeze.dims, x, ones))
 
 
 @rule(aten.slice.Tensor)
@@ -161,7 +162,8 @@ def _diagonal(call: Call, x: Operand, offset: int, first: int, second: int) -> L
     rows, start = x.layout.splits[first].ordered(call.mesh), max(-offset, 0)
     before = x.layout.gathered(second).with_split(first, rows)
     others = [split for dim, split in enumerate(before.splits) if dim not in (first, second)]
-    after = before.with_splits([*others, replace(sliced(rows, start, start + size, 1), skew=0)])
+    diagonal = sliced(rows, start, start + size, 1)
+    after = before.with_splits([*others, Split(diagonal.axes, diagonal.parts)])
 
     def kernel(rank: int) -> Kernel:
         return Kernel(
@@ -198,6 +200,5 @@ def _reinterpret(call: Call, x: Operand, *args: object) -> Local:
     return Local([before], [after], _with_bits(call, x))
 
 
-def _with_bits(call: Call, x: Operand) -> Callable[[int], Kernel]:
-    bits = x.bits
-    return lambda rank: Kernel(view_with_bits, call.op.function, bits, *call.args)
+def _with_bits(call: Call, x: Operand) -> Kernel:
+    return Kernel(view_with_bits, call.op.function, x.bits, *call.args)

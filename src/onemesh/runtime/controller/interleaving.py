@@ -11,7 +11,7 @@ commands of a turn keep their order. All workers get their part of this one orde
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from onemesh.runtime.protocol.commands import (
     ApplySettings,
@@ -20,17 +20,14 @@ from onemesh.runtime.protocol.commands import (
     Fetch,
     Forget,
     Free,
-    Graph,
     Move,
-    Route,
     Run,
     RunGraph,
-    Step,
     Taint,
     Upload,
-    mask_of,
     memory_name,
 )
+from onemesh.runtime.protocol.plans import Graphs, Plan, Steps
 
 # What may be held. More commands are sent in their order, and further uploads ahead of their turn.
 _MOST_COMMANDS = 1 << 18
@@ -42,10 +39,10 @@ _FIRST: _Turn = (0, 0)
 
 
 class Parts(Protocol):
-    """A plan, as each worker has been sent it."""
+    """A plan that has been sent."""
 
     @property
-    def parts(self) -> Mapping[int, Step | Route | Graph]: ...
+    def parts(self) -> Plan[Any]: ...
 
 
 class _Effects(NamedTuple):
@@ -228,19 +225,7 @@ class Interleaver:
         self._release(max(self._held, default=_FIRST))
 
 
-def _effects_of(parts: Mapping[int, Step | Route | Graph]) -> _Effects:
-    stage = target = mask_of(list(parts))
-    if routes := {worker: route for worker, part in parts.items() if (route := _route_of(part))}:
-        sources = mask_of([worker for worker, route in routes.items() if route.source is not None])
-        targets = mask_of([worker for worker, route in routes.items() if route.target is not None])
-        stage, target = sources, targets
-    part = next(iter(parts.values()))
-    writes = () if isinstance(part, Route) else part.writes
-    return _Effects(stage, target, writes, part.spent if isinstance(part, Graph) else ())
-
-
-def _route_of(part: Step | Route | Graph) -> Route | None:
-    """A move between stages is a graph by itself: see `compiler/sections.py`."""
-    if isinstance(part, Graph) and len(part.instructions) == 1 and part.instructions[0].kind is Move:
-        return part.instructions[0].parts[0]
-    return part if isinstance(part, Route) else None
+def _effects_of(plan: Plan[Any]) -> _Effects:
+    if isinstance(plan, Graphs):
+        return _Effects(*plan.ends, plan.graph.writes, plan.graph.spent)
+    return _Effects(*plan.ends, plan.writes if isinstance(plan, Steps) else ())

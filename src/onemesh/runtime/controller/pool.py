@@ -12,12 +12,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import InvalidStateError
 from typing import Any, TypeVar
 
+from onemesh.collectives.cost.axes import axis_prices
 from onemesh.comm.settings import Settings
 from onemesh.errors import WorkerLost
-from onemesh.layout.mesh import DeviceMesh
+from onemesh.layout.mesh import DeviceMesh, mesh_mask, real_axes
 from onemesh.runtime.controller.affinity import choose_affinity, thread_counts
 from onemesh.runtime.controller.answers import Answers, Future, worker_error
 from onemesh.runtime.controller.link import Link
+from onemesh.runtime.controller.plan_cache import PlanCache
 from onemesh.runtime.controller.stream import Stream
 from onemesh.runtime.launchers.launcher import Launcher, NewWorker
 from onemesh.runtime.protocol.channel import Channel
@@ -43,7 +45,9 @@ class Pool:
         self.closed = False
         self.handles = itertools.count()
         # Plans, by key. They name handles on these workers, so they end with the pool.
-        self.plans: dict[object, Any] = {}
+        self.plans = PlanCache()
+        self._attached: set[DeviceMesh] = set()
+        self._prices: dict[DeviceMesh, tuple[float, ...]] = {}
         self.sent_plans: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by handle
         self._timeout = timeout
         self._channels: dict[int, Channel] = {}
@@ -108,11 +112,24 @@ class Pool:
     def attach(self, mesh: DeviceMesh) -> int:
         """Make a mesh's workers ready for commands, and give their mask."""
         self.require_open()
+        if mesh in self._attached and not self.lost:
+            return mesh_mask(mesh)
         self.grow(max(mesh.workers) + 1)
         self.require_alive(mesh.workers)
         if mesh.device_type != "cpu":
             self._bind([w for w in mesh.workers if self.links[w].device == "cpu"], mesh.device_type)
-        return mask_of(mesh.workers)
+        self._attached.add(mesh)
+        return mesh_mask(mesh)
+
+    def prices(self, mesh: DeviceMesh) -> tuple[float, ...]:
+        """What a byte costs along each dimension of an attached mesh. Nothing, if it is the same along all."""
+        if mesh not in self._prices:
+            costs = self._settings.calibration.costs if self._settings.calibration else None
+            prices = axis_prices(mesh.shape, [*map(self.host, mesh.workers)], self.topology, costs)
+            self._prices[mesh] = (
+                prices if len({prices[a] for a in real_axes(mesh, range(mesh.ndim))}) > 1 else ()
+            )
+        return self._prices[mesh]
 
     def _bind(self, workers: list[int], device_type: str) -> None:
         """Give each worker a GPU, and pin it to the cores near that."""

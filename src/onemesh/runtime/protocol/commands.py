@@ -40,10 +40,10 @@ class Command(Struct, gc=False):
 
 
 class Define(Command):
-    """Keep this worker's part of a plan, for the commands that run it."""
+    """Work out this worker's part of a plan, and keep it for the commands that run it."""
 
     plan: int
-    part: Step | Route | Graph
+    pickled: bytes  # a `plans.Plan`
 
 
 class Forget(Command):
@@ -223,11 +223,6 @@ class Route:
     # Workers that hold the source but not the target tell one that does if their piece has failed.
     leaving: tuple[int, ...] = ()
     informed: int = -1
-
-    @property
-    def sizes(self) -> tuple[int, int]:
-        """The bytes of this worker's piece before the move, and after it."""
-        return self.source.nbytes if self.source else 0, self.target.nbytes if self.target else 0
 
 
 @dataclass

@@ -2,13 +2,13 @@
 
 import functools
 import io
+import marshal
 import pickle
 import pkgutil
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib import import_module
-from types import ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -20,7 +20,11 @@ from onemesh.torch_compat import internals
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, thing: object) -> object:
-        """cloudpickle refuses modules that have a class of their own, as `torch.backends.cudnn` has."""
+        if (
+            type(thing) is torch.memory_format
+        ):  # pickle would name it through any module that has imported torch.
+            return pkgutil.resolve_name, (str(thing),)
+        # cloudpickle refuses modules that have a class of their own, as `torch.backends.cudnn` has.
         name = thing.__name__ if isinstance(thing, ModuleType) and type(thing) is not ModuleType else None
         if name and sys.modules.get(name) is thing:
             return import_module, (name,)
@@ -46,25 +50,50 @@ def shipped(payload: object, *functions: object) -> bytes:
             cloudpickle.unregister_pickle_by_value(module)
 
 
+class _PlanPickler(_Pickler):
+    """A rule's kernel is often a closure over its call. Workers have its module, so it goes without its globals."""
+
+    def reducer_override(self, thing: Any) -> object:
+        kind = type(thing)
+        if (kind is FunctionType or isinstance(thing, type)) and thing.__module__.startswith("onemesh."):
+            if "<" not in thing.__qualname__:
+                return NotImplemented
+            cells = [cell.cell_contents for cell in thing.__closure__ or ()]
+            return _closure, (_marshalled(thing.__code__), thing.__module__, thing.__defaults__, cells)
+        if kind.__module__.startswith("onemesh."):
+            return NotImplemented
+        if kind is torch.Tensor and thing.is_meta:
+            return _meta, (tuple(thing.shape), thing.stride(), thing.dtype)
+        return (
+            (resolve, (name,)) if (name := wire_form(thing)) is not thing else super().reducer_override(thing)
+        )
+
+
+_marshalled, _code = functools.cache(marshal.dumps), functools.cache(marshal.loads)
+
+
+def _closure(
+    code: bytes, module: str, defaults: tuple[object, ...] | None, cells: list[object]
+) -> FunctionType:
+    return FunctionType(_code(code), vars(import_module(module)), None, defaults, tuple(map(CellType, cells)))
+
+
+def _meta(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
+def pickled_plan(plan: object) -> bytes:
+    _PlanPickler(file := io.BytesIO()).dump(plan)
+    return file.getvalue()
+
+
 def resolve(function: str | bytes | Callable[..., object]) -> Callable[..., Any]:
     if isinstance(function, str):
         return functools.reduce(getattr, function.split("."), torch.ops)  # type: ignore[return-value]
     return pickle.loads(function) if isinstance(function, bytes) else function
 
 
-@dataclass(frozen=True)
-class _Format:
-    """pickle would name a memory format through any module that has imported torch, even one that workers lack."""
-
-    name: str
-
-    def __reduce__(self) -> tuple[Callable[[str], object], tuple[str]]:
-        return pkgutil.resolve_name, (self.name,)
-
-
 def wire_form(thing: object) -> Any:
     """Ops cannot be pickled, so they travel by name."""
-    if isinstance(thing, torch.memory_format):
-        return _Format(str(thing))
     is_op = isinstance(thing, internals.OpOverload | internals.OpOverloadPacket)
     return str(thing) if is_op else thing

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import pickle
 import time
 from collections.abc import Callable
 from typing import Any
@@ -97,7 +98,7 @@ class Worker:
             self.recorder.ran("controller", "wait", start)
 
     def _define(self, define: commands.Define) -> None:
-        part = define.part
+        part = pickle.loads(define.pickled)[self.id]
         self.plans[define.plan] = Runner(part, self.peers.device) if isinstance(part, Step) else part
 
     def _forget(self, forget: commands.Forget) -> None:

@@ -21,7 +21,6 @@ from onemesh.science.stencil.worker import adjoint, loop
 from onemesh.tensors import spmd
 from onemesh.tensors.storage import fully_reduced
 from onemesh.tensors.tensor import Tensor, layout_of
-from onemesh.tensors.values import remember
 
 Fields = tuple[torch.Tensor, ...]
 Gradients = Sequence[torch.Tensor | None]
@@ -76,11 +75,11 @@ class Stepper:
 
         # Workers keep the run, so that a call sends only its steps, handles and scalars.
         pool, mesh, key = current_pool(), layout.mesh, (self.scheme, layout, self._depths)
-        known = pool.plans.get(key)
+        known = pool.plans.find(key)
         kept = known or spmd.keep(loop.hold, mesh, StencilCall(self.scheme, Tiling.of(layout), *self._depths))
         results = spmd.launch(function, mesh, kept, *arguments, outputs=outputs)
         if known is None and steps:
-            remember(pool, key, kept)
+            pool.plans.add(key, kept)
             reasons = spmd.collect(loop.compiler_failure, mesh, mesh.device_type)
             reasons.add_done_callback(functools.partial(_warn_on_reply, mesh.device_type, user_site()))
         return results

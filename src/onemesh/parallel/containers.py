@@ -1,12 +1,14 @@
 """Finds the tensors in whatever a module is called with, and puts others in their places.
 
-A list, dict or record is changed in place, so that what `forward` adds to it reaches the caller. A tuple is rebuilt.
+`Contents` changes a list, dict or record in place, so that what `forward` adds to it reaches the caller.
+`with_tensors` copies it. Both rebuild a tuple.
 """
 
+import copy
 import dataclasses
 from collections import deque
-from collections.abc import Iterable, Mapping
-from types import ModuleType, SimpleNamespace
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,7 +20,8 @@ _ATOMS = frozenset((type(None), bool, int, float, str))
 
 
 def _attributes(record: object) -> list[tuple[str, object]]:
-    slots = [name for kind in type(record).__mro__ for name in vars(kind).get("__slots__", ())]
+    members = (pair for kind in type(record).__mro__ for pair in vars(kind).items())
+    slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
     named = [(name, getattr(record, name, None)) for name in slots if not name.startswith("__")]
     return [*getattr(record, "__dict__", {}).items(), *named]
 
@@ -85,11 +88,56 @@ def _replaced(thing: object, others: Mapping[int, torch.Tensor]) -> object:
     items = [_replaced(item, others) for item in thing]
     if all(new is old for new, old in zip(items, thing)):
         return thing
-    if hasattr(thing, "n_fields"):  # such as the result of `torch.max`
-        return type(thing)(items)
-    rebuilt = tuple.__new__(type(thing), items)
-    getattr(rebuilt, "__dict__", {}).update(getattr(thing, "__dict__", {}))
-    return rebuilt
+    return _tuple_like(thing, items)
+
+
+def _tuple_like(old: tuple[object, ...], items: list[object]) -> tuple[object, ...]:
+    if hasattr(old, "n_fields"):  # such as the result of `torch.max`
+        return type(old)(items)
+    new = tuple.__new__(type(old), items)
+    getattr(new, "__dict__", {}).update(getattr(old, "__dict__", {}))
+    return new
+
+
+def with_tensors(arguments: object, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """The arguments with `convert` applied to each tensor, once. A container in which nothing changes is not copied."""
+    return _converted(arguments, convert, {})
+
+
+def _converted(
+    thing: Any, convert: Callable[[torch.Tensor], torch.Tensor], done: dict[int, object]
+) -> object:
+    if id(thing) not in done:
+        done[id(thing)] = (
+            convert(thing) if isinstance(thing, torch.Tensor) else thing
+        )  # It may contain itself.
+        if _is_container(thing, any_object=False):
+            old = dict(thing if isinstance(thing, MappingProxyType) else _items(thing))
+            new = {key: _converted(item, convert, done) for key, item in old.items()}
+            if changed := {key: item for key, item in new.items() if item is not old[key]}:
+                done[id(thing)] = _copied(thing, changed)
+    return done[id(thing)]
+
+
+def _copied(container: Any, changed: dict[Any, object]) -> object:
+    if isinstance(container, tuple):
+        return _tuple_like(container, [changed.get(place, item) for place, item in enumerate(container)])
+    if isinstance(container, MappingProxyType):
+        return MappingProxyType({**container, **changed})
+    try:
+        new = copy.copy(container)
+    except KeyError:  # from a dict whose `__getattr__` is its `__getitem__`
+        new = type(container)(container)
+    if isinstance(container, dict) and _is_own_attributes(container):
+        object.__setattr__(new, "__dict__", new)
+    for key, item in changed.items():
+        _put(new, key, item)
+    return new
+
+
+def _is_own_attributes(container: dict[Any, object]) -> bool:
+    """As after `self.__dict__ = self`."""
+    return bool(type(container).__dictoffset__) and vars(container) is container
 
 
 def _put(container: Any, key: Any, item: object) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from onemesh.parallel.pipeline.batches import tensors_in, with_tensors
+from onemesh.parallel.containers import with_tensors
 from onemesh.runtime.controller import profiling
 from onemesh.runtime.controller.api import current_pool
 
@@ -57,7 +57,8 @@ class _Batch:
     """The arguments. Those that autograd has made collect their gradients in leaves, to be passed on together."""
 
     def __init__(self, *arguments: object) -> None:
-        self._arguments, self._tensors = arguments, {id(x): x for x in tensors_in(arguments)}
+        self._arguments, self._tensors = arguments, dict[int, torch.Tensor]()
+        with_tensors(arguments, lambda x: self._tensors.setdefault(id(x), x))
         sizes = {len(x) for x in self._tensors.values() if x.ndim}
         if len(sizes) != 1 or 0 in sizes:
             raise ValueError(

@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 import torch
-from harness import figure
+from harness import bound
 
 from onemesh import DeviceMesh, Partial, Replicate, Shard
 from onemesh.layout.layout import Layout
@@ -45,4 +45,4 @@ if __name__ == "__main__":
         if not isinstance(stage, kind) or len(stage.group) != RANKS:
             raise SystemExit(f"The plan for {name} is wrong.")
         seconds = statistics.median(times)
-        figure(f"planning {name} for {RANKS:,} ranks", f"{seconds * 1e3:.2f} ms", "5 ms", seconds < TARGET)
+        bound(f"planning {name} for {RANKS:,} ranks", f"{seconds * 1e3:.2f} ms", "5 ms", seconds < TARGET)

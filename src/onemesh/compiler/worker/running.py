@@ -130,7 +130,7 @@ class Interpreter:
 
     def _move(self, instruction: Instruction) -> Callable[[_Run], None]:
         values, route = self._values, instruction.parts[0]
-        sent, received = route.sizes
+        sent, received = (piece.nbytes if piece else 0 for piece in (route.source, route.target))
         reduces = route.target is not None and sent >= max(_LARGE_BYTES, received)
 
         def act(run: _Run) -> None:

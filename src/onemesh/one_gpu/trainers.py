@@ -57,21 +57,8 @@ def _count_one_card(package: ModuleType) -> None:
 
 def _adapt_lightning(package: ModuleType) -> None:
     _count_one_card(package)
-    _wrap(package.strategies.Strategy, "teardown", _tear_down)
     for name in ("fit", "validate", "test", "predict"):
         _wrap(package.Trainer, name, _run_alone)
-
-
-def _tear_down(usual: Callable[..., None], strategy: Any) -> None:
-    """Lightning ends a run with `model.cpu()`, which would fetch the model off its mesh."""
-    model = strategy.lightning_module
-    if not model_on_gpus(model):
-        return usual(strategy)
-    model.cpu = lambda: model
-    try:
-        usual(strategy)
-    finally:
-        del model.cpu
 
 
 def _run_alone(

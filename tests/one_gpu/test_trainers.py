@@ -102,3 +102,20 @@ def test_lightning(job, precision, tmp_path):
     if torch.cuda.device_count() > 1:
         with pytest.raises(ValueError, match=r"would start the script 2 times.*devices=1"):
             lightning.Trainer(devices=2, **quiet).fit(task, loader)
+
+
+@pytest.mark.parametrize("options", [{"fused": True}, {"foreach": False}], ids=str)
+def test_an_optimizer_whose_state_began_on_one_card(make_mesh, options):
+    """As when Trainer resumes with adapters that reach the workers only at the model's first call."""
+    theirs, x = torch.nn.Sequential(torch.nn.Linear(5, 8)), torch.randn(ROWS, 5)
+    theirs.scale = torch.nn.Parameter(torch.tensor(2.0))
+    ours = copy.deepcopy(theirs).cuda()
+    for model, first in (theirs, x), (ours, x.cuda()):
+        optimizer = torch.optim.AdamW(model.parameters(), RATE, **options)
+        for rows in first, x:
+            (model(rows) * model.scale).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if model is ours and rows is first:
+                om.parallelize(ours, make_mesh((2,), ["dp"]))
+    assert_same(list(ours.parameters()), list(theirs.parameters()))

@@ -3,6 +3,7 @@
 import copy
 import functools
 import runpy
+import subprocess
 import sys
 
 import pytest
@@ -90,3 +91,41 @@ def test_the_fine_tuning_example_ends_on_two_cards_as_it_does_on_cpus(monkeypatc
         return runpy.run_path(str(ROOT / "examples/finetune_gpt2.py"))["loss"].item()
 
     assert last_loss("cuda") == pytest.approx(last_loss("cpu"), rel=1e-4)
+
+
+WATCHED_EXAMPLE = """
+import resource, runpy, sys
+import peft, torch, onemesh
+from transformers import LlamaForCausalLM, Trainer
+
+def train(trainer, usual=Trainer.train, **options):
+    trainer.save_model("initial")
+    return usual(trainer, **options)
+
+Trainer.train, sys.argv = train, sys.argv[1:]
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+trainer = runpy.run_path(sys.argv[0])["trainer"]
+growth = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+torch.save((growth, trainer.args, trainer.train_dataset, trainer.state.log_history), "seen.pt")
+"""
+
+
+def test_the_lora_example_learns_as_one_process_does_and_never_holds_the_weights(tmp_path, monkeypatch):
+    from peft import PeftModel
+    from safetensors.torch import load_file
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    example = [ROOT / "examples/finetune_lora.py", ROOT / "README.md", "--steps", "3", "--length", "32"]
+    subprocess.run([sys.executable, "-c", WATCHED_EXAMPLE, *example], check=True)
+    growth, arguments, rows, history = torch.load("seen.pt", weights_only=False)
+    adapter = load_file("lora/adapter_model.safetensors")
+
+    base = copy.deepcopy(pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    assert growth < sum(p.nbytes for p in base.parameters()) / 4
+    model = PeftModel.from_pretrained(base, "initial", is_trainable=True, torch_device="cpu")
+    trainer = hf.Trainer(model, arguments, train_dataset=rows)
+    trainer.train()
+    for ours, theirs in zip(history[:3], trainer.state.log_history[:3], strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4)
+    assert all(tensor.any() for tensor in adapter.values())

@@ -25,15 +25,15 @@ def adapt() -> None:
 
 def _place_state(optimizer: Optimizer, *_: object) -> None:
     for parameter, state in optimizer.state.items():
-        if not isinstance(parameter, Tensor) or not parameter.ndim or not isinstance(state, dict):
+        if not isinstance(parameter, Tensor) or not isinstance(state, dict):
             continue
         layout = layout_of(parameter)
         for name, value in state.items():
+            if not isinstance(value, torch.Tensor):
+                continue
             if isinstance(value, Tensor) and layout_of(value).mesh is layout.mesh:
                 continue
-            if (
-                isinstance(value, torch.Tensor)
-                and value.shape == layout.shape
-                and value.layout == torch.strided
-            ):
+            if value.ndim and value.shape == layout.shape and value.layout == torch.strided:
                 state[name] = redistributed(value, layout, parameter._node.storage.value.pool)
+            elif not value.is_cpu:  # A fused optimizer's `step` lies on the card that the parameter has left.
+                state[name] = value.cpu()

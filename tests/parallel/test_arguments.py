@@ -3,9 +3,11 @@
 import collections
 import copy
 import dataclasses
+import gc
 import sys
 import types
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -353,3 +355,82 @@ def test_work_that_every_worker_repeats_is_named(make_mesh):
             columns(256)
         with pytest.raises(om.FallbackError, match=r"tp splits only 0%.*Use dp or fsdp"):
             convolution(torch.ones(1, 400, 3, 3))
+
+
+@pytest.mark.parametrize("kinds", ["dp=2", "pp=2"])
+def test_an_argument_has_the_callers_attributes_and_hooks(kinds, make_mesh):
+    def body(linear, x, scaled):
+        x += 1
+        x.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        x.calls = getattr(x, "calls", 0) + 1
+        scaled.register_hook(lambda gradient: gradient * 2)
+        return linear(x + scaled * getattr(scaled, "scale", 1))
+
+    def script(model):
+        start, scaled = torch.randn(2, 5, 4).unbind()
+        scaled.requires_grad_().scale = 3
+        y = model(x := start.requires_grad_() * 2, scaled)
+        (y.square().sum() + x.sum() + scaled.sum()).backward()
+        return y, x.calls, start.grad, scaled.grad
+
+    compare(body, script, mesh_of(make_mesh, kinds))
+
+
+def test_an_argument_has_the_callers_class(make_mesh):
+    class Image(torch.Tensor):
+        def brighter(self):
+            return self * 2
+
+    def script(model):
+        return model(torch.ones(5, 4), torch.randn(5, 4).as_subclass(Image)).tolist()
+
+    def body(linear, x, image):
+        return (image.brighter() if isinstance(image, Image) else image) + x
+
+    compare(body, script, make_mesh((2,), ["dp"]))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_one_op_writes_several_arguments(mode, make_mesh):
+    def body(linear, x, first, second):
+        torch._foreach_add_([first, second], 1)
+        return linear(x) + first * second
+
+    def script(model):
+        with mode():
+            return model(torch.ones(5, 4), *(pair := torch.zeros(2, 5, 4))), pair
+
+    compare(body, script, make_mesh((2,), ["dp"]))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_kept_argument_follows_writes_that_leave_no_trace(mode, make_mesh):
+    def script(model):
+        kept = {}
+        with mode():
+            model(torch.ones(5, 4), mask := torch.ones(5, 4), kept)
+            mask.numpy()[:] = 2
+            return model(torch.ones(5, 4), None, kept)
+
+    compare(lambda linear, x, mask, kept: x + kept.setdefault(0, mask), script, make_mesh((2,), ["dp"]))
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_batch_that_holds_its_result_is_freed_at_once(checkpointed, make_mesh):
+    def body(linear, batch):
+        return checkpoint(linear, batch["x"], use_reentrant=False) if checkpointed else linear(batch["x"])
+
+    def step():
+        batch = {"x": torch.randn(5, 4)}
+        batch["y"] = model(batch)
+        if checkpointed:
+            batch["y"].sum().backward()
+        return list(map(weakref.ref, batch.values()))
+
+    model = om.parallelize(Layer(body), make_mesh((2,), ["dp"]))
+    step()  # The first imports modules, whose frames may hold a tensor.
+    gc.disable()
+    try:
+        assert [reference() for reference in step()] == [None, None]
+    finally:
+        gc.enable()

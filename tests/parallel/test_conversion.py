@@ -240,3 +240,45 @@ def test_a_tensor_class_with_its_own_ops_is_refused(make_mesh):
     with pytest.raises(TypeError, match="pair is a TwoTensor"):
         om.parallelize(model, make_mesh((2,), ["dp"]))
     assert type(model[0].weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("tie", [transposed, partly, lambda model: None])
+def test_a_copy_has_neither_the_gradients_nor_the_shared_memory_of_parameters(tie, make_mesh):
+    def script(spread):
+        tie(model := mlp())
+        spread(model)(torch.randn(5, 6)).sum().backward()
+        return train(copy.deepcopy(model))
+
+    compare(script, make_mesh((2,), ["fsdp"]))
+
+
+def test_a_model_that_is_placed_in_inference_mode_can_be_trained(make_mesh):
+    def script(spread):
+        model, layer = mlp(), nn.Linear(6, 6)
+        with torch.inference_mode():
+            spread(model).insert(0, layer)(torch.randn(5, 6))
+        assert type(layer.weight) is type(model[1].weight)
+        return train(model)
+
+    compare(script, make_mesh((2,), ["fsdp"]))
+
+
+@pytest.mark.parametrize("kinds", ["dp=2", "pp=2"])
+def test_a_graph_from_before_a_parameter_was_placed_gives_it_its_gradient(kinds, make_mesh):
+    def script(spread):
+        model = mlp()
+        model[0].weight.register_hook(lambda gradient: gradient * 2)
+        early = model(torch.randn(5, 6)).sum()
+        spread(model).append(nn.Linear(6, 6))
+        decay = sum(p.square().sum() for p in model.parameters())
+        (early + decay + model(torch.randn(5, 6)).sum()).backward()
+        return [p.grad for p in model.parameters()]
+
+    compare(script, mesh_of(make_mesh, kinds))
+
+
+def test_assigned_weights_are_placed_as_those_that_they_replace(make_mesh):
+    model = om.parallelize(mlp(), make_mesh((2,), ["dp"]))
+    placements = [p.placements for p in model.parameters()]
+    model.load_state_dict({name: x / 2 for name, x in model.state_dict().items()}, assign=True)
+    assert [p.placements for p in model.parameters()] == placements

@@ -1,25 +1,29 @@
 """For the length of a module's call, its tensors lie where the module needs them. The caller's stay as they are."""
 
+import functools
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from onemesh.layout.layout import Layout
 from onemesh.parallel.containers import Contents
 from onemesh.tensors.aliases import Mirror, aliased
 from onemesh.tensors.storage import lock
 from onemesh.tensors.tensor import Tensor, layout_of
-from onemesh.torch_compat import internals
+from onemesh.torch_compat import internals, notices
 
 _usual: Any = torch.Tensor
+_OWN = frozenset(("_node", "_original", "_layout", "_made_by", "_in_use", "_is_param"))
 
 
 class Argument(Tensor):
     """Stands for the caller's tensor, in another layout.
 
-    Being an alias, it shares the values. What belongs to the object instead, such as its shape, its hooks and
-    whether it needs a gradient, is asked of the original and done to it.
+    Being an alias, it shares the values. What belongs to the object instead, such as its shape, hooks, attributes
+    and whether it needs a gradient, is asked of the original and done to it.
     """
 
     _original: torch.Tensor
@@ -30,9 +34,18 @@ class Argument(Tensor):
     @staticmethod
     def of(original: torch.Tensor, layout: Layout, like: Tensor | None = None) -> "Argument":
         self: Any = aliased(original, layout, like)
-        self.__class__ = Argument
+        self.__class__ = _class_for(type(original))
         self._original, self._layout, self._made_by = original, layout, self.grad_fn
         return self
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name in _OWN else getattr(self._original, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _OWN or hasattr(Argument, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._original, name, value)
 
     def return_gradient(self) -> None:
         """A mirror carries a write's values over to the plain tensor, but not how they were computed."""
@@ -71,15 +84,34 @@ class Argument(Tensor):
         lambda self, gradient: setattr(self._original, "grad", gradient),
     )
 
+    def _in_graph(self) -> torch.Tensor:
+        """The original, through which all of this tensor's gradient flows from now on."""
+        if isinstance(self._node, Mirror) and self.grad_fn not in (None, self._made_by):
+            self._change(lambda original: None)
+        return self._original
+
     def retain_grad(self) -> None:
-        self.return_gradient()
-        self._original.retain_grad()
+        self._in_graph().retain_grad()
+
+    def register_hook(self, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> RemovableHandle:
+        return self._in_graph().register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[torch.Tensor], None]) -> RemovableHandle:
+        return self._original.register_post_accumulate_grad_hook(hook)
 
     def __copy__(self) -> Tensor:
         return self.detach().requires_grad_(self.requires_grad)  # type: ignore[return-value]
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self._original.__deepcopy__(memo)
+
+
+@functools.cache
+def _class_for(kind: type[torch.Tensor]) -> type[Argument]:
+    """A module can tell the user's kind of tensor, and call its methods. Results are ordinary tensors."""
+    if kind is torch.Tensor or issubclass(kind, Tensor | torch.nn.Parameter):
+        return kind if issubclass(kind, Argument) else Argument
+    return types.new_class(kind.__name__, (Argument, kind))
 
 
 def _delegate(name: str) -> None:
@@ -106,6 +138,8 @@ class Substitution:
     def __init__(self, contents: Contents, substitutes: Mapping[int, Argument], kwargs: object) -> None:
         self._contents, self._substitutes = contents, substitutes
         self._in_callers = contents.mutable_but(kwargs)
+        self._saves = notices.generator.saves
+        self._hooks: list[RemovableHandle] = []
 
     def begin(self) -> Any:
         """Gives the call's arguments."""
@@ -126,12 +160,20 @@ class Substitution:
         mirrored = [x for x in self._substitutes.values() if not isinstance(x._original, Tensor)]
         for substitute in mirrored:
             substitute.return_gradient()
-        if self._in_callers and mirrored and not internals.transforms_active():
+        checkpointed = self._saves != notices.generator.saves
+        if checkpointed and self._in_callers and mirrored and not internals.transforms_active():
             # A checkpointed function reads the containers again, and plain tensors would draw other random numbers.
             for tensor in Contents(result).tensors:
                 if isinstance(tensor, Tensor) and tensor.grad_fn and not isinstance(tensor, Argument):
-                    tensor.grad_fn.register_prehook(self._during_backward)
+                    self._hooks.append(tensor.grad_fn.register_prehook(self._during_backward))
 
     def _during_backward(self, _: object) -> None:
         self.begin()
         internals.after_backward(self._restore)
+        if not internals.backward_keeps_graph():
+            internals.after_backward(self._unhook)
+
+    def _unhook(self) -> None:
+        """A container may hold the result, and no collector sees a cycle through autograd's graph."""
+        while self._hooks:
+            self._hooks.pop().remove()

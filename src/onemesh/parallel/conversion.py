@@ -2,6 +2,7 @@
 
 import functools
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from onemesh.parallel.meta_init.initialisers import with_values
 from onemesh.parallel.shared_memory import Sharers, sharers_of, view_like
 from onemesh.runtime.controller.api import current_pool
 from onemesh.tensors.storage import Node, Storage, View
-from onemesh.tensors.tensor import Tensor, uploaded, wrap
+from onemesh.tensors.tensor import Tensor, keep_gradient_plain, uploaded, wrap
 from onemesh.tensors.transfers import move_all
 from onemesh.torch_compat import internals
 
@@ -78,7 +79,23 @@ def _swaps(tensors: Sequence[torch.Tensor], base: torch.Tensor, sent: Tensor) ->
 
 def _become(tensor: torch.Tensor, ours: Tensor) -> None:
     ours.requires_grad = tensor.requires_grad
+    in_graph = tensor.requires_grad and internals.holders(tensor) > 0
     _swap(tensor, ours)
+    if in_graph:
+        _pass_gradients_on(ours, weakref.ref(tensor))
+
+
+def _pass_gradients_on(old: torch.Tensor, new: Callable[[], torch.Tensor | None]) -> None:
+    """A graph that was recorded before the swap still ends in the plain tensor."""
+
+    def accumulated(old: torch.Tensor) -> None:
+        gradient, old.grad = old.grad, None
+        if gradient is not None and (tensor := new()) is not None and tensor.requires_grad:
+            tensor.backward(gradient.cpu())
+
+    old.grad = None
+    keep_gradient_plain(old)
+    old.register_post_accumulate_grad_hook(accumulated)
 
 
 def _become_view(tensor: torch.Tensor, parent: Any, old_parent: torch.Tensor) -> None:

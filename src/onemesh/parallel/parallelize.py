@@ -25,6 +25,7 @@ from onemesh.tensors.fallback import Fallback
 from onemesh.tensors.sharded_parameters import ShardedParameter, Unit
 from onemesh.tensors.storage import Storage
 from onemesh.tensors.tensor import Tensor, layout_of, unplaced
+from onemesh.torch_compat import notices
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -68,6 +69,8 @@ def parallelize(model: Model, mesh: DeviceMesh, placements: Choices | None = Non
 def _adapt_torch() -> None:
     register_module_module_registration_hook(_note_module)
     register_module_parameter_registration_hook(_note_parameter)
+    notices.on_insert(_note_module)
+    notices.count_generator_saves()
     optimizers.adapt()
     # The same for plain tensors. Ours say `cpu` already, and stay on the workers, where `cpu()` would fetch them.
     nn.Module.cpu = functools.wraps(nn.Module.cpu)(lambda self: nn.Module.to(self, "cpu"))  # type: ignore[method-assign]
@@ -82,12 +85,20 @@ def _note_module(parent: nn.Module, name: str, module: nn.Module | None) -> None
         for inner in module.modules():
             vars(inner)[_IN_MODEL] = True
         for tensor in _tensors(module):
-            _note_parameter(parent, name, tensor)
+            if not isinstance(tensor, Tensor):
+                unplaced.add(tensor)
 
 
 def _note_parameter(parent: nn.Module, name: str, tensor: torch.Tensor | None) -> None:
-    if _IN_MODEL in vars(parent) and tensor is not None and not isinstance(tensor, Tensor):
+    if _IN_MODEL not in vars(parent) or tensor is None:
+        return
+    if not isinstance(tensor, Tensor):
         unplaced.add(tensor)
+    elif isinstance(old := dict(parent.named_parameters(recurse=False)).get(name), Tensor):
+        # It takes another's place, as in `load_state_dict(assign=True)`.
+        gradients.watch(tensor)
+        if old._node.current().spec.gathered_on_use:
+            old._node.storage.parameter.pass_to(tensor._node)
 
 
 def _place_new(model: nn.Module, hooks: Hooks) -> None:
@@ -118,6 +129,7 @@ def _homes(model: nn.Module, plan: Plan) -> dict[int, Home]:
     return {id(parameter): plan.homes[name] for name, parameter in model.named_parameters()}
 
 
+@torch.inference_mode(False)  # The model may be trained later.
 def _place(model: nn.Module, hooks: Hooks, is_new: Callable[[torch.Tensor], bool]) -> None:
     plan, parts, homes = hooks.plan, list(parts_of(model)), _homes(model, hooks.plan)
     wanted = list(_wanted(parts, plan, homes, is_new))

@@ -12,6 +12,7 @@ from onemesh.layout.layout import Layout
 from onemesh.runtime.controller.api import current_pool
 from onemesh.runtime.controller.pool import Pool
 from onemesh.tensors import transfers
+from onemesh.tensors.sharded_parameters import forward
 from onemesh.tensors.storage import Storage, View, fully_reduced, reduce_pending
 from onemesh.tensors.tensor import Tensor, gradient_in, layout_of, redistributed
 from onemesh.tensors.values import Value, spec_of
@@ -64,9 +65,12 @@ class _MirrorView(View):
 
 
 class Mirror(Storage):
-    """A plain tensor's values on the workers. They are sent again after it changes, and fetched after a write."""
+    """A plain tensor's values on the workers. They are sent again after it changes, and fetched after a write.
 
-    __slots__ = ("_plain", "_seen", "_versioned")
+    A change by `.data`, by NumPy or in inference mode leaves no trace, so each later call of a model counts as one.
+    """
+
+    __slots__ = ("_pass", "_plain", "_seen", "_versioned")
     view_class = _MirrorView
     writes = 0  # through any mirror. It stands in for the version that an inference tensor lacks.
 
@@ -81,17 +85,19 @@ class Mirror(Storage):
         return Mirror.writes if self._plain.is_inference() else internals.version(self._plain)
 
     def note_equal(self) -> None:
-        self._seen = self._version()
+        self._seen, self._pass = self._version(), forward.passes
 
     @property
     def value(self) -> Value:
         # A backward pass needs the values that the forward pass had.
-        if self._seen != self._version() and internals.backward_id() < 0:
+        changed = self._seen != self._version()
+        if (changed or self._pass != forward.passes) and internals.backward_id() < 0:
             self.note_equal()
             spec = _storage_value.__get__(self).spec
             self.value = transfers.upload(self._plain, spec, spec.layout)  # type: ignore[assignment]
             self.drop_views()
-            torch.autograd.graph.increment_version(self._versioned)
+            if changed:
+                torch.autograd.graph.increment_version(self._versioned)
         return _storage_value.__get__(self)
 
     @value.setter
@@ -100,6 +106,7 @@ class Mirror(Storage):
 
     def written(self) -> None:
         super().written()
+        self.note_equal()  # The same op may have written another mirror that shares the version.
         values = transfers.fetch(fully_reduced(self), lambda whole: whole).result()
         with internals.usual_dispatch():
             self._plain.copy_(values)

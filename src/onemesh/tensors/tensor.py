@@ -194,15 +194,22 @@ class Tensor(torch.Tensor):
         return result  # type: ignore[return-value]
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "Tensor":
-        """Tensors that share a storage go on sharing its copy."""
+        """Tensors that share a storage go on sharing its copy. As in torch, a parameter gives only its values."""
         if not self.is_leaf:
             raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy.")
-        result = wrap(copied(self._node, memo.setdefault(Storage, {}))).requires_grad_(self.requires_grad)
+        if not (is_parameter := isinstance(self, torch.nn.Parameter)):
+            node = copied(self._node, memo.setdefault(Storage, {}))
+        elif isinstance(self._node, Storage):
+            node = copied(self._node, {})
+        else:
+            node = self.detach().clone()._node  # type: ignore[attr-defined]
+        result = wrap(node).requires_grad_(self.requires_grad)
         result.__class__, memo[id(self)] = type(self), result
         source, target = self._node.storage, result._node.storage
-        if source.value.spec.gathered_on_use and not target.value.spec.gathered_on_use:
+        fits = source.value.spec.layout.holds(target.value.spec.layout)
+        if fits and source.value.spec.gathered_on_use and not target.value.spec.gathered_on_use:
             ShardedParameter(target, source.parameter.layout, copy.deepcopy(source.parameter.unit, memo))
-        if self.grad is not None:
+        if not is_parameter and self.grad is not None:
             result.grad = copy.deepcopy(self.grad, memo)
         result.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k != "_node"}, memo))
         return result

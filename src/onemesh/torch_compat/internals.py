@@ -339,6 +339,10 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def backward_id() -> int:
     """The running backward pass, or -1."""
     return torch._C._current_graph_task_id()

@@ -376,6 +376,13 @@ def test_an_argument_has_the_callers_attributes_and_hooks(kinds, make_mesh):
     compare(body, script, mesh_of(make_mesh, kinds))
 
 
+def test_a_compiled_layer_sees_an_arguments_attributes(make_mesh):
+    ours, theirs = both(Two(lambda linear, x: linear(x) * getattr(x, "scale", 1)), make_mesh((2,), ["dp"]))
+    ours.layers[0], x = om.compile(ours.layers[0]), torch.randn(5, 4)
+    x.scale = 3
+    assert_same(ours(x), theirs(x))
+
+
 def test_an_argument_has_the_callers_class(make_mesh):
     class Image(torch.Tensor):
         def brighter(self):

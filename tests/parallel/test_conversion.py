@@ -282,3 +282,11 @@ def test_assigned_weights_are_placed_as_those_that_they_replace(make_mesh):
     placements = [p.placements for p in model.parameters()]
     model.load_state_dict({name: x / 2 for name, x in model.state_dict().items()}, assign=True)
     assert [p.placements for p in model.parameters()] == placements
+
+
+def test_a_parameter_that_was_used_while_plain_has_its_gradients_on_the_workers(make_mesh):
+    model, mesh, seen = mlp(), make_mesh((2,), ["dp"]), []
+    model(om.distribute_tensor(torch.randn(5, 6), mesh)).sum().backward()
+    model[0].bias.register_hook(lambda gradient: seen.append(type(gradient)))
+    train(om.parallelize(model, mesh), steps=1)
+    assert seen == [om.Tensor]

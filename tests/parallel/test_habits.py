@@ -108,6 +108,8 @@ class Run:
 
         def loss(model, x, extra):
             self.see(y := model(x, extra))
+            if self.mesh and {"dp", "fsdp"} & {*self.mesh.mesh_dim_names} and len(y) > 1:
+                assert max(y.local_shapes)[0] < len(y), "The batch is not split."
             return y.square().mean() + extra["total"].sin().mean()
 
         for habit, _, _ in self.script.uses:

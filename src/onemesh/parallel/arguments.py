@@ -35,16 +35,13 @@ class Argument(Tensor):
     def of(original: torch.Tensor, layout: Layout, like: Tensor | None = None) -> "Argument":
         self: Any = aliased(original, layout, like)
         self.__class__ = _class_for(type(original))
+        vars(self).update({name: value for name, value in vars(original).items() if name not in _OWN})
         self._original, self._layout, self._made_by = original, layout, self.grad_fn
         return self
 
-    def __getattr__(self, name: str) -> Any:
-        return object.__getattribute__(self, name) if name in _OWN else getattr(self._original, name)
-
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _OWN or hasattr(Argument, name):
-            super().__setattr__(name, value)
-        else:
+        super().__setattr__(name, value)
+        if name not in _OWN and not hasattr(type(self), name):
             setattr(self._original, name, value)
 
     def return_gradient(self) -> None:

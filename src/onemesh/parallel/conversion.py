@@ -79,6 +79,7 @@ def _swaps(tensors: Sequence[torch.Tensor], base: torch.Tensor, sent: Tensor) ->
 
 def _become(tensor: torch.Tensor, ours: Tensor) -> None:
     ours.requires_grad = tensor.requires_grad
+    internals.remove_gradient_hooks(tensor, keep_gradient_plain.__module__)
     in_graph = tensor.requires_grad and internals.holders(tensor) > 0
     _swap(tensor, ours)
     if in_graph:

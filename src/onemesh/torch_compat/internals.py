@@ -306,6 +306,13 @@ def gradient_hooks(tensor: torch.Tensor) -> Sequence[Callable[..., object]]:
     return list((tensor._backward_hooks or {}).values())
 
 
+def remove_gradient_hooks(tensor: torch.Tensor, module: str) -> None:
+    """Those that are defined in `module`."""
+    hooks = tensor._backward_hooks or {}
+    for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", None) == module]:
+        del hooks[key]
+
+
 def set_own_gradient_hooks(
     leaf: torch.Tensor, computed: Callable[..., object], accumulated: Callable[..., None] | None = None
 ) -> None:

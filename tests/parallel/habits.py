@@ -331,7 +331,8 @@ def swap_in_an_average(run, block):
             parameter.data = average.mul_(0.5).add_(parameter.data, alpha=0.5)
         run.evaluate(run.model)
         for parameter, original in originals.items():
-            parameter.data = original
+            # A plain tensor that is assigned to `data` is copied, so it misses what the model writes there.
+            averages[parameter], parameter.data = parameter.data, original
 
     run.after_step.append(evaluate)
 

@@ -26,6 +26,7 @@ OPTIMIZERS = [
     functools.partial(torch.optim.AdamW, lr=0.02, eps=1e-3, foreach=True),
 ]
 STEPS = 3
+QUICK_SEEDS = range(0, len(MESHES), 2)  # each kind alone, and half of the pairs
 
 
 class Use(NamedTuple):
@@ -164,12 +165,12 @@ def check(seed, make_mesh):
             raise
 
 
-@pytest.mark.parametrize("seed", range(len(MESHES)))
+@pytest.mark.parametrize("seed", QUICK_SEEDS)
 def test_random_habits_on_every_kind_of_mesh(seed, make_mesh):
     check(seed, make_mesh)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("seed", range(len(MESHES), 400))
+@pytest.mark.parametrize("seed", [seed for seed in range(400) if seed not in QUICK_SEEDS])
 def test_many_more_random_habits(seed, make_mesh):
     check(seed, make_mesh)

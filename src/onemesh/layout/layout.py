@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass
+from functools import lru_cache
 
 from onemesh.layout import runs, spans
+from onemesh.layout.interning import Interned, lazy
 from onemesh.layout.mesh import DeviceMesh, count_along, index_along, real_axes
 from onemesh.layout.placements import Partial, Placement, Replicate, Shard
 from onemesh.layout.runs import Runs
@@ -16,34 +17,44 @@ class Split:
     """One tensor dimension dealt out along mesh axes: a sorted span for each coordinate, row-major.
 
     With no axes there is one part, the whole dimension. Parts that are in order are kept as `runs`, so that planning
-    costs the same for any number of workers. Only others need a table. A split is never changed.
+    costs the same for any number of workers. Only others need a table. A split is never changed, and equal ones are
+    one object.
     """
 
     axes: tuple[int, ...]
     runs: Runs | None
+    lengths: Runs  # of the parts, whether or not they are in order
     # How far off centre slicing has left this split. Where moves cost the same, the centred split wins,
     # so that the terms of a stencil all meet in one layout.
     skew: int
     size: int
+    count: int  # of parts
+    extremes: tuple[int, int]  # the lengths of the shortest part and of the longest
+    _table: tuple[Span, ...] | None
 
-    def __init__(self, axes: tuple[int, ...], parts: Sequence[Span], skew: int = 0) -> None:
-        lengths = list(map(spans.length, parts))
-        if spans.joined(pair for part in parts for pair in part) == spans.between(0, sum(lengths)):
-            self._set(axes, runs.compressed((1, length) for length in lengths), None, skew)
-        else:
-            self._set(axes, None, tuple(parts), skew)
-
-    def _set(
-        self, axes: tuple[int, ...], own: Runs | None, table: tuple[Span, ...] | None, skew: int
-    ) -> None:
-        self.axes, self.runs, self._table, self.skew = axes, own, table, skew
-        self.size = sum([n * length for n, length in own]) if own else sum(map(spans.length, table or ()))
-        self._hash = hash((axes, own, table, skew))
+    def __new__(cls, axes: tuple[int, ...], parts: Sequence[Span], skew: int = 0) -> "Split":
+        lengths = runs.compressed((1, spans.length(part)) for part in parts)
+        size = sum([count * length for count, length in lengths])
+        if spans.joined(pair for part in parts for pair in part) == spans.between(0, size):
+            return Split.of_runs(axes, lengths, skew)
+        key = (axes, lengths, skew, tuple(parts))
+        return _splits[key]() or _splits.add(key, Split._new(*key))
 
     @staticmethod
     def of_runs(axes: tuple[int, ...], own: Runs, skew: int = 0) -> "Split":
+        key = (axes, own, skew)
+        return _splits[key]() or _splits.add(key, Split._new(*key))
+
+    @staticmethod
+    def _new(
+        axes: tuple[int, ...], lengths: Runs, skew: int, table: tuple[Span, ...] | None = None
+    ) -> "Split":
         split = object.__new__(Split)
-        split._set(axes, own, None, skew)
+        split.axes, split.skew, split._table, split.lengths = axes, skew, table, lengths
+        split.runs = None if table else lengths
+        split.size = sum([count * length for count, length in lengths])
+        counts, each = zip(*lengths)
+        split.count, split.extremes = sum(counts), (min(each), max(each))
         return split
 
     @staticmethod
@@ -60,16 +71,6 @@ class Split:
     def of_lengths(axes: tuple[int, ...], lengths: Iterable[int]) -> "Split":
         return Split.of_runs(axes, runs.compressed((1, length) for length in lengths))
 
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Split)
-            and (self.axes, self.skew) == (other.axes, other.skew)
-            and self.cuts_as(other)
-        )
-
     def __reduce__(self) -> tuple[object, ...]:
         return (Split.of_runs if self.runs else Split), (self.axes, self.runs or self._table, self.skew)
 
@@ -80,20 +81,10 @@ class Split:
         """Whether the parts are the same."""
         return self.runs == other.runs and (self._table is other._table or self._table == other._table)
 
-    @cached_property
+    @lazy
     def parts(self) -> tuple[Span, ...]:
         """Every part. This takes time in proportion to the workers."""
         return self._table or tuple(map(spans.between, edges := self.edges, edges[1:]))
-
-    @property
-    def count(self) -> int:
-        return sum([count for count, _ in self.runs]) if self.runs else len(self.parts)
-
-    @cached_property
-    def extremes(self) -> tuple[int, int]:
-        """The lengths of the shortest part and of the longest."""
-        lengths = [length for _, length in self.runs] if self.runs else list(map(spans.length, self.parts))
-        return min(lengths), max(lengths)
 
     @property
     def in_order(self) -> bool:
@@ -103,8 +94,7 @@ class Split:
     @property
     def edges(self) -> list[int]:
         """Where the parts begin, and the last one ends, if they are in order."""
-        lengths = runs.lengths(self.runs) if self.runs else map(spans.length, self.parts)
-        return [0, *itertools.accumulate(lengths)]
+        return [0, *itertools.accumulate(runs.lengths(self.lengths))]
 
     def in_units(self, unit: int) -> "Split":
         """The nearest split that cuts only between whole units. This one must be in order."""
@@ -146,6 +136,9 @@ class Split:
         return self.cuts_as(other) and real_axes(mesh, self.axes) == real_axes(mesh, other.axes)
 
 
+_splits: Interned[Split] = Interned()
+
+
 @lru_cache(maxsize=1024)
 def _tabled(split: Split, mesh: DeviceMesh, axes: tuple[int, ...], unit: int) -> Split:
     """`Split.over`, part by part."""
@@ -172,6 +165,17 @@ def places(mesh: DeviceMesh, axes: Sequence[int]) -> list[tuple[int, ...]]:
     return list(itertools.product(*(range(mesh.shape[axis]) for axis in axes)))
 
 
+# The shapes of a layout's pieces in plain numbers. For each dimension: the length of all its parts, or else its axes
+# and its parts' lengths.
+Lengths = tuple[int | tuple[tuple[int, ...], Runs], ...]
+
+
+def local_shape(lengths: Lengths, mesh: DeviceMesh, rank: int) -> tuple[int, ...]:
+    return tuple(
+        [n if isinstance(n, int) else runs.length_of(n[1], index_along(mesh, rank, n[0])) for n in lengths]
+    )
+
+
 @dataclass(frozen=True)
 class Region:
     """What each worker of a mesh needs of a tensor. Boxes may overlap, and spans repeat or be unsorted."""
@@ -183,14 +187,28 @@ class Region:
         return self.boxes[rank]
 
 
-@dataclass(frozen=True)
 class Layout:
-    """A split for each dimension. Along the `partial` axes pieces await reduction; along others they repeat."""
+    """A split for each dimension. Along the `partial` axes pieces await reduction; along others they repeat.
+
+    A layout is never changed, and equal ones are one object.
+    """
 
     mesh: DeviceMesh
     splits: tuple[Split, ...]
-    partial: tuple[int, ...] = ()
-    op: str = "sum"
+    partial: tuple[int, ...]
+    op: str
+    shape: tuple[int, ...]
+
+    def __new__(
+        cls, mesh: DeviceMesh, splits: tuple[Split, ...], partial: tuple[int, ...] = (), op: str = "sum"
+    ) -> "Layout":
+        key = (mesh, splits, partial, op)
+        if (layout := _layouts[key]()) is not None:
+            return layout
+        layout = object.__new__(Layout)
+        layout.mesh, layout.splits, layout.partial, layout.op = key
+        layout.shape = tuple([split.size for split in splits])
+        return _layouts.add(key, layout)
 
     @staticmethod
     def replicated(mesh: DeviceMesh, shape: Sequence[int]) -> "Layout":
@@ -214,32 +232,24 @@ class Layout:
             raise ValueError(f"placements {list(placements)} mixes reductions: use one op for every Partial.")
         return Layout(mesh, tuple(splits), tuple(ops), next(iter(ops.values()), "sum"))
 
-    def __hash__(self) -> int:
-        return self._hash
-
     def __reduce__(self) -> tuple[object, ...]:
         return Layout, (self.mesh, self.splits, self.partial, self.op)  # without what is cached
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.mesh, self.splits, self.partial, self.op))
+    def __repr__(self) -> str:
+        return f"Layout({self.mesh!r}, {self.splits}, {self.partial}, {self.op!r})"
 
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(split.size for split in self.splits)
-
-    @cached_property
+    @lazy
     def boxes(self) -> tuple[Box, ...]:
         """Every rank's. Like `local_shapes`, it takes time in proportion to the workers, so planning avoids it."""
         return tuple(map(self.box, range(self.mesh.size)))
 
-    @cached_property
+    @lazy
     def local_shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(map(spans.box_shape, self.boxes))
+        return tuple(map(self.local_shape, range(self.mesh.size)))
 
-    @property
+    @lazy
     def split_axes(self) -> tuple[int, ...]:
-        return tuple(sorted(axis for split in self.splits for axis in split.axes))
+        return tuple(sorted([axis for split in self.splits for axis in split.axes]))
 
     @property
     def placements(self) -> tuple[Placement, ...]:
@@ -255,7 +265,11 @@ class Layout:
         return tuple([split.span(self.mesh, rank) for split in self.splits])
 
     def local_shape(self, rank: int) -> tuple[int, ...]:
-        return spans.box_shape(self.box(rank))
+        return local_shape(self.lengths, self.mesh, rank)
+
+    @lazy
+    def lengths(self) -> "Lengths":
+        return tuple([s.lengths[0][1] if len(s.lengths) == 1 else (s.axes, s.lengths) for s in self.splits])
 
     @property
     def largest_shape(self) -> tuple[int, ...]:
@@ -267,6 +281,8 @@ class Layout:
 
     def has_boxes_of(self, other: "Layout | Region") -> bool:
         """For one on the same mesh."""
+        if self is other:
+            return True
         if isinstance(other, Region):
             return self.boxes == other.boxes
         pairs = zip(self.splits, other.splits)
@@ -298,7 +314,7 @@ class Layout:
     def reduced(self) -> "Layout":
         return self._reduced if self.partial else self
 
-    @cached_property
+    @lazy
     def _reduced(self) -> "Layout":
         return Layout(self.mesh, self.splits)
 
@@ -309,7 +325,7 @@ class Layout:
     def on(self, mesh: DeviceMesh) -> "Layout":
         """The same splits on a mesh of the same shape; replicated on any other."""
         if mesh.shape == self.mesh.shape:
-            return replace(self.reduced(), mesh=mesh)
+            return Layout(mesh, self.splits)
         return Layout.replicated(mesh, self.shape)
 
     def holds(self, target: "Layout | Region") -> bool:
@@ -319,6 +335,9 @@ class Layout:
         pending = (target.partial, target.op) if isinstance(target, Layout) and target.partial else None
         own = (self.partial, self.op) if self.partial else None
         return self.mesh is target.mesh and own == pending and self.has_boxes_of(target)
+
+
+_layouts: Interned[Layout] = Interned()
 
 
 def _checked(

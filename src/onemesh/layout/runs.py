@@ -32,6 +32,11 @@ def bounds(runs: Runs, index: int) -> tuple[int, int]:
     raise IndexError("There is no such part.")
 
 
+def length_of(runs: Runs, index: int) -> int:
+    start, stop = bounds(runs, index)
+    return stop - start
+
+
 def divided(runs: Runs, ways: int, unit: int = 1) -> Runs:
     """Each part dealt out evenly, in whole units, the larger parts first."""
     result: list[tuple[int, int]] = []

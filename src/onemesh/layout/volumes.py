@@ -34,9 +34,7 @@ def _spread(mesh: DeviceMesh, split: Split, values: np.ndarray) -> np.ndarray:
 
 
 def _lengths(mesh: DeviceMesh, split: Split) -> np.ndarray:
-    if not split.runs:
-        return _spread(mesh, split, np.array(list(map(spans.length, split.parts))))
-    counts, lengths = zip(*split.runs)
+    counts, lengths = zip(*split.lengths)
     return _spread(mesh, split, np.repeat(lengths, counts))
 
 

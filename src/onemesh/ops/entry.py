@@ -55,9 +55,7 @@ def _treatment(op: Op) -> Treatment:
         return lambda args, kwargs: handler(op, *args, **kwargs)
     if op.function is None or (op.outs and op.rule is None):
         return partial(run_on_controller, op)
-    if op.is_view:
-        return lambda args, kwargs: run_view(op, *args, **kwargs)
-    return partial(run, op)
+    return partial(run_view if op.is_view else run, op)
 
 
 def _dispatch(

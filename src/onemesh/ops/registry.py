@@ -1,7 +1,6 @@
 """How rules are written down: as an einsum, as a function of the call, or with an op of our own."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any
 
 from onemesh.sharding.calls import Call, Composite
@@ -100,5 +99,5 @@ def define(
         f"onemesh.{function.__name__}", meta or function, function, rule, scalars=frozenset(scalars), **traits
     )
     if op.is_view:
-        return partial(run_view, op)
+        return lambda *args, **kwargs: run_view(op, args, kwargs)
     return lambda *args, **kwargs: run(op, args, kwargs)

@@ -1,15 +1,17 @@
 """A call as a rule sees it, and the answers that a rule can give."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 
 from onemesh import devices
 from onemesh.devices.device import Device
+from onemesh.layout.interning import lazy
 from onemesh.layout.layout import Layout, Region
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.nested import leaves, mapped
@@ -18,6 +20,12 @@ from onemesh.runtime.protocol.functions import wire_form
 from onemesh.sharding import index_checks
 from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.torch_compat import internals
+from onemesh.torch_compat.shape_functions import blank_operand
+
+_META = torch.device("meta")
+_MOST_SIGNATURES = 4096
+# By `Call.signature`: whether the op's shape function has agreed with its meta kernel, which checks more.
+_agreed: dict[Hashable, bool] = {}
 
 
 @dataclass(eq=False)
@@ -37,7 +45,7 @@ class Operand:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.layout.shape)
 
     def numel(self) -> int:
         return math.prod(self.shape)
@@ -45,10 +53,10 @@ class Operand:
     def is_split(self, *dims: int) -> bool:
         """Whether any of `dims`, or of all dimensions, is dealt out to several workers."""
         splits = self.layout.splits
-        return any(splits[dim].count > 1 for dim in (dims if dims and splits else range(self.ndim)))
+        return any(splits[dim].count > 1 for dim in (dims if dims and splits else range(len(splits))))
 
     def meta(self) -> torch.Tensor:
-        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=_META)
         if self.bits:
             internals.set_lazy_bits(tensor, self.bits)
         return tensor
@@ -62,10 +70,14 @@ class Kernel:
         self.args, self.kwargs = args, kwargs
 
     def wire_arguments(self) -> tuple[Args, Kwargs]:
-        def convert(leaf: object) -> object:
-            return Input(leaf.index) if isinstance(leaf, Operand) else wire_form(leaf)
+        return mapped(self.args, _on_wire), mapped(self.kwargs, _on_wire)
 
-        return mapped((self.args, self.kwargs), convert)
+
+def _on_wire(leaf: object) -> object:
+    return _input(leaf.index) if type(leaf) is Operand else wire_form(leaf)
+
+
+_input = functools.cache(Input)
 
 
 @dataclass
@@ -97,10 +109,12 @@ class Call:
 
     def all_positional(self) -> list[Any]:
         """The arguments before the schema's `*`, with defaults filled in."""
-        return [self.argument(name) for name in self.op.names[: self.op.positional]] or list(self.args)
+        return [*self.args, *map(self.argument, self.op.names[len(self.args) : self.op.positional])]
 
-    @cached_property
+    @lazy
     def written(self) -> list[Operand]:
+        if not self.op.writes:
+            return []
         return [leaf for leaf in leaves(*map(self.argument, self.op.writes)) if isinstance(leaf, Operand)]
 
     def kernel(self, **changes: object) -> Kernel:
@@ -115,8 +129,8 @@ class Call:
             return Kernel(index_checks.guarded, self.op.function, *args, **kwargs)
         return Kernel(self.op.function, *args, **kwargs)
 
-    def run_on(self, tensors: Sequence[torch.Tensor], device: str) -> Any:
-        """Run the op here, on stand-ins for its operands."""
+    def run_on(self, tensors: Sequence[torch.Tensor], device: str, function: Any = None) -> Any:
+        """Run the op here, or a `function` of its arguments, on stand-ins for its operands."""
 
         def convert(leaf: object) -> object:
             if isinstance(leaf, Operand):
@@ -125,22 +139,52 @@ class Call:
                 return self.scalars[leaf.index]
             return torch.device(device) if isinstance(leaf, LocalDevice) else leaf
 
-        args, kwargs = mapped((self.args, self.kwargs), convert)
-        result = self.op.func(*args, **kwargs)
-        written = {id(tensors[operand.index]): operand for operand in self.written}
+        function = function or internals.unwrapped(self.op.func)
+        result = function(*mapped(self.args, convert), **mapped(self.kwargs, convert))
         # `mapped` would take a named tuple for a leaf.
         result = tuple(result) if isinstance(result, tuple) else result
+        if not self.written:
+            return result
+        written = {id(tensors[operand.index]): operand for operand in self.written}
         return mapped(result, lambda leaf: written.get(id(leaf), leaf))
 
-    @cached_property
+    @property
+    def signature(self) -> Hashable:
+        """The call without its operands' sizes, strides and layouts."""
+
+        def convert(leaf: object) -> object:
+            if isinstance(leaf, Operand):
+                return leaf.dtype, len(leaf.strides), leaf.bits
+            return type(self.scalars[leaf.index]) if isinstance(leaf, Scalar) else (type(leaf), leaf)
+
+        return self.op, *self.kwargs, *map(convert, leaves(self.args, self.kwargs))
+
+    @lazy
     def result(self) -> Any:
         """The op's result on meta tensors; a written operand stands for itself. Bad arguments raise here."""
-        return self.run_on([operand.meta() for operand in self.operands], "meta")
+        quick = None
+        if self.op.shape_function and _agreed.get(signature := self.signature, True):
+            with contextlib.suppress(Exception):  # The meta kernel has the last word.
+                blanks = [blank_operand(x.shape, x.strides, x.dtype) for x in self.operands]
+                quick = self.run_on(blanks, "meta", self.op.shape_function)
+            if quick is not None and signature in _agreed:
+                return quick
+        result = self.run_on([operand.meta() for operand in self.operands], "meta")
+        if quick is not None:
+            if len(_agreed) > _MOST_SIGNATURES:
+                _agreed.clear()
+            _agreed[signature] = _described(quick) == _described(result)
+        return result
 
     @property
     def outputs(self) -> list[Any]:
         """`result`, flattened."""
-        return list(leaves(self.result))
+        result = self.result
+        return [result] if type(result) is torch.Tensor else list(leaves(result))
+
+
+def _described(result: object) -> list[object]:
+    return [(type(x), x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x for x in leaves(result)]
 
 
 @dataclass
@@ -149,7 +193,8 @@ class Local:
 
     `inputs` has an entry for each operand; None leaves one as it is, for ops that read only its dtype.
     `outputs` has an entry for each of `call.outputs`. `kernel` defaults to the call itself. Where it differs by
-    rank it is a function of the rank, which each worker calls for itself.
+    rank it is a function of the rank, which each worker calls for itself. That costs more to plan, and is not needed
+    for the shape of a worker's result, which `ResultShape` stands for.
     """
 
     inputs: Sequence[Layout | Region | None]

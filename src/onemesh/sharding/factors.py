@@ -54,6 +54,8 @@ class Factors:
     small: bool = False  # the operands are summaries, which cost little to gather
     linear: bool = False  # pending sums pass through, where every operand has them
     kernel: Callable[[Place], Kernel] | None = None
+    # If `kernel` depends on some factors alone: those. Where none of them is split, it is asked only once.
+    placed: Collection[Hashable] | None = None
     probe: bool = False  # take dtypes and strides from the real op on tiny tensors, not from its meta kernel
     sizes: dict[Hashable, int] = field(default_factory=dict)
     units: Mapping[Hashable, int] = field(default_factory=dict)  # ordered factors that are cut in whole units
@@ -67,9 +69,9 @@ def aligned(ndim: int, labels: Labels) -> list[Hashable]:
     return list(labels)[len(labels) - ndim :]
 
 
-def _labels(call: Call, factors: Factors) -> list[list[Hashable]]:
+def labels_of(call: Call, factors: Factors) -> list[list[Hashable]]:
     """Each operand's factors, with None where it broadcasts. Also fills in the factors' sizes."""
-    given = [list(factors.inputs.get(x, [None] * x.ndim)) for x in call.operands]
+    given = [factors.inputs.get(x, [None] * x.ndim) for x in call.operands]
     sizes = factors.sizes
     for operand, labels in zip(call.operands, given):
         if len(labels) != operand.ndim:
@@ -181,11 +183,31 @@ def _assignments(
 def _layout(
     call: Call, assignment: Assignment, labels: Labels, shape: Sequence[int], partial: Sequence[int], op: str
 ) -> Layout:
-    splits = tuple(assignment.get(label) or Split.whole(size) for label, size in zip(labels, shape))
+    splits = tuple([assignment.get(label) or Split.whole(size) for label, size in zip(labels, shape)])
     return Layout(call.mesh, splits, tuple(partial), op if partial else "sum")
 
 
+def _as_it_lies(call: Call, factors: Factors, labels: list[list[Hashable]]) -> Assignment | None:
+    """The operands' own splits, if they agree. Any other choice would send something between workers."""
+    assignment: Assignment = {}
+    for operand, own in zip(call.operands, labels):
+        for label, split in zip(own, operand.layout.splits):
+            if not split.extremes[0]:
+                return None
+            if split.axes:
+                unfit = label is None or label in factors.whole or label in factors.units or split.skew
+                if unfit or assignment.setdefault(label, split) is not split:
+                    return None
+    axes = [axis for split in assignment.values() for axis in split.axes]
+    ordered = all(assignment[label].in_order for label in factors.ordered if label in assignment)
+    # Written operands are split in every way that the others are.
+    written = all(x.layout.split_axes == tuple(sorted(axes)) for x in call.written)
+    return assignment if ordered and written and len(set(axes)) == len(axes) else None
+
+
 def _cheapest(call: Call, factors: Factors, labels: list[list[Hashable]], free: list[int]) -> Assignment:
+    if (agreed := _as_it_lies(call, factors, labels)) is not None:
+        return agreed
     best: tuple[tuple[float, ...], Assignment] | None = None
     for assignment in _assignments(call, factors, labels, free):
         moved = 0.0
@@ -208,7 +230,7 @@ def _cheapest(call: Call, factors: Factors, labels: list[list[Hashable]], free: 
 
 def solve(call: Call, factors: Factors) -> Local:
     """The plan whose moves cost least; among equals, the one that spreads the work best."""
-    mesh, labels = call.mesh, _labels(call, factors)
+    mesh, labels = call.mesh, labels_of(call, factors)
     if factors.probe:
         # A GPU has kernels for dtypes that the CPU lacks. For those the meta kernel has to do.
         with contextlib.suppress(*[] if call.device.is_host else [NotImplementedError]):
@@ -225,7 +247,8 @@ def solve(call: Call, factors: Factors) -> Local:
     ]
     outputs: list[Layout | None] = []
     reduced: set[Hashable] = set()
-    for result, own in itertools.zip_longest(call.outputs, factors.outputs[: len(call.outputs)]):
+    results = call.outputs
+    for result, own in itertools.zip_longest(results, factors.outputs[: len(results)]):
         if not isinstance(result, torch.Tensor):
             outputs.append(None)
             continue
@@ -259,5 +282,7 @@ def solve(call: Call, factors: Factors) -> Local:
             return Kernel(wrappers.with_zeros, local.function, places, *local.args, **local.kwargs)
         return local
 
-    differs = factors.kernel or (addends and reduced) or any(not s.extremes[0] for s in assignment.values())
-    return Local(inputs, outputs, kernel if differs else None, small=factors.small)
+    placed = factors.kernel and (factors.placed is None or not assignment.keys().isdisjoint(factors.placed))
+    if placed or (addends and reduced) or any(not split.extremes[0] for split in assignment.values()):
+        return Local(inputs, outputs, kernel, small=factors.small)
+    return Local(inputs, outputs, kernel(0) if factors.kernel else None, small=factors.small)

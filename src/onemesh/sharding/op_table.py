@@ -11,6 +11,7 @@ from onemesh.runtime.protocol.functions import shipped
 from onemesh.sharding.custom_ops import function_of
 from onemesh.torch_compat import internals
 from onemesh.torch_compat.internals import OpOverload
+from onemesh.torch_compat.shape_functions import shape_function
 
 
 class _Absent:
@@ -78,6 +79,7 @@ class Op:
     reads_settings: bool = True
     # For an op of our own: the aten op whose kernel it runs, if a device may lack that.
     needs: str | None = None
+    shape_function: Callable[..., Any] | None = None  # see `torch_compat/shape_functions.py`
 
     def __reduce__(self) -> tuple[object, ...]:
         """For a worker, which only writes out its call. It may lack a custom op that this process has."""
@@ -137,6 +139,7 @@ def describe(func: OpOverload) -> Op:
         is_view=aliases or schema.name in _UNDECLARED_VIEWS,
         reads_settings=not (aliases or torch.Tag.pointwise in func.tags),
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
+        shape_function=shape_function(func),
     )
 
 

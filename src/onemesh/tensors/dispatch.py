@@ -1,6 +1,6 @@
 """Runs an op on our tensors. `run` is the whole way, and the functions below it are its steps, in order:
 
-1. `find_plan` looks the plan up by the operands' layouts. On a miss, `planning.make_plan` asks the op's rule.
+1. `find_plan` looks the plan up by the operands' layouts. On a miss, `planning.plan_for` makes one.
 2. `_bring` moves and uploads the operands that are not where the plan wants them.
 3. `_queue` puts one command on the stream, and makes the result's tensors without waiting for it.
 """
@@ -17,12 +17,12 @@ from onemesh.nested import leaves, mapped
 from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.protocol.commands import Run
 from onemesh.runtime.protocol.sites import user_site
-from onemesh.sharding.calls import Call
+from onemesh.sharding.calls import Operand
 from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.tensors import fallback, repeated, sharded_parameters, spmd, writes
 from onemesh.tensors.data_dependent import Dense, run_and_describe
 from onemesh.tensors.fallback import run_on_controller
-from onemesh.tensors.planning import Plan, assembled, make_plan
+from onemesh.tensors.planning import Plan, assembled, plan_for
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.settings import share_settings
 from onemesh.tensors.sharded_parameters import computing
@@ -40,19 +40,26 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
         plan, tensors, scalars = find_plan(op, args, kwargs)
     except NeedsController:
         return run_on_controller(op, args, kwargs)
-    if plan.composite is not None:
-        return _compose(plan, args, kwargs, tensors)
-    if op.is_random:
+    if op.is_random and plan.composite is None:
         scalars[-1] = draw_key(
             next((a for a in leaves(args, kwargs) if isinstance(a, torch.Generator)), None)
         )
-    if plan.is_simple and (sent := plan.sent):
-        # Most ops end here. It is `_queue`, written out for one result, and operands that need no move.
-        value = Value(plan.outputs[0])
+    if plan.is_direct and (sent := plan.sent):
+        # Most ops end here. It is `_queue`, written out for operands that need no move.
         inputs = [tensor._node.value.handle for tensor in tensors]
-        plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, (value.handle,), scalars, user_site()))
-        return wrap(Storage(value))
-    if any(not isinstance(tensors[index], Tensor) for index in plan.writes):
+        if plan.is_simple:
+            value = Value(plan.outputs[0])
+            plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, (value.handle,), scalars, user_site()))
+            return wrap(Storage(value))
+        if plan.writes and not plan.outputs and (written := writes.plain_storages(tensors, plan.writes)):
+            plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, (), scalars, user_site()))
+            for storage in written:
+                storage.drop_views()
+            result = plan.result
+            return tensors[result.index] if type(result) is Operand else assembled(plan, (), tensors)
+    if plan.composite is not None:
+        return _compose(plan, args, kwargs, tensors)
+    if plan.uploads and any(not isinstance(tensors[index], Tensor) for index in plan.writes):
         return run_on_controller(op, args, kwargs)
     if plan.whole_product and (layout := repeated.batch_layout(plan.whole_product, op.name, tensors)):
         return run(op, _with_rows_split(args, plan.whole_product.left, layout, plan.pool), kwargs)
@@ -80,18 +87,21 @@ def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], list
     plan = pool.plans.find(key)
     if plan is None:
         specs = specs_of(tensors)
-        call = call_of(op, args, kwargs, specs, scalars)
-        plan = pool.plans.add(key, _gather_choice(call, specs) or make_plan(call, specs, pool))
+        plan = _gather_choice(op, args, kwargs, specs, scalars) or plan_for(
+            op, args, kwargs, key, specs, scalars, pool
+        )
+        pool.plans.add(key, plan)
     if type(plan) is _GatherChoice:
-        if plan.gathers(tensors):
-            return find_plan(op, *mapped((args, kwargs), gathered))
-        plan.sharded_plan = plan.sharded_plan or make_plan(plan.call, specs_of(tensors), pool)
+        if not plan.like_an_update or computing(tensors):
+            return find_plan(op, mapped(args, gathered), mapped(kwargs, gathered))
+        if plan.sharded_plan is None:
+            plan.sharded_plan = plan_for(op, args, kwargs, key, specs_of(tensors), scalars, pool)
         plan = plan.sharded_plan
     if plan.reductions:
         places, targets = zip(*plan.reductions)
         reduce_pending([tensors[place]._node for place in places], targets)
         return find_plan(op, args, kwargs)
-    if plan.writes and writes.prepare([getattr(tensors[place], "_node", None) for place in plan.writes]):
+    if plan.writes and writes.prepare(tensors, plan.writes):
         return find_plan(op, args, kwargs)
     return plan, tensors, scalars
 
@@ -117,7 +127,7 @@ def _with_rows_split(args: Args, place: int, layout: Layout, pool: Pool) -> Args
 def _bring(plan: Plan, tensors: list[Any]) -> list[Handle]:
     """Each operand's pieces as the plan wants them."""
     one_write = len(plan.writes) == 1
-    overlapped = writes.overlapping(tensors[plan.writes[0]], tensors, plan.call.op) if one_write else ()
+    overlapped = writes.overlapping(tensors[plan.writes[0]], tensors, plan.op) if one_write else ()
     if plan.fallback:
         fallback.report(plan.fallback)
     operands = [tensor._node.value if isinstance(tensor, Tensor) else None for tensor in tensors]
@@ -160,9 +170,9 @@ def _write_back(plan: Plan, operands: list[Handle], tensors: list[Any]) -> None:
 
 def _wait_for_shapes(plan: Plan, operands: list[Handle], scalars: list[object]) -> object:
     """For an op whose results' shapes depend on the data, so that the workers must report them."""
-    mesh = plan.call.mesh
+    mesh = plan.mesh
     kept, replies = spmd.keep_and_collect(
-        run_and_describe, mesh, plan.data_dependent, scalars, *operands, name=plan.call.op.name
+        run_and_describe, mesh, plan.data_dependent, scalars, *operands, name=plan.op.name
     )
     outline, descriptions = replies[0]
     dense = [description for description in descriptions if isinstance(description, Dense)]
@@ -180,7 +190,7 @@ def _wait_for_shapes(plan: Plan, operands: list[Handle], scalars: list[object]) 
 def _compose(plan: Plan, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> object:
     """For an op whose rule is written in other ops, each of which goes through `run`."""
     assert plan.composite is not None
-    op = plan.call.op
+    op = plan.op
     for tensor in tensors:
         if not isinstance(tensor, Tensor) and tensor.requires_grad:
             keep_gradient_plain(tensor)
@@ -218,20 +228,18 @@ def _like(
 class _GatherChoice:
     """Stands in the plan cache for a call with sharded parameters, which needs them gathered or as stored."""
 
-    call: Call
     like_an_update: bool  # all operands but scalars have one shape, as in an optimizer's step
     sharded_plan: Plan | None = None  # for the stored pieces
 
-    def gathers(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return not self.like_an_update or computing(tensors)
 
-
-def _gather_choice(call: Call, specs: Sequence[Spec | None]) -> _GatherChoice | None:
-    if (
-        not any(spec and spec.gathered_on_use for spec in specs)
-        or call.op.is_view
-        or call.written
-        or call.op.name.startswith("aten._foreach")
+def _gather_choice(
+    op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec | None], scalars: list[object]
+) -> _GatherChoice | None:
+    if op.is_view or not any(spec and spec.gathered_on_use for spec in specs):
+        return None
+    if op.name.startswith("aten._foreach") or (
+        op.writes and call_of(op, args, kwargs, specs, scalars).written
     ):
         return None
-    return _GatherChoice(call, len({x.shape for x in call.operands if x.ndim}) == 1)
+    shapes = {x.shape for x in leaves(args, kwargs) if isinstance(x, torch.Tensor) and x.ndim}
+    return _GatherChoice(len(shapes) == 1)

@@ -1,13 +1,14 @@
 """From a call to a plan: ask the op's rule, and send the plan to the workers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from onemesh.layout.layout import Layout, Region
+from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.strides import dense_strides, fresh_strides
 from onemesh.layout.volumes import missing_elements
 from onemesh.nested import mapped
@@ -17,36 +18,77 @@ from onemesh.runtime.protocol.plans import LocalCall, Steps
 from onemesh.sharding import wrappers
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, solve
-from onemesh.sharding.op_table import UNTRUSTED_META
+from onemesh.sharding.op_table import UNTRUSTED_META, Args, Kwargs, Op
+from onemesh.sharding.templates import Template, template_of
 from onemesh.tensors.fallback import Fallback, gathering
-from onemesh.tensors.repeated import WholeProduct, whole_product
+from onemesh.tensors.repeated import WholeProduct, is_repeated, whole_product
+from onemesh.tensors.signatures import call_of
 from onemesh.tensors.values import SentPlan, Spec, spec_of
 from onemesh.torch_compat import internals
 
 _DATA_DEPENDENT = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+_MOST_TEMPLATES = 8  # for calls that differ only in sizes that may not change
 
 
-@dataclass
+@dataclass(slots=True, eq=False)
 class Plan:
     """How to run one op on one set of layouts. Operands are named by their place among the call's tensors."""
 
-    call: Call
+    op: Op
+    mesh: DeviceMesh
     pool: Pool
+    writes: Sequence[int] = ()
+    result: Any = None  # meta tensors for new results, operands for written ones
+    outputs: Sequence[Spec] = ()
+    sent: SentPlan | None = None
+    is_direct: bool = False  # a command is all that it takes
+    is_simple: bool = False  # that, and it gives one new result
     # Reductions to carry out first, after which the call is looked up again.
-    reductions: list[tuple[int, Layout | Region]] = field(default_factory=list)
-    moves: list[tuple[int, Layout | Region]] = field(default_factory=list)
-    uploads: list[tuple[int, Spec, Layout | Region]] = field(default_factory=list)
-    writes: list[int] = field(default_factory=list)
+    reductions: Sequence[tuple[int, Layout | Region]] = ()
+    moves: Sequence[tuple[int, Layout | Region]] = ()
+    uploads: Sequence[tuple[int, Spec, Layout | Region]] = ()
     fallback: Fallback | None = None
     on_host: bool = False  # the device has no kernel for it
     composite: Callable[..., Any] | None = None
-    sent: SentPlan | None = None
     data_dependent: Step | None = None  # for an op whose results' shapes the workers must report
-    outputs: list[Spec] = field(default_factory=list)
-    result: Any = None  # meta tensors for new results, operands for written ones
-    is_simple: bool = False  # one new result, and nothing else to do
     may_copy: bool = False
+    offset: int = 0  # of a view from its parent, in its own elements
     whole_product: WholeProduct | None = None
+
+
+def plan_for(
+    op: Op,
+    args: Args,
+    kwargs: Kwargs,
+    key: tuple[object, ...],
+    specs: Sequence[Spec | None],
+    scalars: list[object],
+    pool: Pool,
+) -> Plan:
+    """The plan of a call that has none yet: from one at other sizes if that can be, or else from the op's rule."""
+    if op.is_view or None in specs:
+        return make_plan(call_of(op, args, kwargs, specs, scalars), specs, pool)[0]
+    general = (Template, *[item.form if type(item) is Spec else item for item in key])
+    known: list[tuple[Template, Plan]] = pool.plans.find(general) or []
+    layouts = [spec.layout for spec in specs if spec]
+    for template, plan in known:
+        if (results := template.resized(layouts)) is not None:
+            return _resized(plan, results)
+    plan, made = make_plan(call_of(op, args, kwargs, specs, scalars), specs, pool)
+    if made:
+        pool.plans.add(general, [(made, plan), *known[: _MOST_TEMPLATES - 1]])
+    return plan
+
+
+def _resized(plan: Plan, results: list[tuple[Layout, tuple[int, ...]]]) -> Plan:
+    assert plan.sent is not None
+    pool, steps = plan.pool, cast(Steps, plan.sent.parts)
+    specs = [
+        spec_of(pool, layout, old.dtype, strides) for (layout, strides), old in zip(results, plan.outputs)
+    ]
+    supply = iter(specs)
+    sent = SentPlan(pool, steps.resized([output and next(supply).output() for output in steps.outputs]))
+    return Plan(plan.op, plan.mesh, pool, plan.writes, plan.result, specs, sent, True, plan.is_simple)
 
 
 def _shapes_known(call: Call) -> bool:
@@ -68,52 +110,58 @@ def _shapes_known(call: Call) -> bool:
     ) and (any(r is not None for r in results) or bool(call.written))
 
 
-def _ask_rule(call: Call) -> Local | Composite | None:
+def _ask_rule(call: Call) -> tuple[Local | Composite | None, Factors | None]:
+    """Its answer, and the factors that were solved for it."""
     try:
         answer = call.op.rule(call, *call.all_positional(), **call.kwargs) if call.op.rule else None
-        return solve(call, answer) if isinstance(answer, Factors) else answer
+        return (solve(call, answer), answer) if isinstance(answer, Factors) else (answer, None)
     except NotImplementedError as error:
         # Which ops have a meta kernel differs from one torch to the next.
         if "Meta" not in str(error):
             raise
-        return None
+        return None, None
 
 
-def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> Plan:
+def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> tuple[Plan, Template | None]:
     """`operand_specs` has each operand's spec, or None for a plain tensor."""
     pool.attach(call.mesh)
     op, call.prices = call.op, pool.prices(call.mesh)
-    answer = _ask_rule(call)
+    answer, factors = _ask_rule(call)
     if isinstance(answer, Composite):
         known = op.func is not None and not op.is_view and _shapes_known(call)
-        return Plan(call, pool, composite=answer.function, result=call.result if known else None)
-    plan = Plan(call, pool, writes=[operand.index for operand in call.written])
+        return Plan(
+            op, call.mesh, pool, composite=answer.function, result=call.result if known else None
+        ), None
+    plan = Plan(op, call.mesh, pool, [operand.index for operand in call.written])
     local = answer or _gathering(call)
+    _plan_moves(plan, call, operand_specs, local.inputs)
+    if plan.reductions:
+        return plan, None
     plan.on_host = _lacks_kernel(call, pool)
     if plan.on_host:
         reason = f"has no kernel for this on {call.mesh.device_type}, so workers run it on their CPUs"
         plan.fallback = Fallback(op.needs or op.name, reason)
-    elif gathered_bytes := _gathered_bytes(call, local, ruled=answer is not None):
+    elif plan.moves and (gathered_bytes := _gathered_bytes(call, local, ruled=answer is not None)):
         plan.fallback = gathering(op.name, gathered_bytes)
-    _plan_moves(plan, operand_specs, local.inputs)
-    if plan.reductions:
-        return plan
     if answer is None and not _shapes_known(call):
-        plan.data_dependent = _steps(plan, local, ()).first
-        return plan
-    plan.result, plan.may_copy = call.result, local.may_copy
+        plan.data_dependent = _steps(plan, call, local, ()).first
+        return plan, None
+    plan.result, plan.may_copy, results = call.result, local.may_copy, call.outputs
     layouts = (
         local.outputs
         if answer
-        else [Layout.replicated(call.mesh, r.shape) if torch.is_tensor(r) else None for r in call.outputs]
+        else [Layout.replicated(call.mesh, r.shape) if torch.is_tensor(r) else None for r in results]
     )
-    specs = [_spec(plan, result, layout) for result, layout in zip(call.outputs, layouts)]
+    specs = [_spec(plan, result, layout) for result, layout in zip(results, layouts)]
     plan.outputs = [spec for spec in specs if spec is not None]
-    plan.sent = SentPlan(pool, _steps(plan, local, specs))
-    plan.whole_product = whole_product(call, plan.outputs)
-    extras = plan.moves or plan.uploads or plan.writes or plan.fallback or plan.whole_product
-    plan.is_simple = isinstance(plan.result, torch.Tensor) and not extras
-    return plan
+    plan.sent = SentPlan(pool, _steps(plan, call, local, specs))
+    if op.is_view:
+        plan.offset, plan.result = plan.result.storage_offset(), None
+    repeats = is_repeated(call, plan.outputs)
+    plan.whole_product = whole_product(call, plan.outputs) if repeats else None
+    plan.is_direct = not (plan.moves or plan.uploads or plan.fallback or plan.whole_product)
+    plan.is_simple = plan.is_direct and isinstance(plan.result, torch.Tensor) and not plan.writes
+    return plan, template_of(call, factors, local) if factors and plan.is_direct and not repeats else None
 
 
 def _lacks_kernel(call: Call, pool: Pool) -> bool:
@@ -148,21 +196,23 @@ def _gathering(call: Call) -> Local:
 
 
 def _plan_moves(
-    plan: Plan, operand_specs: Sequence[Spec | None], targets: Sequence[Layout | Region | None]
+    plan: Plan, call: Call, operand_specs: Sequence[Spec | None], targets: Sequence[Layout | Region | None]
 ) -> None:
-    for operand, spec, target in zip(plan.call.operands, operand_specs, targets, strict=True):
+    reductions, moves, uploads = [], [], []
+    for operand, spec, target in zip(call.operands, operand_specs, targets, strict=True):
         if spec is None:
             target = target or operand.layout
             layout = target if isinstance(target, Layout) else operand.layout
             strides = dense_strides(operand.shape, operand.strides)
             spec = spec_of(plan.pool, layout, operand.dtype, strides)
-            plan.uploads.append((operand.index, spec, spec.layout if target is layout else target))
-        elif target is None and spec.layout.mesh is plan.call.mesh:
+            uploads.append((operand.index, spec, spec.layout if target is layout else target))
+        elif target is spec.layout or (target is None and spec.layout.mesh is call.mesh):
             continue
         elif not spec.layout.holds(target := target or operand.layout):
             if not set(spec.layout.partial) <= set(getattr(target, "partial", ())):
-                plan.reductions.append((operand.index, target))
-            plan.moves.append((operand.index, target))
+                reductions.append((operand.index, target))
+            moves.append((operand.index, target))
+    plan.reductions, plan.moves, plan.uploads = tuple(reductions), tuple(moves), tuple(uploads)
 
 
 def _spec(plan: Plan, result: object, layout: Layout | None) -> Spec | None:
@@ -170,15 +220,15 @@ def _spec(plan: Plan, result: object, layout: Layout | None) -> Spec | None:
         return None
     if layout is None or layout.shape != result.shape:
         raise RuntimeError(
-            f"The rule of {plan.call.op.name} does not give a result of shape {tuple(result.shape)}."
+            f"The rule of {plan.op.name} does not give a result of shape {tuple(result.shape)}."
         )
-    if plan.call.op.is_view:
+    if plan.op.is_view:
         return spec_of(plan.pool, layout, result.dtype, result.stride(), internals.lazy_bits(result))
     return spec_of(plan.pool, layout, result.dtype, fresh_strides(result.shape, result.stride()))
 
 
-def _steps(plan: Plan, local: Local, specs: Sequence[Spec | None]) -> Steps:
-    call, kernel = plan.call, local.kernel
+def _steps(plan: Plan, call: Call, local: Local, specs: Sequence[Spec | None]) -> Steps:
+    kernel = local.kernel
     outputs = [spec and spec.output(call.op.is_view) for spec in specs]
     if callable(kernel):
         return Steps(call.op.name, call.mesh, partial(_for_rank, kernel, plan.on_host), outputs, plan.writes)

@@ -40,13 +40,17 @@ class WholeProduct(NamedTuple):
     is_large: bool
 
 
+def is_repeated(call: Call, outputs: Sequence[Spec]) -> bool:
+    """Whether this is a product that all workers along the batch's mesh dimensions would compute alike."""
+    if call.op.name not in _PRODUCTS or not outputs or not (axes := axes_named(call.mesh, *DATA_KINDS)):
+        return False
+    return {*outputs[0].layout.split_axes, *outputs[0].layout.partial}.isdisjoint(axes)
+
+
 def whole_product(call: Call, outputs: Sequence[Spec]) -> WholeProduct | None:
-    axes = axes_named(call.mesh, *DATA_KINDS)
-    if not axes or (left := _PRODUCTS.get(call.op.name)) is None or not outputs:
-        return None
+    """For a product that `is_repeated`, if it can be split or is large."""
+    left = _PRODUCTS[call.op.name]
     result, (a, b) = outputs[0].layout, call.operands[left : left + 2]
-    if not {*result.split_axes, *result.partial}.isdisjoint(axes):
-        return None
     rows = as_batch(a.layout.reduced())
     if a.ndim < 3 and axes_named(call.mesh, "cp"):
         rows = rows.with_splits([rows.splits[0], *a.layout.splits[1:]])  # those are features, not a sequence

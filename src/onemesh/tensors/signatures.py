@@ -1,5 +1,7 @@
 """Takes a call's arguments apart: what a plan depends on goes into its key, and the rest is passed to it."""
 
+import functools
+import itertools
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
@@ -12,8 +14,11 @@ from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.values import Spec
 
-NUMBERS = (int, float, bool, complex)
-_SIMPLE = (int, str, type(None), torch.dtype, torch.memory_format, torch.layout)
+NUMBERS = frozenset((int, float, bool, complex))
+_SIMPLE = frozenset((int, str, type(None), torch.dtype, torch.memory_format, torch.layout))
+_LISTS = frozenset((list, tuple, torch.Size))
+_default_dtype = torch.get_default_dtype
+_scalar = functools.cache(Scalar)
 
 
 class NeedsController(Exception):
@@ -22,7 +27,7 @@ class NeedsController(Exception):
 
 def take_apart(op: Op, args: Args, kwargs: Kwargs) -> tuple[tuple[object, ...], list[Any], list[object]]:
     """The key of the call's plan, with the default dtype second; its tensors; the scalars that change no plan."""
-    key: list[object] = [op, torch.get_default_dtype()]
+    key: list[object] = [op, _default_dtype()]
     tensors: list[torch.Tensor] = []
     scalars: list[object] = []
     _scan(enumerate(args), op.scalars, key, tensors, scalars)
@@ -32,6 +37,17 @@ def take_apart(op: Op, args: Args, kwargs: Kwargs) -> tuple[tuple[object, ...], 
     if op.is_random:
         scalars.append(0)  # the place of its Philox key
     return tuple(key), tensors, scalars
+
+
+def view_key(op: Op, parent: Spec, args: Args, kwargs: Kwargs) -> tuple[object, ...]:
+    """As `take_apart` gives it for a tensor of this spec and then `args`, which hold no other tensor."""
+    key: list[object] = [op, _default_dtype(), parent]
+    if args:
+        _scan(enumerate(args, 1), op.scalars, key, [], [])
+    if kwargs:
+        key += kwargs
+        _scan(kwargs.items(), op.scalars, key, [], [])
+    return tuple(key)
 
 
 def _scan(
@@ -54,9 +70,22 @@ def _scan(
             scalars.append(argument)
         elif kind in _SIMPLE:
             key.append(argument)
-        elif kind is list or kind is tuple or kind is torch.Size:
+        elif kind in _LISTS:
             key.append((len(argument),))
-            _scan([(place, item) for item in argument], free, key, tensors, scalars)
+            kinds = set(map(type, argument))
+            kind = kinds.pop() if len(kinds) == 1 else list
+            # Sizes, or an optimizer's hundreds of tensors or rates.
+            if kind is Tensor:
+                key += [(tensor._node.value or tensor._node.current()).spec for tensor in argument]
+                tensors += argument
+            elif kind in NUMBERS and place in free:
+                key.append(kind)
+                key.append(...)  # which tells this from a list whose first item alone is of that kind
+                scalars += argument
+            elif kind is int:
+                key += argument
+            else:
+                _scan(zip(itertools.repeat(place), argument), free, key, tensors, scalars)
         elif kind in NUMBERS:
             key.append((kind, repr(argument)))
         elif isinstance(argument, Tensor):  # of a subclass
@@ -95,13 +124,16 @@ def specs_of(tensors: Sequence[torch.Tensor]) -> list[Spec | None]:
 
 def call_of(op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec | None], scalars: list[object]) -> Call:
     """The call as a rule sees it, with a placeholder wherever `take_apart` took a tensor or a number."""
-    for spec in filter(None, specs):
-        spec.pool.require_open()
+    for spec in specs:
+        if spec and spec.pool.closed:
+            spec.pool.require_open()
     mesh = next(filter(None, specs)).layout.mesh
     operands: list[Operand] = []
     numbers = iter(range(len(scalars)))
 
     def convert(place: int | str, argument: object) -> object:
+        if type(argument) is int and place not in op.scalars:
+            return argument
         if isinstance(argument, torch.Tensor):
             spec = specs[len(operands)]
             layout = spec.layout if spec else Layout.replicated(mesh, argument.shape)
@@ -111,13 +143,13 @@ def call_of(op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec | None], sc
             operands.append(Operand(len(operands), layout, strides, argument.dtype, spec is None, bits))
             return operands[-1]
         if type(argument) in NUMBERS and place in op.scalars:
-            return Scalar(next(numbers))
-        if isinstance(argument, list | tuple):
+            return _scalar(next(numbers))
+        if isinstance(argument, (list, tuple)):
             return [convert(place, item) for item in argument]
         if isinstance(argument, torch.Generator) or place == "pin_memory":
             return None
         return LocalDevice() if isinstance(argument, torch.device) else argument
 
-    new_args = tuple(convert(place, argument) for place, argument in enumerate(args))
+    new_args = tuple(map(convert, itertools.count(), args))
     new_kwargs = {name: convert(name, argument) for name, argument in kwargs.items()}
     return Call(op, new_args, new_kwargs, operands, scalars, mesh)

@@ -22,7 +22,7 @@ from onemesh.tensors.sharded_parameters import ShardedParameter
 from onemesh.tensors.storage import Node, Storage, copied, fully_reduced, lock
 from onemesh.tensors.values import Spec, Value, spec_of
 from onemesh.torch_compat import internals
-from onemesh.torch_compat.internals import CATCHING_KEYS, forbid_memory_access, make_wrapper
+from onemesh.torch_compat.internals import WRAPPER_OPTIONS, forbid_memory_access, make_wrapper
 
 _data: Any = torch.Tensor.data
 
@@ -255,9 +255,7 @@ class Tensor(torch.Tensor):
 
 def wrap(node: Node) -> Tensor:
     spec = (node.value or node.current()).spec
-    tensor = make_wrapper(
-        Tensor, spec.shape, spec.strides, node.offset, None, spec.dtype, _extra_dispatch_keys=CATCHING_KEYS
-    )
+    tensor = make_wrapper(Tensor, spec.shape, spec.strides, node.offset, None, spec.dtype, *WRAPPER_OPTIONS)
     forbid_memory_access(tensor)
     if spec.bits:
         internals.set_lazy_bits(tensor, spec.bits)

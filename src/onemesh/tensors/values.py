@@ -1,19 +1,20 @@
 """Pieces on the workers, and what the controller knows of them."""
 
+import functools
 import math
-import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
+from onemesh.layout.interning import Interned
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import mesh_mask
 from onemesh.layout.strides import dense_strides
 from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.protocol.commands import Define, Forget, Free, Piece, alias_handle
-from onemesh.runtime.protocol.functions import pickled_plan
 from onemesh.runtime.protocol.plans import Output, Plan, piece_of
+from onemesh.sharding.templates import form_of
 
 
 class Spec:
@@ -21,6 +22,7 @@ class Spec:
 
     __slots__ = (
         "__weakref__",
+        "_form",
         "bits",
         "dtype",
         "gathered_on_use",
@@ -48,6 +50,15 @@ class Spec:
         self.bits = bits  # lazy conjugation and negation
         self.gathered_on_use = gathered_on_use  # see `sharded_parameters`
         self.mask = mesh_mask(layout.mesh)
+        self._form: Hashable = None
+
+    @property
+    def form(self) -> Hashable:
+        """All but its sizes: see `sharding/templates.py`."""
+        if self._form is None:
+            form = (self.dtype, self.bits, self.gathered_on_use, form_of(self.layout, self.strides))
+            self._form = _token(form)
+        return self._form
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +71,13 @@ class Spec:
         return Output(self.layout, None if is_view else self.strides, self.dtype)
 
 
-_specs: weakref.WeakValueDictionary[tuple[object, ...], Spec] = weakref.WeakValueDictionary()
+_specs: Interned[Spec] = Interned()
+
+
+@functools.lru_cache(maxsize=4096)
+def _token(form: Hashable) -> object:
+    """Stands for a form, and hashes more quickly."""
+    return object()
 
 
 def spec_of(
@@ -79,7 +96,7 @@ def spec_of(
         bits,
         gathered_on_use,
     )
-    return _specs.get(key) or _specs.setdefault(key, Spec(*key))
+    return _specs[key]() or _specs.add(key, Spec(*key))
 
 
 class Handle:
@@ -119,7 +136,7 @@ class SentPlan(Handle):
     __slots__ = ("__weakref__", "parts")
 
     def __init__(self, pool: Pool, parts: Plan[Any]) -> None:
-        pickled = pickled_plan(parts)
+        pickled = parts.pickled()
         super().__init__(pool, parts.mask)
         self.parts, pool.sent_plans[self.handle] = parts, self
         pool.stream.extend([Define(self.mask, self.handle, pickled)])

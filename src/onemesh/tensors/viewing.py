@@ -8,7 +8,8 @@ from onemesh.runtime.protocol.commands import Run
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.tensors import fallback, sharded_parameters
-from onemesh.tensors.dispatch import find_plan, gathered
+from onemesh.tensors.dispatch import find_plan
+from onemesh.tensors.signatures import view_key
 from onemesh.tensors.storage import Node, View
 from onemesh.tensors.tensor import Tensor, wrap
 from onemesh.tensors.transfers import move
@@ -16,26 +17,31 @@ from onemesh.tensors.unset import Unset
 from onemesh.tensors.values import Value
 
 
-def run_view(op: Op, tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
-    parent, node = tensor, tensor._node
-    if (node.value or node.current()).spec.gathered_on_use and sharded_parameters.computing([tensor]):
-        parent = gathered(tensor)
-    view = node.storage.view_class(parent._node, partial(_make_view, op, args, kwargs))
-    _make_view(op, args, kwargs, view, parent)
+def run_view(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
+    tensor, args = args[0], args[1:]
+    parent = tensor._node
+    view_class = parent.storage.view_class
+    if (parent.value or parent.current()).spec.gathered_on_use and sharded_parameters.computing([tensor]):
+        parent = sharded_parameters.gathered_view(parent)
+    view = view_class(parent, partial(_make_view, op, args, kwargs))
+    _make_view(op, args, kwargs, view)
     view.storage.track(view)
     return alias(tensor, view)
 
 
-def _make_view(op: Op, args: Args, kwargs: Kwargs, view: View, parent: Tensor | None = None) -> None:
-    parent = wrap(view.parent) if parent is None else parent
-    plan = find_plan(op, (parent, *args), kwargs)[0]
+def _make_view(op: Op, args: Args, kwargs: Kwargs, view: View) -> None:
+    parent = view.parent
+    source = parent.value or parent.current()
+    pool, key = source.pool, view_key(op, source.spec, args, kwargs)
+    plan = pool.plans.find(key)
+    if plan is None or not plan.is_direct:
+        plan, source = find_plan(op, (wrap(parent), *args), kwargs)[0], parent.current()
     if plan.composite is not None:
         # The view is the last of several, and takes that one's place.
-        last = plan.composite(parent, *args, **kwargs)._node
+        last = plan.composite(wrap(parent), *args, **kwargs)._node
         view.parent, view.recipe, view.offset = last.parent, last.recipe, last.offset
         view.value, view.moved, view.may_copy = last.value, last.moved, last.may_copy
         return
-    source = view.parent.current()
     itemsize = source.spec.dtype.itemsize
     if plan.fallback:
         fallback.report(plan.fallback)
@@ -48,7 +54,7 @@ def _make_view(op: Op, args: Args, kwargs: Kwargs, view: View, parent: Tensor | 
         assert sent is not None
         value.share_memory(source.handle)
         plan.pool.stream.emit(Run(sent.mask, sent.handle, (source.handle,), (value.handle,), (), user_site()))
-    view.offset = view.parent.offset * itemsize // value.spec.dtype.itemsize + plan.result.storage_offset()
+    view.offset = parent.offset * itemsize // value.spec.dtype.itemsize + plan.offset
     view.may_copy, view.value = plan.may_copy, value
 
 

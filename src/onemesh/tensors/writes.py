@@ -1,6 +1,7 @@
 """Carries a write through a view over to its storage, and from there to every other view."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ from onemesh.runtime.protocol.plans import Steps
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.runtime.worker.values import memory_of
 from onemesh.sharding.op_table import Op
-from onemesh.tensors.storage import Node, View, reduce_pending
+from onemesh.tensors.storage import Node, Storage, View, reduce_pending
 from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.transfers import move
 from onemesh.tensors.values import SentPlan, Value
@@ -26,9 +27,25 @@ def restore(base: torch.Tensor, reshaped: torch.Tensor) -> None:
 reroute: Callable[[Sequence[View]], None] | None = None
 
 
-def prepare(nodes: Sequence[Node | None]) -> bool:
+def plain_storages(tensors: Sequence[Tensor], places: Sequence[int]) -> list[Storage] | None:
+    """The storages of the written tensors, if nothing is to be carried over and no operand can overlap them."""
+    nodes: list[Any] = [tensors[place]._node for place in places]
+    if len(nodes) > 1:  # No list is checked for overlap.
+        return nodes if set(map(type, nodes)) == {Storage} else None
+    node = nodes[0]
+    if type(node) is not Storage:
+        return None
+    for other in tensors:
+        if type(other._node) is not Storage and other._node.storage is node:
+            return None
+    return nodes
+
+
+def prepare(tensors: Sequence[Any], places: Sequence[int]) -> bool:
     """Before a write: make sure that it can reach the storage. Says whether that changed any layout."""
-    views = [node for node in nodes if isinstance(node, View)]
+    views = [node for place in places if isinstance(node := getattr(tensors[place], "_node", None), View)]
+    if not views:
+        return False
     if pending := [view for view in views if view.storage.value.spec.layout.partial]:
         reduce_pending(pending, [None] * len(pending))
     if stranded := [view for view in views if not _leads_back(view)]:

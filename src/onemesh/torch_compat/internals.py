@@ -21,6 +21,8 @@ make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 _CATCHING = "DeferredInit"
 _catching_key = torch._C._dispatch_key_parse(_CATCHING)
 CATCHING_KEYS = torch._C.DispatchKeySet(_catching_key)
+# What `make_wrapper` takes after the dtype. To name the last by its keyword takes a fifth longer.
+WRAPPER_OPTIONS = (torch.strided, None, False, False, None, False, False, CATCHING_KEYS)
 _libraries: list[torch.library.Library] = []
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _OWN_HOOK = -1  # torch numbers hooks from 0

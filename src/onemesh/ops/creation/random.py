@@ -5,11 +5,13 @@ The kernels, which workers run, come first; the rules and handlers follow.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from onemesh.layout.spans import Box
+from onemesh.layout.strides import dense_strides
 from onemesh.ops.creation import philox
 from onemesh.ops.creation.kernels import Shape
 from onemesh.ops.registry import define, rule
@@ -221,6 +223,8 @@ def _rrelu(
 @rule(aten.native_dropout.default)
 def _dropout_rule(call: Call, x: Operand, p: float, train: bool | None) -> Local:
     layout = x.layout.reduced()
+    if train and 0 < p < 1 and x.dtype.is_floating_point and x.strides == dense_strides(x.shape, x.strides):
+        call.result = x.meta(), replace(x, dtype=torch.bool).meta()  # The meta kernel takes a millisecond.
 
     def kernel(rank: int) -> Kernel:
         return Kernel(local_dropout, x, layout.box(rank), x.shape, p, call.key)

@@ -26,7 +26,9 @@ def _embedding(call: Call, weight: Operand, indices: Operand, *rest: object) -> 
         whole = place.spans["v"] == ((0, rows),) or not rows
         return call.kernel() if whole else Kernel(lookup.embedding, weight, indices, place.start("v"), rows)
 
-    return Factors({weight: "vd", indices: labels}, [[*labels, "d"]], ordered={"v"}, kernel=kernel)
+    return Factors(
+        {weight: "vd", indices: labels}, [[*labels, "d"]], ordered={"v"}, kernel=kernel, placed="v"
+    )
 
 
 @rule(aten.embedding_dense_backward.default)

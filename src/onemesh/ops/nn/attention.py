@@ -6,7 +6,6 @@ Kernels, which workers run, come first, and rules after. A user's call enters at
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -146,7 +145,9 @@ def _rule(
     def kernel(place: Place) -> Kernel:
         return Kernel(call.op.function, q, k, v, mask, causal and place.spans["q"], *rest)
 
-    return Factors(inputs, [queries, keys, keys] if rest[2:] else [queries, queries], kernel=kernel)
+    return Factors(
+        inputs, [queries, keys, keys] if rest[2:] else [queries, queries], kernel=kernel, placed="q"
+    )
 
 
 @lru_cache(maxsize=256)
@@ -174,12 +175,12 @@ def _by_groups(
     inputs = [keys.get(x) or like_queries(x.shape) for x in call.operands]
     outputs = [like_queries(result.shape) for result in call.outputs]
     if call.op.function is attend_backward:
-        outputs[1:] = [replace(layout, partial=splits[-2].axes) for layout in keys.values()]
+        outputs[1:] = [Layout(call.mesh, layout.splits, splits[-2].axes) for layout in keys.values()]
 
     def kernel(rank: int) -> Kernel:
         return Kernel(call.op.function, q, k, v, mask, causal and q.layout.box(rank)[-2], *rest)
 
-    return Local(inputs, outputs, kernel)
+    return Local(inputs, outputs, kernel if causal and splits[-2].axes else kernel(0))
 
 
 def _meta_result(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> Tensor:

@@ -73,7 +73,9 @@ def _nll(
     loss = aligned(call.outputs[0].ndim, rows)
     whole = labels if reduction == MEAN else ()
     kernel = _own_classes(call, x)
-    return Factors({x: labels, target: rows, weight: "c"}, [loss, []], whole, ordered={"c"}, kernel=kernel)
+    return Factors(
+        {x: labels, target: rows, weight: "c"}, [loss, []], whole, ordered={"c"}, kernel=kernel, placed="c"
+    )
 
 
 @rule([aten.nll_loss_backward.default, aten.nll_loss2d_backward.default])
@@ -82,7 +84,7 @@ def _nll_backward(
 ) -> Factors:
     labels, rows = _class_labels(x, target)
     inputs = {gradient: aligned(gradient.ndim, [None, *rows]), x: labels, target: rows, weight: "c"}
-    return Factors(inputs, [labels], ordered={"c"}, kernel=_own_classes(call, x))
+    return Factors(inputs, [labels], ordered={"c"}, kernel=_own_classes(call, x), placed="c")
 
 
 _ELEMENTWISE = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy")

@@ -142,7 +142,9 @@ def _layer_norm(
     dtype = statistics_dtype(call, x, (weight, bias))
     call.result = blank(x.shape, x.dtype), blank(statistic, dtype), blank(statistic, dtype)
     if not (x.is_split(*dims) and x.numel()):
-        return Factors({x: rows}, [rows] * 3, small=True, kernel=lambda _: _kernel(call, x, (weight, bias)))
+        return Factors(
+            {x: rows}, [rows] * 3, small=True, kernel=lambda _: _kernel(call, x, (weight, bias)), placed=()
+        )
 
     def layer_norm(x: Tensor, shape: Sequence[int], weight: Maybe, bias: Maybe, eps: float) -> Results:
         unit, mean, inverse = _standardized(x, dims, eps)
@@ -161,7 +163,9 @@ def _layer_norm_backward(
     if not (x.is_split(*dims) and x.numel()):
         inputs = dict.fromkeys((gradient, x, mean, inverse), rows)
         outputs: list[Labels] = [rows, [None] * len(dims), [None] * len(dims)]
-        return Factors(inputs, outputs, small=True, kernel=lambda _: _kernel(call, x, (weight, bias)))
+        return Factors(
+            inputs, outputs, small=True, kernel=lambda _: _kernel(call, x, (weight, bias)), placed=()
+        )
 
     def backward(
         gradient: Tensor, x: Tensor, _: object, mean: Tensor, inverse: Tensor, weight: Maybe, *args: object

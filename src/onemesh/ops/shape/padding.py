@@ -15,6 +15,7 @@ from onemesh.ops.registry import dims_of, rule
 from onemesh.ops.results import blank, image_format
 from onemesh.ops.windows import framed, ranges_of, windowed
 from onemesh.runtime.protocol.functions import resolve
+from onemesh.runtime.protocol.plans import ResultShape
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, Place
 from onemesh.sharding.op_table import aten
@@ -64,8 +65,22 @@ def _constant_pad(call: Call, x: Operand, pad: Sequence[int], value: float) -> L
 
 @rule(aten.slice_backward.default)
 def _slice_backward(call: Call, gradient: Operand, sizes: Sequence[int], dim: int, *cut: int) -> Local:
+    if (
+        min(sizes, default=-1) >= 0
+        and aten.slice.Tensor(result := blank(sizes, gradient.dtype), dim, *cut).shape == gradient.shape
+    ):
+        call.result = result  # The meta kernel is slow, and left to raise errors.
     dim %= call.result.ndim
     first, _, step = slice(*cut).indices(sizes[dim])
+    if (
+        gradient.shape[dim] != sizes[dim]
+        and not gradient.layout.splits[dim].axes
+        and not gradient.layout.has_empty_piece
+        and gradient.shape == (*sizes[:dim], gradient.shape[dim], *sizes[dim + 1 :])
+    ):
+        layout = gradient.layout if gradient.layout.op == "sum" else gradient.layout.reduced()
+        spread = call.kernel(input_sizes=ResultShape())
+        return Local([layout], [layout.with_split(dim, Split.whole(sizes[dim]))], spread)
     window = Window.embedding(sizes[dim], gradient.shape[dim], first, step)
 
     def kernel(place: Place) -> Kernel:

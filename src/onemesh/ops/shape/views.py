@@ -15,6 +15,7 @@ from onemesh.layout.windows import Window
 from onemesh.ops.registry import dims_of, rule
 from onemesh.ops.windows import range_of, windowed
 from onemesh.runtime.protocol.functions import resolve
+from onemesh.runtime.protocol.plans import ResultShape
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors
 from onemesh.sharding.op_table import Op, aten, handler
@@ -47,9 +48,7 @@ def _reshape(call: Call, x: Operand, *args: object) -> Local | Composite:
         flat = common_shape(x.shape, shape)
         if flat not in (x.shape, shape):  # The two shapes share no cut, but each shares one with this.
             return Composite(lambda x, *args: aten.view.default(aten.view.default(x, flat), shape))
-    return Local(
-        [before], [after], lambda rank: Kernel(torch.reshape, x, after.local_shape(rank)), may_copy=True
-    )
+    return Local([before], [after], Kernel(torch.reshape, x, ResultShape()), may_copy=True)
 
 
 def _permuted(call: Call, x: Operand, order: Sequence[int]) -> Local:
@@ -81,7 +80,7 @@ def _expand(call: Call, x: Operand, size: Sequence[int], implicit: bool = False)
     before = x.layout.gathered(*(dim for dim in range(x.ndim) if x.shape[dim] != shape[new + dim]))
     kept = {new + dim: split for dim, split in enumerate(before.splits) if split.axes}
     after = before.with_splits([kept.get(dim) or Split.whole(n) for dim, n in enumerate(shape)])
-    return Local([before], [after], lambda rank: Kernel(aten.expand.default, x, after.local_shape(rank)))
+    return Local([before], [after], Kernel(aten.expand.default, x, ResultShape()))
 
 
 @rule(aten.unsqueeze.default)
@@ -110,7 +109,7 @@ def _slice(call: Call, x: Operand, dim: int, start: int | None, stop: int | None
     split = sliced(x.layout.splits[dim], first, max(first, last), step)
 
     def kernel(rank: int) -> Kernel:
-        held, kept = x.layout.box(rank)[dim], split.span(call.mesh, rank)
+        held, kept = x.layout.splits[dim].span(call.mesh, rank), split.span(call.mesh, rank)
         if not kept:
             return Kernel(aten.slice.Tensor, x, dim, 0, 0)
         low, high = (spans.count_below(held, first + step * index) for index in (kept[0][0], kept[-1][1] - 1))
@@ -121,7 +120,7 @@ def _slice(call: Call, x: Operand, dim: int, start: int | None, stop: int | None
         ordered = x.layout.with_split(dim, x.layout.splits[dim].ordered(call.mesh))
         x = replace(x, layout=ordered)
         split = sliced(ordered.splits[dim], first, max(first, last), step)
-    return Local([x.layout], [x.layout.with_split(dim, split)], kernel)
+    return Local([x.layout], [x.layout.with_split(dim, split)], kernel if split.axes else kernel(0))
 
 
 @handler(aten.select.int)
@@ -131,7 +130,7 @@ def _select(op: Op, x: Tensor, dim: int, index: int) -> torch.Tensor:
         # Only the chosen index moves.
         index %= x.shape[dim]
         return aten.squeeze.dim(aten.slice.Tensor(x, dim, index, index + 1), dim)
-    return run_view(op, x, dim, index)
+    return run_view(op, (x, dim, index), {})
 
 
 @rule(aten.select.int)

@@ -17,6 +17,8 @@ import torch
 from onemesh.runtime.protocol.sites import LIBRARIES
 from onemesh.torch_compat import internals
 
+_OPS = (internals.OpOverload, internals.OpOverloadPacket)
+
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, thing: object) -> object:
@@ -89,11 +91,15 @@ def pickled_plan(plan: object) -> bytes:
 
 def resolve(function: str | bytes | Callable[..., object]) -> Callable[..., Any]:
     if isinstance(function, str):
-        return functools.reduce(getattr, function.split("."), torch.ops)  # type: ignore[return-value]
+        return _op_named(function)
     return pickle.loads(function) if isinstance(function, bytes) else function
+
+
+@functools.cache
+def _op_named(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), torch.ops)
 
 
 def wire_form(thing: object) -> Any:
     """Ops cannot be pickled, so they travel by name."""
-    is_op = isinstance(thing, internals.OpOverload | internals.OpOverloadPacket)
-    return str(thing) if is_op else thing
+    return str(thing) if isinstance(thing, _OPS) else thing

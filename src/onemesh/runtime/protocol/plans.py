@@ -2,19 +2,33 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import pickle
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from onemesh.layout.layout import Layout
+import torch
+
+from onemesh.layout.interning import lazy
+from onemesh.layout.layout import Layout, Lengths, local_shape
 from onemesh.layout.mesh import DeviceMesh, mesh_mask, ranks_of
 from onemesh.layout.moves import MovePlan
 from onemesh.layout.spans import box_shape
 from onemesh.layout.strides import dense_strides
-from onemesh.runtime.protocol.commands import Graph, Instruction, Move, Piece, Route, Step, mask_of
-
-if TYPE_CHECKING:
-    import torch
+from onemesh.runtime.protocol.commands import (
+    Graph,
+    Input,
+    Instruction,
+    LocalDevice,
+    Move,
+    Piece,
+    Route,
+    Scalar,
+    Step,
+    mask_of,
+)
+from onemesh.runtime.protocol.functions import pickled_plan
 
 Part = TypeVar("Part")
 # Smaller tensors share a buffer: copying them costs less than a collective's latency.
@@ -23,7 +37,7 @@ _PACKED_BELOW = 1 << 18
 LocalCall = tuple[Any, Sequence[object], Mapping[str, object]]  # a `Step`'s function, args and kwargs
 
 
-def piece_of(shape: tuple[int, ...], strides: Sequence[int] | None, dtype: "torch.dtype") -> Piece:
+def piece_of(shape: tuple[int, ...], strides: Sequence[int] | None, dtype: torch.dtype) -> Piece:
     """With its dimensions in the order in memory that the whole tensor's `strides` give, which kernels may rely on."""
     return Piece(shape, None if strides is None else dense_strides(shape, strides), dtype)
 
@@ -51,6 +65,10 @@ class Plan(Mapping[int, Part]):
         """For what all parts have in common."""
         return self[(self.mask & -self.mask).bit_length() - 1]
 
+    def pickled(self) -> bytes:
+        """For `part_of`."""
+        return pickled_plan(self)
+
     def __getitem__(self, worker: int) -> Part:
         parts = vars(self).setdefault("_parts", {})
         if worker not in parts:
@@ -72,10 +90,20 @@ class Plan(Mapping[int, Part]):
         return type(self), tuple([getattr(self, field.name) for field in fields(self)])
 
 
+def part_of(pickled: bytes, worker: int) -> Any:
+    plan = pickle.loads(pickled)
+    return _unpickled(plan[0]).step(worker, plan[1]) if type(plan) is tuple else plan[worker]
+
+
+@dataclass(frozen=True)
+class ResultShape:
+    """Stands for the shape of the worker's piece of the first result, as a positional argument of a kernel."""
+
+
 class Output(NamedTuple):
     layout: Layout
     strides: tuple[int, ...] | None  # None for a view
-    dtype: "torch.dtype"
+    dtype: torch.dtype
 
 
 @dataclass(eq=False)
@@ -92,14 +120,106 @@ class Steps(Plan[Step]):
     def mask(self) -> int:
         return mesh_mask(self.mesh)
 
+    @lazy
+    def outline(self) -> "Outline":
+        dtypes = tuple([output and output.dtype for output in self.outputs])
+        if callable(self.call) or (call := _frozen(self.call)) is None:
+            return Outline(self.name, self.mesh, self.call, dtypes, self.writes)
+        if len(_outlines) > _MOST_OUTLINES:
+            _outlines.clear()
+        key = (self.name, self.mesh, call, dtypes, *self.writes)
+        return _outlines.get(key) or _outlines.setdefault(
+            key, Outline(self.name, self.mesh, self.call, dtypes, self.writes)
+        )
+
+    def resized(self, outputs: Sequence[Output | None]) -> "Steps":
+        """The same call, with results of other sizes."""
+        steps = Steps(self.name, self.mesh, self.call, outputs, self.writes)
+        vars(steps)["outline"] = self.outline
+        return steps
+
+    def pickled(self) -> bytes:
+        return pickle.dumps((self.outline.pickled, self._sizes()))
+
+    def _sizes(self) -> "_Sizes":
+        return [output and (output.layout.lengths, output.strides) for output in self.outputs]
+
     def _part(self, worker: int) -> Step:
-        rank = ranks_of(self.mesh)[worker]
+        return self.outline.step(worker, self._sizes())
+
+
+_Sizes = Sequence[tuple[Lengths, tuple[int, ...] | None] | None]
+
+
+@dataclass(eq=False)
+class Outline:
+    """`Steps` without its results' sizes. Plans at many sizes share one, which is pickled and unpickled once."""
+
+    name: str
+    mesh: DeviceMesh
+    call: LocalCall | Callable[[int], LocalCall]
+    dtypes: Sequence[torch.dtype | None]
+    writes: Sequence[int]
+
+    @lazy
+    def pickled(self) -> bytes:
+        return pickled_plan((self.name, self.mesh, self.call, self.dtypes, self.writes))
+
+    def step(self, worker: int, sizes: _Sizes) -> Step:
+        mesh, rank = self.mesh, ranks_of(self.mesh)[worker]
         try:
             function, args, kwargs = self.call(rank) if callable(self.call) else self.call
         except Exception as error:  # It fails when it is run, as any op may.
             function, args, kwargs = _raise, (error,), {}
-        pieces = [x and piece_of(x.layout.local_shape(rank), x.strides, x.dtype) for x in self.outputs]
-        return Step(self.name, function, args, kwargs, pieces, self.writes, self.mesh.device_type)
+        pieces: list[Any] = [
+            size and _piece(*size, dtype, mesh, rank) for size, dtype in zip(sizes, self.dtypes)
+        ]
+        if ResultShape in map(type, args):
+            args = tuple([pieces[0].shape if type(arg) is ResultShape else arg for arg in args])
+        return Step(self.name, function, args, kwargs, pieces, self.writes, mesh.device_type)
+
+
+_MOST_OUTLINES = 2048
+_outlines: dict[Hashable, Outline] = {}
+_CONSTANTS = frozenset(
+    (int, bool, str, type(None), torch.dtype, torch.memory_format, torch.layout, BuiltinFunctionType)
+)
+
+
+def _frozen(items: Iterable[Any]) -> tuple[object, ...] | None:
+    """A key that is equal only where the pickles would be, or None if some item may change or is of the user's."""
+    key: list[object] = []
+    for item in items:
+        kind = type(item)
+        if kind is Input or kind is Scalar:
+            key += kind, item.index
+        elif kind in _CONSTANTS:
+            key += kind, item
+        elif kind is tuple or kind is list or kind is dict:
+            if (inner := _frozen(item.items() if kind is dict else item)) is None:
+                return None
+            key += kind, inner
+        elif kind is float:
+            key += kind, item.hex()  # 0.0 equals -0.0
+        elif kind is LocalDevice or kind is ResultShape:
+            key.append(kind)
+        elif kind is FunctionType and item.__module__.startswith("onemesh.") and not item.__closure__:
+            key.append(item)
+        else:
+            return None
+    return tuple(key)
+
+
+@functools.lru_cache(maxsize=_MOST_OUTLINES)
+def _unpickled(outline: bytes) -> Outline:
+    return Outline(*pickle.loads(outline))
+
+
+@functools.lru_cache(maxsize=1024)  # Most results are like those of the ops before.
+def _piece(
+    lengths: Lengths, strides: tuple[int, ...] | None, dtype: torch.dtype, mesh: DeviceMesh, rank: int
+) -> Piece:
+    return piece_of(local_shape(lengths, mesh, rank), strides, dtype)
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -112,9 +232,9 @@ class Routes(Plan[Route]):
 
     move: MovePlan
     strides: tuple[int, ...]
-    dtype: "torch.dtype"
+    dtype: torch.dtype
 
-    @functools.cached_property
+    @lazy
     def mask(self) -> int:
         return self.ends[0] | self.ends[1]
 
@@ -122,7 +242,7 @@ class Routes(Plan[Route]):
     def ends(self) -> tuple[int, int]:
         return mesh_mask(self.move.source.mesh), mesh_mask(self.move.target.mesh)
 
-    @functools.cached_property
+    @lazy
     def sizes(self) -> tuple[int, int]:
         """The bytes of the largest piece before the move, and after it."""
         source, target = self.move.source, self.move.target
@@ -131,7 +251,7 @@ class Routes(Plan[Route]):
             map(math.prod, shapes)
         ) * self.dtype.itemsize
 
-    @functools.cached_property
+    @lazy
     def bundle(self) -> Hashable:
         """Moves for which this is equal, and not None, can travel in one buffer."""
         move = self.move
@@ -190,7 +310,7 @@ class Graphs(Plan[Graph]):
 
     graph: Graph
 
-    @functools.cached_property
+    @lazy
     def mask(self) -> int:
         return functools.reduce(int.__or__, (item.parts[0].mask for item in self.graph.instructions), 0)
 

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import pickle
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +15,7 @@ from onemesh.runtime.protocol import commands
 from onemesh.runtime.protocol.channel import Channel
 from onemesh.runtime.protocol.commands import Command, Failure, Graph, Record, Reply, Step
 from onemesh.runtime.protocol.packing import pack, unpack
+from onemesh.runtime.protocol.plans import part_of
 from onemesh.runtime.worker import hardware, heap
 from onemesh.runtime.worker.peers import Peers
 from onemesh.runtime.worker.recorder import Recorder
@@ -64,7 +64,8 @@ class Worker:
 
     def serve(self) -> None:
         """Run until the controller's end of the channel closes, which raises ConnectionError."""
-        handlers, recorder = self.handlers, self.recorder
+        handlers, recorder, plans, values = self.handlers, self.recorder, self.plans, self.values
+        run, free = commands.Run, commands.Free
         gc.set_threshold(_YOUNG_OBJECTS)
         memory, clock, due = heap.Heap(), time.monotonic, 0.0
         while True:
@@ -77,6 +78,13 @@ class Worker:
             for kind, fields in zip(*batch):
                 if recorder.active:
                     self._run_recorded(kind(*fields))
+                elif kind is run:  # These two are nearly all commands, so they are not even built.
+                    _, plan, inputs, outputs, scalars, site = fields
+                    plans[plan].run(values, inputs, outputs, scalars, site)
+                elif kind is free:
+                    if values.pop(fields[1], None) is None or values.checks.masks:
+                        values.free(fields[1])
+                    continue
                 else:
                     handlers[kind](kind(*fields))
                 if clock() > due:
@@ -98,7 +106,7 @@ class Worker:
             self.recorder.ran("controller", "wait", start)
 
     def _define(self, define: commands.Define) -> None:
-        part = pickle.loads(define.pickled)[self.id]
+        part = part_of(define.pickled, self.id)
         self.plans[define.plan] = Runner(part, self.peers.device) if isinstance(part, Step) else part
 
     def _forget(self, forget: commands.Forget) -> None:

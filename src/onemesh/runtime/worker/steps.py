@@ -1,5 +1,6 @@
 """Turns a step, a worker's part of a plan, into a function that runs it with little overhead."""
 
+import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from onemesh.devices.device import begun_checks
 from onemesh.layout.strides import dense_strides
 from onemesh.nested import leaves
-from onemesh.runtime.protocol.commands import Input, LocalDevice, Scalar, Site, Step
+from onemesh.runtime.protocol.commands import Input, LocalDevice, Piece, Scalar, Site, Step
 from onemesh.runtime.protocol.functions import resolve
 from onemesh.runtime.worker.values import Handles, Values, conformed
 from onemesh.torch_compat.internals import unwrapped
@@ -18,8 +19,11 @@ _BINDINGS = {
     **{f"aten.{name}.Tensor": getattr(torch, name) for name in ("add", "sub", "mul", "div")},
     **{f"aten.{name}.default": getattr(torch, name) for name in ("neg", "rsqrt", "t", "mm", "addmm", "cat")},
     "aten.unsqueeze.default": torch.unsqueeze,
-    "aten.add_.Tensor": torch.Tensor.add_,
-    "aten.mul_.Tensor": torch.Tensor.mul_,
+    **{f"aten.{name}.default": getattr(torch, name) for name in ("sqrt", "tanh", "bmm", "permute")},
+    **{f"aten.{name}.Tensor": getattr(torch.Tensor, name) for name in ("add_", "sub_", "mul_", "div_")},
+    **{f"aten.{name}.default": getattr(torch.Tensor, name) for name in ("addcmul_", "addcdiv_", "expand")},
+    "aten.lerp_.Scalar": torch.Tensor.lerp_,
+    "aten.pow.Tensor_Scalar": torch.pow,
     "aten.linear.default": torch.nn.functional.linear,
     "aten.transpose.int": torch.transpose,
 }
@@ -31,6 +35,7 @@ def _quickest(step: Step) -> Callable[..., object]:
     return _BINDINGS[name] if regular else unwrapped(resolve(step.function))
 
 
+_PLACEHOLDERS = frozenset((Input, Scalar, LocalDevice))
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -52,60 +57,62 @@ def _unambiguous(x: torch.Tensor) -> torch.Tensor:
 
 def caller(step: Step, device: torch.device, ambiguous: Container[int] = ()) -> Callable[..., Any]:
     """`lambda values, handles, scalars: function(...)`, generated, so that no run walks the arguments."""
-    names: dict[str, object] = {"function": _quickest(step), "unambiguous": _unambiguous}
+    constants: list[object] = [_quickest(step)]
 
-    def source(argument: object) -> str:
-        if isinstance(argument, Input):
+    def source(argument: Any) -> str:
+        kind = type(argument)
+        if kind is Input:
             piece = f"values[handles[{argument.index}]]"
             return f"unambiguous({piece})" if argument.index in ambiguous else piece
-        if isinstance(argument, Scalar):
+        if kind is Scalar:
             return f"scalars[{argument.index}]"
-        varies = any(isinstance(item, Input | Scalar | LocalDevice) for item in leaves(argument))
-        if varies and (type(argument) is list or type(argument) is tuple):
+        if (kind is list or kind is tuple) and not _PLACEHOLDERS.isdisjoint(map(type, leaves(argument))):
             return f"[{', '.join(map(source, argument))}]"
-        name = f"constant{len(names)}"
-        names[name] = device if isinstance(argument, LocalDevice) else argument
-        return name
+        constants.append(device if kind is LocalDevice else argument)
+        return f"constant{len(constants) - 1}"
 
-    arguments = [*map(source, step.args), *(f"**{{{k!r}: {source(v)}}}" for k, v in step.kwargs.items())]
-    return eval(f"lambda values, handles, scalars: function({', '.join(arguments)})", names)
+    arguments = [*map(source, step.args)]
+    for name, argument in step.kwargs.items():
+        arguments.append(f"**{{{name!r}: {source(argument)}}}")
+    return _compiled(", ".join(arguments), len(constants))(*constants)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(arguments: str, constants: int) -> Callable[..., Callable[..., Any]]:
+    names = ", ".join(f"constant{place}" for place in range(constants))
+    text = f"lambda {names}: lambda values, handles, scalars: constant0({arguments})"
+    return eval(text, {"unambiguous": _unambiguous})
 
 
 class Runner:
     """Runs one step, and stores its results or its failure."""
 
+    __slots__ = ("_call", "_device", "_fits", "step")
+
     def __init__(self, step: Step, device: Callable[[str], torch.device]) -> None:
         self.step = step
         self._device = device
         self._call: Callable[..., Any] | None = None
-        self._proven = False
-        only = step.outputs[0] if len(step.outputs) == 1 else None
-        self._view = step.is_view
-        self._contiguous = only is not None and only.strides == dense_strides(only.shape)
+        # Once a run has given one result of the planned shape and dtype: whether another has the planned strides.
+        self._fits: Callable[[torch.Tensor], object] | None = None
 
-    def __call__(
+    def run(
         self, values: Values, inputs: Handles, outputs: Handles, scalars: Sequence[object], site: Site
     ) -> None:
         step = self.step
         try:
-            if self._call is None:
-                # Built here, so that a function that cannot be loaded fails like any op.
-                read = () if self._view else inputs
-                ambiguous = {i for i, handle in enumerate(read) if _may_be_ambiguous(values[handle])}
-                self._call = caller(step, self._device(step.device_type), ambiguous)
+            # Built here, so that a function that cannot be loaded fails like any op.
+            call = self._call or self._prepare(values, inputs)
             if values.failed:
                 for handle in inputs:
                     values[handle]  # A step may ignore an input, but must not hide its failure.
             if values.arriving and step.writes:
                 values.before_write(inputs[index] for index in step.writes)
-            result = self._call(values, inputs, scalars)
-            if self._proven and (self._view or (self._contiguous and result.is_contiguous())):
+            result = call(values, inputs, scalars)
+            if (fits := self._fits) is not None and fits(result):
                 values[outputs[0]] = result
             elif outputs:
-                pairs = [(x, piece) for x, piece in zip(leaves(result), step.outputs) if piece is not None]
-                for handle, (tensor, piece) in zip(outputs, pairs, strict=True):
-                    values[handle] = conformed(tensor, piece)
-                self._proven = values[outputs[0]] is result
+                self._store(values, outputs, result)
         except Exception as error:
             begun_checks.clear()
             values.fail(self._results(inputs, outputs), values.failure(error, step.name, site))
@@ -113,5 +120,30 @@ class Runner:
             if values.checks.masks or begun_checks:
                 values.inherit(inputs, self._results(inputs, outputs), step.name, site)
 
+    __call__ = run
+
+    def _prepare(self, values: Values, inputs: Handles) -> Callable[..., Any]:
+        read = () if self.step.is_view else inputs
+        ambiguous = [place for place, handle in enumerate(read) if _may_be_ambiguous(values[handle])]
+        self._call = caller(self.step, self._device(self.step.device_type), ambiguous)
+        return self._call
+
+    def _store(self, values: Values, outputs: Handles, result: Any) -> None:
+        pieces = self.step.outputs
+        if type(result) is torch.Tensor and len(pieces) == 1 and (piece := pieces[0]):
+            stored = values[outputs[0]] = conformed(result, piece)
+            if stored is result:
+                self._fits = _check_of(piece, result)
+        else:
+            pairs = [(x, piece) for x, piece in zip(leaves(result), pieces) if piece is not None]
+            for handle, (tensor, piece) in zip(outputs, pairs, strict=True):
+                values[handle] = conformed(tensor, piece)
+
     def _results(self, inputs: Handles, outputs: Handles) -> Handles:
         return [*outputs, *(inputs[index] for index in self.step.writes)] if self.step.writes else outputs
+
+
+def _check_of(piece: Piece, good: torch.Tensor) -> Callable[[torch.Tensor], object]:
+    if piece.strides is None:
+        return type  # A view may have any.
+    return torch.Tensor.is_contiguous if good.is_contiguous() else lambda x: x.stride() == piece.strides

@@ -39,6 +39,8 @@ def reshaped(layout: Layout, shape: Sequence[int]) -> tuple[Layout, Layout]:
         splits, sizes = list(layout.splits[old]), shape[new]
         if len(splits) == len(sizes) == 1:
             result: list[Split] | None = splits
+        elif not any(split.axes for split in splits):
+            result = list(map(Split.whole, sizes))
         else:
             flat = _merged(mesh, splits)
             result = _divided(mesh, flat, sizes) if flat else None

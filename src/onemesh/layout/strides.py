@@ -54,6 +54,26 @@ def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> tu
     return tuple(strides)
 
 
+def viewed_strides(shape: Sequence[int], strides: Sequence[int], new: Sequence[int]) -> list[int] | None:
+    """The strides that `view` gives to one or more elements, or None if they do not lie as it needs.
+
+    Dimensions that step through memory as one are a block, and each block must be made up of whole new dimensions.
+    """
+    steps: list[int] = []  # of the new dimensions, from the last
+    unit, block, made = strides[-1], 1, 1
+    for dim in reversed(range(len(shape))):
+        block *= shape[dim]
+        if dim and (shape[dim - 1] == 1 or strides[dim - 1] == block * unit):
+            continue
+        while len(steps) < len(new) and (made < block or new[~len(steps)] == 1):
+            steps.append(made * unit)
+            made *= new[-len(steps)]
+        if made != block:
+            return None
+        unit, block, made = strides[dim - 1], 1, 1
+    return steps[::-1]
+
+
 def fresh_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     """The strides of a new result: those given, unless they leave gaps or overlap."""
     dense = dense_strides(shape, strides)

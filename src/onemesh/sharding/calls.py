@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -202,6 +202,15 @@ class Local:
     kernel: Kernel | Callable[[int], Kernel] | None = None
     may_copy: bool = False  # for a view: see `View`
     small: bool = False  # the operands are summaries, so to gather them is no fallback
+
+
+class LocalView(NamedTuple):
+    """A view that needs no move. Each worker makes the call itself, unless there is a `shaping` function."""
+
+    layout: Layout
+    strides: Sequence[int]
+    offset: int = 0
+    shaping: object = None  # takes a piece, and the shape of the worker's result
 
 
 @dataclass

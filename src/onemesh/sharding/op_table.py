@@ -44,6 +44,7 @@ F = TypeVar("F", bound=Callable[..., object])
 # By op. A rule is asked once for each new set of layouts; a handler takes over every call.
 RULES: dict[OpOverload, Callable[..., object]] = {}
 HANDLERS: dict[OpOverload, Callable[..., object]] = {}
+LOCAL_VIEWS: dict[OpOverload, Callable[..., Any]] = {}
 # Ops, beside the pointwise ones, whose numbers change no shape and no plan.
 FREE_SCALARS: set[OpOverload] = set()
 # Ops whose meta kernel gives other shapes or dtypes than the real one: workers report them instead.
@@ -79,6 +80,7 @@ class Op:
     reads_settings: bool = True
     # For an op of our own: the aten op whose kernel it runs, if a device may lack that.
     needs: str | None = None
+    local_view: Callable[..., Any] | None = None
     shape_function: Callable[..., Any] | None = None  # see `torch_compat/shape_functions.py`
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -102,6 +104,16 @@ def handler(*ops: object) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         HANDLERS.update(dict.fromkeys(overloads(ops), function))
+        return function
+
+    return register
+
+
+def local_view(*ops: object) -> Callable[[F], F]:
+    """Register `function(layout, strides, *args)`, which is asked before a view's rule: see `calls.LocalView`."""
+
+    def register(function: F) -> F:
+        LOCAL_VIEWS.update(dict.fromkeys(overloads(ops), function))
         return function
 
     return register
@@ -139,6 +151,7 @@ def describe(func: OpOverload) -> Op:
         is_view=aliases or schema.name in _UNDECLARED_VIEWS,
         reads_settings=not (aliases or torch.Tag.pointwise in func.tags),
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
+        local_view=LOCAL_VIEWS.get(func),
         shape_function=shape_function(func),
     )
 

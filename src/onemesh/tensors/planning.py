@@ -13,8 +13,9 @@ from onemesh.layout.strides import dense_strides, fresh_strides
 from onemesh.layout.volumes import missing_elements
 from onemesh.nested import mapped
 from onemesh.runtime.controller.pool import Pool
-from onemesh.runtime.protocol.commands import LocalDevice, Step
-from onemesh.runtime.protocol.plans import LocalCall, Steps
+from onemesh.runtime.protocol.commands import Input, LocalDevice, Step
+from onemesh.runtime.protocol.functions import wire_form
+from onemesh.runtime.protocol.plans import LocalCall, ResultShape, Steps
 from onemesh.sharding import wrappers
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, solve
@@ -27,6 +28,7 @@ from onemesh.tensors.values import SentPlan, Spec, spec_of
 from onemesh.torch_compat import internals
 
 _DATA_DEPENDENT = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+_SHAPED = (Input(0), ResultShape())
 _MOST_TEMPLATES = 8  # for calls that differ only in sizes that may not change
 
 
@@ -78,6 +80,19 @@ def plan_for(
     if made:
         pool.plans.add(general, [(made, plan), *known[: _MOST_TEMPLATES - 1]])
     return plan
+
+
+def local_view_plan(op: Op, parent: Spec, args: Args, kwargs: Kwargs) -> Plan | None:
+    """The plan of a view, if it needs no rule. `args` are those after the tensor."""
+    if kwargs or not op.local_view or not (view := op.local_view(parent.layout, parent.strides, *args)):
+        return None
+    pool, mesh = parent.pool, view.layout.mesh
+    pool.attach(mesh)
+    spec = spec_of(pool, view.layout, parent.dtype, view.strides, parent.bits)
+    call = (wire_form(view.shaping), _SHAPED, {}) if view.shaping else (op.function, (_SHAPED[0], *args), {})
+    sent = SentPlan(pool, Steps(op.name, mesh, call, [spec.output(is_view=True)]))
+    may_copy = view.shaping is torch.reshape
+    return Plan(op, mesh, pool, (), None, [spec], sent, is_direct=True, may_copy=may_copy, offset=view.offset)
 
 
 def _resized(plan: Plan, results: list[tuple[Layout, tuple[int, ...]]]) -> Plan:

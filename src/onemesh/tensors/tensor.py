@@ -25,6 +25,7 @@ from onemesh.torch_compat import internals
 from onemesh.torch_compat.internals import WRAPPER_OPTIONS, forbid_memory_access, make_wrapper
 
 _data: Any = torch.Tensor.data
+_CPU = torch.device("cpu")
 
 
 class _Unplaced:
@@ -88,6 +89,14 @@ class Tensor(torch.Tensor):
         """On a mesh of GPUs, a tensor is on "cuda" already, whichever card is named."""
         if args and type(args[0]) is torch.dtype:
             return super().to(*args, **kwargs)
+        if (
+            len(args) == 1
+            and type(args[0]) is torch.device
+            and args[0] == _CPU
+            and not kwargs
+            and layout_of(self).mesh.device_type == "cpu"
+        ):
+            return self  # as `clip_grad_norm_` asks of every norm
         # torch's parser of these arguments knows all but `copy`, which may follow `non_blocking`.
         flags = [arg for arg in args if type(arg) is bool]
         copy, others = kwargs.pop("copy", flags[1:] == [True]), args[: len(args) - len(flags[1:])]

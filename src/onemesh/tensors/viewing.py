@@ -9,6 +9,7 @@ from onemesh.runtime.protocol.sites import user_site
 from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.tensors import fallback, sharded_parameters
 from onemesh.tensors.dispatch import find_plan
+from onemesh.tensors.planning import local_view_plan
 from onemesh.tensors.signatures import view_key
 from onemesh.tensors.storage import Node, View
 from onemesh.tensors.tensor import Tensor, wrap
@@ -34,6 +35,8 @@ def _make_view(op: Op, args: Args, kwargs: Kwargs, view: View) -> None:
     source = parent.value or parent.current()
     pool, key = source.pool, view_key(op, source.spec, args, kwargs)
     plan = pool.plans.find(key)
+    if plan is None and (plan := local_view_plan(op, source.spec, args, kwargs)):
+        pool.plans.add(key, plan)
     if plan is None or not plan.is_direct:
         plan, source = find_plan(op, (wrap(parent), *args), kwargs)[0], parent.current()
     if plan.composite is not None:

@@ -1,33 +1,101 @@
 """The `_foreach` and fused ops of optimizers: one command for a whole list of tensors."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from onemesh.layout.layout import Layout
+from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.nested import leaves
-from onemesh.ops.registry import rule
-from onemesh.sharding.calls import Call, Local, Operand
+from onemesh.ops.registry import define, rule
+from onemesh.ops.results import HALVES, blank, wide
+from onemesh.sharding.calls import Call, Kernel, Local, Operand
 from onemesh.sharding.op_table import Op, aten, base_name, handler
 from onemesh.tensors.dispatch import run
 from onemesh.tensors.storage import Storage
-from onemesh.tensors.tensor import Tensor, layout_of
-from onemesh.torch_compat.internals import op_names
+from onemesh.tensors.tensor import Tensor
+from onemesh.torch_compat.internals import allow_foreach, op_names
 
 _REDUCING: dict[str, Callable[..., torch.Tensor]] = {
-    "_foreach_norm": lambda x, order=2, dtype=None: torch.linalg.vector_norm(x, order, dtype=dtype),
     "_foreach_powsum": lambda x, order=2, dtype=None: x.to(dtype or x.dtype).abs().pow(order).sum(),
     "_foreach_max": torch.max,
 }
 _FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
-_NAMES = [name for name in op_names() if name.startswith("_foreach_") and name != "_foreach_mm"]
+_NAMES = [
+    name
+    for name in op_names()
+    if name.startswith("_foreach_") and name not in ("_foreach_mm", "_foreach_norm")
+]
+_REAL = (*HALVES, torch.float32, torch.float64)
 _ELEMENTWISE = [getattr(aten, name) for name in (*_NAMES, *_FUSED) if name not in _REDUCING]
+
+allow_foreach(Tensor)
 
 
 @handler(*(getattr(aten, name) for name in _NAMES if name in _REDUCING))
 def _reduce_each(op: Op, tensors: list[torch.Tensor], *args: object, **kwargs: object) -> list[torch.Tensor]:
     return [_REDUCING[base_name(op.func)](tensor, *args, **kwargs) for tensor in tensors]
+
+
+def power_sums(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> torch.Tensor:
+    return torch.stack(aten._foreach_norm.Scalar(tensors, order, dtype)).pow_(order)
+
+
+def _power_sums_rule(call: Call, tensors: list[Operand], order: float, dtype: torch.dtype) -> Local:
+    call.result = blank([len(tensors)], dtype)
+    total = Layout(call.mesh, (Split.whole(len(tensors)),), tensors[0].layout.split_axes)
+    return Local([x.layout.reduced() for x in tensors], [total])
+
+
+def roots(sums: torch.Tensor, order: float) -> list[torch.Tensor]:
+    return aten._foreach_pow.Scalar(sums.unbind(), 1 / order)
+
+
+def _roots_rule(call: Call, sums: Operand, order: float, dtype: torch.dtype) -> Local:
+    call.result = [blank([], dtype)] * sums.shape[0]
+    return Local([sums.layout.reduced()], [Layout(call.mesh, ())] * sums.shape[0], Kernel(roots, sums, order))
+
+
+def whole_norms(tensors: list[torch.Tensor], order: float, dtype: torch.dtype) -> list[torch.Tensor]:
+    return aten._foreach_norm.Scalar(tensors, order, dtype)
+
+
+def _whole_norms_rule(call: Call, tensors: list[Operand], order: float, dtype: torch.dtype) -> Local:
+    call.result = [blank([], dtype)] * len(tensors)
+    return Local([x.layout.reduced() for x in tensors], [Layout(call.mesh, ())] * len(tensors), small=True)
+
+
+_power_sums, _roots = define(power_sums, _power_sums_rule), define(roots, _roots_rule)
+_whole_norms = define(whole_norms, _whole_norms_rule)
+
+
+@handler(aten._foreach_norm.Scalar)
+def _norms(
+    op: Op, tensors: list[torch.Tensor], order: float = 2, dtype: torch.dtype | None = None
+) -> list[torch.Tensor]:
+    """Tensors that are split along the same mesh dimensions share their commands, and one reduction."""
+    regular = type(order) in (int, float) and 0 < order < math.inf and dtype is None
+    groups: dict[Any, list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        spec = tensor._node.current().spec if regular and isinstance(tensor, Tensor) else None
+        # What awaits a reduction may yet be split otherwise, and a parameter may be gathered.
+        if spec and spec.dtype in _REAL and not (spec.layout.partial or spec.gathered_on_use or spec.bits):
+            groups.setdefault((spec.layout.mesh, spec.layout.split_axes, spec.dtype), []).append(place)
+    norms: dict[int, torch.Tensor] = {}
+    for (_, axes, own), places in groups.items():
+        group = [tensors[place] for place in places]
+        found = (
+            _roots(_power_sums(group, order, wide(own)), order, own)
+            if axes
+            else _whole_norms(group, order, own)
+        )
+        norms.update(zip(places, found))
+    return [
+        norms[place] if place in norms else torch.linalg.vector_norm(tensor, order, dtype=dtype)
+        for place, tensor in enumerate(tensors)
+    ]
 
 
 @handler(*_ELEMENTWISE)
@@ -37,8 +105,8 @@ def _by_mesh(op: Op, *args: object, **kwargs: object) -> list[torch.Tensor] | No
         return op.func.overloadpacket.ScalarList(*args[:-1], args[-1].tolist())
     groups: dict[DeviceMesh | int, list[int]] = {}
     for place, tensor in enumerate(next(arg for arg in args if isinstance(arg, list))):
-        whole = isinstance(tensor, Tensor) and type(tensor._node) is Storage
-        groups.setdefault(layout_of(tensor).mesh if whole else place, []).append(place)
+        whole = type(node := getattr(tensor, "_node", None)) is Storage
+        groups.setdefault(node.value.spec.layout.mesh if whole else place, []).append(place)  # type: ignore[union-attr]
     if len(groups) == 1 and any(isinstance(leaf, Tensor) for leaf in leaves(args, kwargs)):
         return run(op, args, kwargs)
     results: dict[int, torch.Tensor] = {}

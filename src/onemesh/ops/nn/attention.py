@@ -7,7 +7,7 @@ Kernels, which workers run, come first, and rules after. A user's call enters at
 import contextlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ from onemesh.torch_compat.attention import FusedAttention, Problem, chosen_backe
 from onemesh.torch_compat.settings import attention_backends
 
 Mask = Tensor | None
-Causal = Span | Literal[False]  # under a causal mask, the global indices of a worker's queries
+Causal = Span | bool  # under a causal mask, the global indices of a worker's queries, or True if it has all
 
 
 def attend(
@@ -71,7 +71,7 @@ def attend_backward(
 
 
 def _problem(q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: Causal, scale: float) -> Problem:
-    if causal and causal != ((0, q.shape[-2]),):
+    if isinstance(causal, tuple) and causal and causal != ((0, q.shape[-2]),):
         seen = min(causal[-1][1], k.shape[-2])
         mask = indices(causal, q.device)[:, None] >= torch.arange(seen, device=q.device)
         return Problem(q, k[..., :seen, :], v[..., :seen, :], mask, False, scale)
@@ -143,11 +143,15 @@ def _rule(
         inputs[mask] = aligned(mask.ndim, queries)
 
     def kernel(place: Place) -> Kernel:
-        return Kernel(call.op.function, q, k, v, mask, causal and place.spans["q"], *rest)
+        return Kernel(call.op.function, q, k, v, mask, causal and _own(place.spans["q"], q), *rest)
 
     return Factors(
         inputs, [queries, keys, keys] if rest[2:] else [queries, queries], kernel=kernel, placed="q"
     )
+
+
+def _own(queries: Span, q: Operand) -> Causal:
+    return queries == ((0, q.shape[-2]),) or queries
 
 
 @lru_cache(maxsize=256)
@@ -178,7 +182,7 @@ def _by_groups(
         outputs[1:] = [Layout(call.mesh, layout.splits, splits[-2].axes) for layout in keys.values()]
 
     def kernel(rank: int) -> Kernel:
-        return Kernel(call.op.function, q, k, v, mask, causal and q.layout.box(rank)[-2], *rest)
+        return Kernel(call.op.function, q, k, v, mask, causal and _own(q.layout.box(rank)[-2], q), *rest)
 
     return Local(inputs, outputs, kernel if causal and splits[-2].axes else kernel(0))
 

@@ -6,9 +6,9 @@ import torch
 
 from onemesh.layout import spans
 from onemesh.layout.layout import Split
-from onemesh.ops.registry import composite, rule
+from onemesh.ops.registry import rule
 from onemesh.ops.results import blank
-from onemesh.sharding.calls import Call, Kernel, Local, Operand
+from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors
 from onemesh.sharding.op_table import aten
 
@@ -53,6 +53,19 @@ def _cat(call: Call, tensors: Sequence[Operand], dim: int) -> Factors | Local:
     return Local(inputs, [result], Kernel(torch.cat, parts, dim))
 
 
-@composite(aten.stack.default)
-def _stack(tensors: Sequence[torch.Tensor], dim: int, *rest: object) -> torch.Tensor:
+@rule(aten.stack.default)
+def _stack(call: Call, tensors: Sequence[Operand], dim: int) -> Factors | Composite:
+    """One op for tensors that are alike, such as the hundreds of norms of a model's gradients."""
+    first = tensors[0]
+    alike = all((x.layout, x.dtype) == (first.layout, first.dtype) for x in tensors)
+    # With more dimensions the result may have its channels last.
+    if not alike or first.ndim > 2 or not -first.ndim - 1 <= dim <= first.ndim:
+        return Composite(_stacked)
+    labels: list[int | None] = [*range(first.ndim)]
+    labels.insert(dim % (first.ndim + 1), None)
+    call.result = blank([len(tensors) if d is None else first.shape[d] for d in labels], first.dtype)
+    return Factors(dict.fromkeys(tensors, range(first.ndim)), [labels], linear=True)
+
+
+def _stacked(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
     return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)

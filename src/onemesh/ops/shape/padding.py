@@ -65,22 +65,18 @@ def _constant_pad(call: Call, x: Operand, pad: Sequence[int], value: float) -> L
 
 @rule(aten.slice_backward.default)
 def _slice_backward(call: Call, gradient: Operand, sizes: Sequence[int], dim: int, *cut: int) -> Local:
+    x = gradient.layout
     if (
-        min(sizes, default=-1) >= 0
-        and aten.slice.Tensor(result := blank(sizes, gradient.dtype), dim, *cut).shape == gradient.shape
+        min(sizes, default=0) > 0
+        and aten.slice.Tensor(whole := blank(sizes, gradient.dtype), dim, *cut).shape == x.shape
     ):
-        call.result = result  # The meta kernel is slow, and left to raise errors.
+        call.result = whole  # The meta kernel is slow, and left to raise errors.
+        if not x.splits[dim].axes and x.op == "sum" and x.shape[dim] != sizes[dim]:
+            return Local(
+                [x], [x.with_split(dim, Split.whole(sizes[dim]))], call.kernel(input_sizes=ResultShape())
+            )
     dim %= call.result.ndim
     first, _, step = slice(*cut).indices(sizes[dim])
-    if (
-        gradient.shape[dim] != sizes[dim]
-        and not gradient.layout.splits[dim].axes
-        and not gradient.layout.has_empty_piece
-        and gradient.shape == (*sizes[:dim], gradient.shape[dim], *sizes[dim + 1 :])
-    ):
-        layout = gradient.layout if gradient.layout.op == "sum" else gradient.layout.reduced()
-        spread = call.kernel(input_sizes=ResultShape())
-        return Local([layout], [layout.with_split(dim, Split.whole(sizes[dim]))], spread)
     window = Window.embedding(sizes[dim], gradient.shape[dim], first, step)
 
     def kernel(place: Place) -> Kernel:

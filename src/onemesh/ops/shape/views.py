@@ -1,6 +1,6 @@
 """Views. Each worker takes the same view of its own piece; where that cannot be, the parent moves first.
 
-The kernel, which workers run, comes first; the rules and handlers follow.
+The kernel, which workers run, comes first; the rules and handlers follow. `local_views.py` is asked before them.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from onemesh.runtime.protocol.functions import resolve
 from onemesh.runtime.protocol.plans import ResultShape
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors
-from onemesh.sharding.op_table import Op, aten, handler
+from onemesh.sharding.op_table import LOCAL_VIEWS, Op, aten, handler
 from onemesh.tensors.tensor import Tensor, layout_of
 from onemesh.tensors.viewing import alias, run_view
 from onemesh.torch_compat.internals import lazy_bits
@@ -51,26 +51,11 @@ def _reshape(call: Call, x: Operand, *args: object) -> Local | Composite:
     return Local([before], [after], Kernel(torch.reshape, x, ResultShape()), may_copy=True)
 
 
-def _permuted(call: Call, x: Operand, order: Sequence[int]) -> Local:
-    return Local([x.layout], [x.layout.with_splits([x.layout.splits[dim] for dim in order])])
-
-
-@rule(aten.permute)
-def _permute(call: Call, x: Operand, dims: Sequence[int]) -> Local:
-    return _permuted(call, x, dims_of(call.result.ndim, dims))
-
-
-@rule(aten.t.default)
-def _t(call: Call, x: Operand) -> Local:
-    return _permuted(call, x, range(x.ndim)[::-1])
-
-
-@rule(aten.transpose.int)
-def _transpose(call: Call, x: Operand, first: int, second: int) -> Local:
-    order = list(range(call.result.ndim))
-    if order:
-        order[first], order[second] = order[second], order[first]
-    return _permuted(call, x, order)
+@rule([aten.permute, aten.t.default, aten.transpose.int, aten.unsqueeze.default])
+def _never_moving(call: Call, x: Operand, *args: object) -> Local:
+    call.result  # noqa: B018 - torch's own errors
+    view = LOCAL_VIEWS[call.op.func](x.layout, x.strides, *args)
+    return Local([x.layout], [view.layout if view else x.layout])  # A scalar may be transposed.
 
 
 @rule(aten.expand.default)
@@ -81,13 +66,6 @@ def _expand(call: Call, x: Operand, size: Sequence[int], implicit: bool = False)
     kept = {new + dim: split for dim, split in enumerate(before.splits) if split.axes}
     after = before.with_splits([kept.get(dim) or Split.whole(n) for dim, n in enumerate(shape)])
     return Local([before], [after], Kernel(aten.expand.default, x, ResultShape()))
-
-
-@rule(aten.unsqueeze.default)
-def _unsqueeze(call: Call, x: Operand, dim: int) -> Local:
-    splits = list(x.layout.splits)
-    splits.insert(dim % call.result.ndim, Split.whole(1))
-    return Local([x.layout], [x.layout.with_splits(splits)])
 
 
 def _without(layout: Layout, dims: Sequence[int]) -> tuple[Layout, Layout]:
@@ -120,7 +98,7 @@ def _slice(call: Call, x: Operand, dim: int, start: int | None, stop: int | None
         ordered = x.layout.with_split(dim, x.layout.splits[dim].ordered(call.mesh))
         x = replace(x, layout=ordered)
         split = sliced(ordered.splits[dim], first, max(first, last), step)
-    return Local([x.layout], [x.layout.with_split(dim, split)], kernel if split.axes else kernel(0))
+    return Local([x.layout], [x.layout.with_split(dim, split)], kernel)
 
 
 @handler(aten.select.int)

@@ -271,7 +271,7 @@ class Layout:
     def lengths(self) -> "Lengths":
         return tuple([s.lengths[0][1] if len(s.lengths) == 1 else (s.axes, s.lengths) for s in self.splits])
 
-    @property
+    @lazy
     def largest_shape(self) -> tuple[int, ...]:
         return tuple([split.extremes[1] for split in self.splits])
 

@@ -5,12 +5,14 @@ Nothing here takes effect until the process makes its first such mesh, which cal
 
 import functools
 
-from onemesh.one_gpu import autocast, gradients, optimizers, trainers
+from onemesh.one_gpu import autocast, gradients, trainers
+from onemesh.one_gpu.residence import on_gpus
+from onemesh.torch_compat import foreach
 
 
 @functools.cache
 def adapt() -> None:
     autocast.adapt()
     gradients.adapt()
-    optimizers.adapt()
+    foreach.prefer_in_optimizers(lambda parameters: all(map(on_gpus, parameters)))
     trainers.adapt()

@@ -1,6 +1,9 @@
-"""Keeps an optimizer's state beside its parameters on the workers, also where it was made or loaded elsewhere."""
+"""Keeps an optimizer's state beside its parameters on the workers, also where it was made or loaded elsewhere,
+and has it update small parameters together.
+"""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -8,11 +11,17 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from onemesh.tensors.tensor import Tensor, layout_of, redistributed
+from onemesh.torch_compat import foreach
+
+# A CPU updates a piece of this many elements in the time that the controller needs for its commands. Larger ones
+# gain from being updated one by one, while they are in the cache.
+_SMALL_PIECE = 1 << 15
 
 
 @functools.cache
 def adapt() -> None:
     register_optimizer_step_pre_hook(_place_state)
+    foreach.prefer_in_optimizers(_are_small)
     usual = Optimizer.load_state_dict
 
     @functools.wraps(usual)
@@ -21,6 +30,12 @@ def adapt() -> None:
         _place_state(self)
 
     Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+
+
+def _are_small(parameters: list[torch.Tensor]) -> bool:
+    layouts = [layout_of(parameter) for parameter in parameters if isinstance(parameter, Tensor)]
+    elements = sum([math.prod(layout.largest_shape) for layout in layouts])
+    return len(layouts) == len(parameters) and elements < _SMALL_PIECE * len(layouts)
 
 
 def _place_state(optimizer: Optimizer, *_: object) -> None:

@@ -264,6 +264,12 @@ def _written_out(kernel: Kernel, on_host: bool) -> LocalCall:
 
 def assembled(plan: Plan, fresh: Sequence[torch.Tensor | None], tensors: Sequence[torch.Tensor]) -> object:
     """The op's result, from its new tensors and its operands."""
+    if (
+        type(plan.result) in (list, tuple)
+        and len(plan.result) == len(fresh)
+        and set(map(type, plan.result)) == {torch.Tensor}
+    ):
+        return type(plan.result)(fresh)
     supply = iter(fresh)
 
     def convert(leaf: object) -> object:

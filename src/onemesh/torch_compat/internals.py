@@ -420,13 +420,6 @@ def defaults_to_foreach(module: object) -> bool:
     return hasattr(module, "_default_to_fused_or_foreach") and module is not sys.modules[Optimizer.__module__]
 
 
-def allow_foreach(kind: type[torch.Tensor]) -> None:
-    """Let torch's clipping of gradients use `_foreach` ops on this subclass, as it does on plain tensors."""
-    from torch.utils._foreach_utils import _foreach_supported_types
-
-    _foreach_supported_types.append(kind)
-
-
 def forward_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
     """Those that run before it."""
     return list(module._forward_pre_hooks.values())

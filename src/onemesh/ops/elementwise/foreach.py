@@ -16,7 +16,8 @@ from onemesh.sharding.op_table import Op, aten, base_name, handler
 from onemesh.tensors.dispatch import run
 from onemesh.tensors.storage import Storage
 from onemesh.tensors.tensor import Tensor
-from onemesh.torch_compat.internals import allow_foreach, op_names
+from onemesh.torch_compat.foreach import allow_in_clipping
+from onemesh.torch_compat.internals import op_names
 
 _REDUCING: dict[str, Callable[..., torch.Tensor]] = {
     "_foreach_powsum": lambda x, order=2, dtype=None: x.to(dtype or x.dtype).abs().pow(order).sum(),
@@ -31,7 +32,7 @@ _NAMES = [
 _REAL = (*HALVES, torch.float32, torch.float64)
 _ELEMENTWISE = [getattr(aten, name) for name in (*_NAMES, *_FUSED) if name not in _REDUCING]
 
-allow_foreach(Tensor)
+allow_in_clipping(Tensor)
 
 
 @handler(*(getattr(aten, name) for name in _NAMES if name in _REDUCING))
@@ -103,12 +104,16 @@ def _by_mesh(op: Op, *args: object, **kwargs: object) -> list[torch.Tensor] | No
     """One call for each mesh. A view or a plain tensor goes alone, since its write needs care of its own."""
     if "scalars" in op.names and isinstance(args[-1], torch.Tensor):
         return op.func.overloadpacket.ScalarList(*args[:-1], args[-1].tolist())
-    groups: dict[DeviceMesh | int, list[int]] = {}
-    for place, tensor in enumerate(next(arg for arg in args if isinstance(arg, list))):
-        whole = type(node := getattr(tensor, "_node", None)) is Storage
-        groups.setdefault(node.value.spec.layout.mesh if whole else place, []).append(place)  # type: ignore[union-attr]
-    if len(groups) == 1 and any(isinstance(leaf, Tensor) for leaf in leaves(args, kwargs)):
+    first = next(arg for arg in args if isinstance(arg, list))
+    nodes: list[Any] = [getattr(tensor, "_node", None) for tensor in first]
+    meshes = [
+        node.value.spec.layout.mesh if type(node) is Storage else place for place, node in enumerate(nodes)
+    ]
+    if len(set(meshes)) == 1 and any(isinstance(leaf, Tensor) for leaf in leaves(args, kwargs)):
         return run(op, args, kwargs)
+    groups: dict[DeviceMesh | int, list[int]] = {}
+    for place, mesh in enumerate(meshes):
+        groups.setdefault(mesh, []).append(place)
     results: dict[int, torch.Tensor] = {}
     for places in groups.values():
         part = [[arg[place] for place in places] if isinstance(arg, list) and arg else arg for arg in args]

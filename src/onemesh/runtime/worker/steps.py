@@ -102,17 +102,14 @@ class Runner:
         step = self.step
         try:
             # Built here, so that a function that cannot be loaded fails like any op.
-            call = self._call or self._prepare(values, inputs)
+            if self._call is None:
+                self._prepare(values, inputs)
             if values.failed:
                 for handle in inputs:
                     values[handle]  # A step may ignore an input, but must not hide its failure.
             if values.arriving and step.writes:
                 values.before_write(inputs[index] for index in step.writes)
-            result = call(values, inputs, scalars)
-            if (fits := self._fits) is not None and fits(result):
-                values[outputs[0]] = result
-            elif outputs:
-                self._store(values, outputs, result)
+            self.compute(values, inputs, outputs, scalars)
         except Exception as error:
             begun_checks.clear()
             values.fail(self._results(inputs, outputs), values.failure(error, step.name, site))
@@ -122,13 +119,22 @@ class Runner:
 
     __call__ = run
 
-    def _prepare(self, values: Values, inputs: Handles) -> Callable[..., Any]:
+    def compute(
+        self, pieces: dict[int, Any], inputs: Handles, outputs: Handles, scalars: Sequence[object]
+    ) -> None:
+        """The step alone, once it has run. It raises where it fails."""
+        result = self._call(pieces, inputs, scalars)  # type: ignore[misc]
+        if (fits := self._fits) is not None and fits(result):
+            pieces[outputs[0]] = result
+        elif outputs:
+            self._store(pieces, outputs, result)
+
+    def _prepare(self, values: Values, inputs: Handles) -> None:
         read = () if self.step.is_view else inputs
         ambiguous = [place for place, handle in enumerate(read) if _may_be_ambiguous(values[handle])]
         self._call = caller(self.step, self._device(self.step.device_type), ambiguous)
-        return self._call
 
-    def _store(self, values: Values, outputs: Handles, result: Any) -> None:
+    def _store(self, values: dict[int, Any], outputs: Handles, result: Any) -> None:
         pieces = self.step.outputs
         if type(result) is torch.Tensor and len(pieces) == 1 and (piece := pieces[0]):
             stored = values[outputs[0]] = conformed(result, piece)

@@ -1,4 +1,6 @@
 from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
 
 class Program:
     def __init__(
@@ -36,4 +38,15 @@ class Group:
     def awaited(self) -> bytes: ...
     def dismiss(self) -> None: ...
 
-def innermost_line(prefixes: tuple[str, ...], known: dict[str, bool], /) -> tuple[str, int] | None: ...
+def innermost_line(default: tuple[str, int], /, *prefixes_and_known: object) -> tuple[str, int]: ...
+def take_apart(
+    tensor_type: type,
+    constant_types: frozenset[type],
+    describe: Callable[[Any, list[Any]], object],
+    default_dtype: Callable[[], object],
+    op: object,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    /,
+) -> tuple[tuple[object, ...], list[Any], tuple[object, ...], Any]: ...
+def handles_of(tensors: Sequence[object], /) -> tuple[int, ...]: ...

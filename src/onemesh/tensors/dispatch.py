@@ -13,6 +13,7 @@ import torch
 
 from onemesh.layout.layout import Layout
 from onemesh.layout.strides import fresh_strides, same_strides
+from onemesh.native._lib import handles_of
 from onemesh.nested import leaves, mapped
 from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.protocol.commands import Run
@@ -41,12 +42,11 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     except NeedsController:
         return run_on_controller(op, args, kwargs)
     if op.is_random and plan.composite is None:
-        scalars[-1] = draw_key(
-            next((a for a in leaves(args, kwargs) if isinstance(a, torch.Generator)), None)
-        )
+        generator = next((a for a in leaves(args, kwargs) if isinstance(a, torch.Generator)), None)
+        scalars = (*scalars, draw_key(generator))
     if plan.is_direct and (sent := plan.sent):
         # Most ops end here. It is `_queue`, written out for operands that need no move.
-        inputs = [tensor._node.value.handle for tensor in tensors]
+        inputs = handles_of(tensors)
         if plan.is_simple:
             value = Value(plan.outputs[0])
             plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, (value.handle,), scalars, user_site()))
@@ -70,17 +70,13 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], list[object]]:
+def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], Sequence[object]]:
     """The call's plan, its tensors, and its scalars that change no plan.
 
     Gathering a parameter, reducing a pending sum and preparing a write all change layouts, so after each of them
     the call is looked up again.
     """
-    key, tensors, scalars = take_apart(op, args, kwargs)
-    for tensor in tensors:
-        if isinstance(tensor, Tensor):
-            pool = tensor._node.value.pool  # type: ignore[union-attr]
-            break
+    key, tensors, scalars, pool = take_apart(op, args, kwargs)
     # Of torch's settings, only the default dtype bears on every op. It is in the key, and first among those sent.
     if op.reads_settings or key[1] is not pool.torch_settings[0]:
         share_settings(pool)
@@ -150,7 +146,9 @@ def _bring(plan: Plan, tensors: list[Any]) -> list[Handle]:
     return operands  # type: ignore[return-value]
 
 
-def _queue(plan: Plan, operands: list[Handle], tensors: list[torch.Tensor], scalars: list[object]) -> object:
+def _queue(
+    plan: Plan, operands: list[Handle], tensors: list[torch.Tensor], scalars: Sequence[object]
+) -> object:
     if (sent := plan.sent) is None:
         return _wait_for_shapes(plan, operands, scalars)
     values = [Value(spec) for spec in plan.outputs]
@@ -168,7 +166,7 @@ def _write_back(plan: Plan, operands: list[Handle], tensors: list[Any]) -> None:
     writes.finish(nodes)
 
 
-def _wait_for_shapes(plan: Plan, operands: list[Handle], scalars: list[object]) -> object:
+def _wait_for_shapes(plan: Plan, operands: list[Handle], scalars: Sequence[object]) -> object:
     """For an op whose results' shapes depend on the data, so that the workers must report them."""
     mesh = plan.mesh
     kept, replies = spmd.keep_and_collect(
@@ -233,7 +231,7 @@ class _GatherChoice:
 
 
 def _gather_choice(
-    op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec | None], scalars: list[object]
+    op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec | None], scalars: Sequence[object]
 ) -> _GatherChoice | None:
     if op.is_view or not any(spec and spec.gathered_on_use for spec in specs):
         return None

@@ -64,7 +64,7 @@ def plan_for(
     kwargs: Kwargs,
     key: tuple[object, ...],
     specs: Sequence[Spec | None],
-    scalars: list[object],
+    scalars: Sequence[object],
     pool: Pool,
 ) -> Plan:
     """The plan of a call that has none yet: from one at other sizes if that can be, or else from the op's rule."""

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from onemesh.layout.layout import Layout
+from onemesh.native import _lib
 from onemesh.runtime.protocol.commands import LocalDevice, Scalar
 from onemesh.sharding.calls import Call, Operand
 from onemesh.sharding.op_table import Args, Kwargs, Op
@@ -15,9 +16,7 @@ from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.values import Spec
 
 NUMBERS = frozenset((int, float, bool, complex))
-_SIMPLE = frozenset((int, str, type(None), torch.dtype, torch.memory_format, torch.layout))
-_LISTS = frozenset((list, tuple, torch.Size))
-_default_dtype = torch.get_default_dtype
+_CONSTANTS = frozenset((str, type(None), torch.dtype, torch.memory_format, torch.layout, Spec))
 _scalar = functools.cache(Scalar)
 
 
@@ -25,90 +24,33 @@ class NeedsController(Exception):
     """An argument that workers cannot take: a sparse tensor, a storage, another device."""
 
 
-def take_apart(op: Op, args: Args, kwargs: Kwargs) -> tuple[tuple[object, ...], list[Any], list[object]]:
-    """The key of the call's plan, with the default dtype second; its tensors; the scalars that change no plan."""
-    key: list[object] = [op, _default_dtype()]
-    tensors: list[torch.Tensor] = []
-    scalars: list[object] = []
-    _scan(enumerate(args), op.scalars, key, tensors, scalars)
-    if kwargs:
-        key += kwargs
-        _scan(kwargs.items(), op.scalars, key, tensors, scalars)
-    if op.is_random:
-        scalars.append(0)  # the place of its Philox key
-    return tuple(key), tensors, scalars
-
-
-def view_key(op: Op, parent: Spec, args: Args, kwargs: Kwargs) -> tuple[object, ...]:
-    """As `take_apart` gives it for a tensor of this spec and then `args`, which hold no other tensor."""
-    key: list[object] = [op, _default_dtype(), parent]
-    if args:
-        _scan(enumerate(args, 1), op.scalars, key, [], [])
-    if kwargs:
-        key += kwargs
-        _scan(kwargs.items(), op.scalars, key, [], [])
-    return tuple(key)
-
-
-def _scan(
-    items: Iterable[tuple[int | str, Any]],
-    free: Container[int | str],
-    key: list[object],
-    tensors: list[torch.Tensor],
-    scalars: list[object],
-) -> None:
-    """Walk (place or name, argument) pairs. `free` holds the places whose numbers stay out of the key."""
-    for place, argument in items:
-        kind = type(argument)
-        if kind is Tensor:
-            node = argument._node
-            key.append((node.value or node.current()).spec)
-            tensors.append(argument)
-        elif kind in NUMBERS and place in free:
-            # The type stays in: 1, 1.0 and True are equal as keys, but promote differently.
-            key.append(kind)
-            scalars.append(argument)
-        elif kind in _SIMPLE:
-            key.append(argument)
-        elif kind in _LISTS:
-            key.append((len(argument),))
-            kinds = set(map(type, argument))
-            kind = kinds.pop() if len(kinds) == 1 else list
-            # Sizes, or an optimizer's hundreds of tensors or rates.
-            if kind is Tensor:
-                key += [(tensor._node.value or tensor._node.current()).spec for tensor in argument]
-                tensors += argument
-            elif kind in NUMBERS and place in free:
-                key.append(kind)
-                key.append(...)  # which tells this from a list whose first item alone is of that kind
-                scalars += argument
-            elif kind is int:
-                key += argument
-            else:
-                _scan(zip(itertools.repeat(place), argument), free, key, tensors, scalars)
-        elif kind in NUMBERS:
-            key.append((kind, repr(argument)))
-        elif isinstance(argument, Tensor):  # of a subclass
-            key.append(argument._node.current().spec)
-            tensors.append(argument)
-        elif isinstance(argument, torch.Tensor):
-            if (
-                argument.layout != torch.strided
-                or argument.is_quantized
-                or argument.is_meta
-                or argument.is_nested
-            ):
-                raise NeedsController
-            key.append((argument.shape, argument.stride(), argument.dtype))
-            tensors.append(argument)
-        elif kind is torch.Generator:
-            key.append(None)
-        elif kind is torch.device and _stays(argument, tensors):
-            key.append(LocalDevice)
-        elif callable(argument):
-            key.append(argument)
-        else:
+def _key_item(argument: Any, tensors: list[torch.Tensor]) -> object:
+    """For the rarer kinds of arguments. A plain tensor joins `tensors`."""
+    if isinstance(argument, torch.Tensor):
+        if (
+            argument.layout != torch.strided
+            or argument.is_quantized
+            or argument.is_meta
+            or argument.is_nested
+        ):
             raise NeedsController
+        tensors.append(argument)
+        return argument.shape, argument.stride(), argument.dtype
+    kind = type(argument)
+    if kind in NUMBERS:
+        return kind, repr(argument)
+    if kind is torch.Generator:
+        return None
+    if kind is torch.device and _stays(argument, tensors):
+        return LocalDevice
+    if callable(argument):
+        return argument
+    raise NeedsController
+
+
+# take_apart(op, args, kwargs) gives the key of the call's plan, its tensors, its scalars that change no plan, and the
+# pool. The key has the op, the default dtype, and then the arguments, with each tensor's spec in its place.
+take_apart = functools.partial(_lib.take_apart, Tensor, _CONSTANTS, _key_item, torch.get_default_dtype)
 
 
 def _stays(device: torch.device, tensors: list[torch.Tensor]) -> bool:
@@ -122,7 +64,9 @@ def specs_of(tensors: Sequence[torch.Tensor]) -> list[Spec | None]:
     return [tensor._node.current().spec if isinstance(tensor, Tensor) else None for tensor in tensors]
 
 
-def call_of(op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec | None], scalars: list[object]) -> Call:
+def call_of(
+    op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec | None], scalars: Sequence[object]
+) -> Call:
     """The call as a rule sees it, with a placeholder wherever `take_apart` took a tensor or a number."""
     for spec in specs:
         if spec and spec.pool.closed:
@@ -152,4 +96,5 @@ def call_of(op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec | None], sc
 
     new_args = tuple(map(convert, itertools.count(), args))
     new_kwargs = {name: convert(name, argument) for name, argument in kwargs.items()}
-    return Call(op, new_args, new_kwargs, operands, scalars, mesh)
+    # A random op's last scalar is its Philox key.
+    return Call(op, new_args, new_kwargs, operands, [*scalars, *[0] * op.is_random], mesh)

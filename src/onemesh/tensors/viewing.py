@@ -10,7 +10,7 @@ from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.tensors import fallback, sharded_parameters
 from onemesh.tensors.dispatch import find_plan
 from onemesh.tensors.planning import local_view_plan
-from onemesh.tensors.signatures import view_key
+from onemesh.tensors.signatures import take_apart
 from onemesh.tensors.storage import Node, View
 from onemesh.tensors.tensor import Tensor, wrap
 from onemesh.tensors.transfers import move
@@ -33,7 +33,7 @@ def run_view(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
 def _make_view(op: Op, args: Args, kwargs: Kwargs, view: View) -> None:
     parent = view.parent
     source = parent.value or parent.current()
-    pool, key = source.pool, view_key(op, source.spec, args, kwargs)
+    pool, key = source.pool, take_apart(op, (source.spec, *args), kwargs)[0]
     plan = pool.plans.find(key)
     if plan is None and (plan := local_view_plan(op, source.spec, args, kwargs)):
         pool.plans.add(key, plan)

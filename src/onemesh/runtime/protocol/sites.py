@@ -3,6 +3,8 @@
 import os
 import site
 import sysconfig
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 
 from onemesh.native._lib import innermost_line
@@ -23,11 +25,5 @@ LIBRARIES = (
     site.getusersitepackages(),
     "<frozen",
 )
-_is_library: dict[str, bool] = {}
-_is_runtime: dict[str, bool] = {}
-
-
-def user_site() -> Site:
-    """The innermost line outside installed libraries; failing that, outside torch and onemesh."""
-    line = innermost_line(LIBRARIES, _is_library) or innermost_line(_RUNTIME, _is_runtime)
-    return line or ("<unknown>", 0)
+# The innermost line outside installed libraries; failing that, outside torch and onemesh.
+user_site: Callable[[], Site] = partial(innermost_line, ("<unknown>", 0), LIBRARIES, {}, _RUNTIME, {})

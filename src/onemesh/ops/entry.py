@@ -55,7 +55,8 @@ def _treatment(op: Op) -> Treatment:
         return lambda args, kwargs: handler(op, *args, **kwargs)
     if op.function is None or (op.outs and op.rule is None):
         return partial(run_on_controller, op)
-    return partial(run_view if op.is_view else run, op)
+    way = run_view if op.is_view else run
+    return lambda args, kwargs: way(op, args, kwargs)  # Python calls a `partial` more slowly.
 
 
 def _dispatch(

@@ -90,9 +90,13 @@ class Plan(Mapping[int, Part]):
         return type(self), tuple([getattr(self, field.name) for field in fields(self)])
 
 
-def part_of(pickled: bytes, worker: int) -> Any:
+def part_of(pickled: bytes, worker: int) -> tuple[Any, dict[Any, Any] | None]:
+    """A worker's part. With it, for a step, comes a table that all steps with the very same call share."""
     plan = pickle.loads(pickled)
-    return _unpickled(plan[0]).step(worker, plan[1]) if type(plan) is tuple else plan[worker]
+    if type(plan) is not tuple:
+        return plan[worker], None
+    outline, shared = _unpickled(plan[0])
+    return outline.step(worker, plan[1]), shared
 
 
 @dataclass(frozen=True)
@@ -211,8 +215,9 @@ def _frozen(items: Iterable[Any]) -> tuple[object, ...] | None:
 
 
 @functools.lru_cache(maxsize=_MOST_OUTLINES)
-def _unpickled(outline: bytes) -> Outline:
-    return Outline(*pickle.loads(outline))
+def _unpickled(pickled: bytes) -> tuple[Outline, dict[Any, Any] | None]:
+    outline = Outline(*pickle.loads(pickled))
+    return outline, None if callable(outline.call) or ResultShape in map(type, outline.call[1]) else {}
 
 
 @functools.lru_cache(maxsize=1024)  # Most results are like those of the ops before.

@@ -106,8 +106,8 @@ class Worker:
             self.recorder.ran("controller", "wait", start)
 
     def _define(self, define: commands.Define) -> None:
-        part = part_of(define.pickled, self.id)
-        self.plans[define.plan] = Runner(part, self.peers.device) if isinstance(part, Step) else part
+        part, shared = part_of(define.pickled, self.id)
+        self.plans[define.plan] = Runner(part, self.peers.device, shared) if isinstance(part, Step) else part
 
     def _forget(self, forget: commands.Forget) -> None:
         self.plans.pop(forget.plan, None)

@@ -87,11 +87,13 @@ def _compiled(arguments: str, constants: int) -> Callable[..., Callable[..., Any
 class Runner:
     """Runs one step, and stores its results or its failure."""
 
-    __slots__ = ("_call", "_device", "_fits", "step")
+    __slots__ = ("_call", "_device", "_fits", "_shared", "step")
 
-    def __init__(self, step: Step, device: Callable[[str], torch.device]) -> None:
-        self.step = step
-        self._device = device
+    def __init__(
+        self, step: Step, device: Callable[[str], torch.device], shared: dict[Any, Any] | None = None
+    ) -> None:
+        """The runners of steps that differ only in their sizes keep their functions in one `shared` table."""
+        self.step, self._device, self._shared = step, device, shared
         self._call: Callable[..., Any] | None = None
         # Once a run has given one result of the planned shape and dtype: whether another has the planned strides.
         self._fits: Callable[[torch.Tensor], object] | None = None
@@ -131,8 +133,11 @@ class Runner:
 
     def _prepare(self, values: Values, inputs: Handles) -> None:
         read = () if self.step.is_view else inputs
-        ambiguous = [place for place, handle in enumerate(read) if _may_be_ambiguous(values[handle])]
-        self._call = caller(self.step, self._device(self.step.device_type), ambiguous)
+        ambiguous = tuple([place for place, handle in enumerate(read) if _may_be_ambiguous(values[handle])])
+        shared = {} if self._shared is None else self._shared
+        if ambiguous not in shared:
+            shared[ambiguous] = caller(self.step, self._device(self.step.device_type), ambiguous)
+        self._call = shared[ambiguous]
 
     def _store(self, values: dict[int, Any], outputs: Handles, result: Any) -> None:
         pieces = self.step.outputs

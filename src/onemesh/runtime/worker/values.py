@@ -40,6 +40,8 @@ class PendingMove:
 class Values(dict[int, Any]):
     """Ready values are the dictionary's own, so that the common case is one look-up."""
 
+    __slots__ = ("arriving", "checks", "failed", "unreported", "worker_id")
+
     def __init__(self, worker_id: int) -> None:
         self.worker_id = worker_id
         self.arriving: dict[int, PendingMove] = {}

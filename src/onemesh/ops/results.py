@@ -8,18 +8,19 @@ from onemesh.sharding.calls import Operand
 from onemesh.torch_compat import internals
 
 HALVES = (torch.float16, torch.bfloat16)
+_META = torch.device("meta")
 
 
 def blank(
     shape: Sequence[int], dtype: torch.dtype, order: torch.memory_format = torch.contiguous_format
 ) -> torch.Tensor:
     """A meta tensor, for `call.result`."""
-    return torch.empty(tuple(shape), dtype=dtype, device="meta", memory_format=order)
+    return torch.empty(tuple(shape), dtype=dtype, device=_META, memory_format=order)
 
 
 def image_format(*images: Operand | torch.Tensor) -> torch.memory_format:
     """The order in memory that torch gives a result: channels last, if one of these has them last."""
-    for image in images:
+    for image in (image for image in images if image.ndim > 3):
         meta = image.meta() if isinstance(image, Operand) else image
         if (found := internals.suggested_format(meta)) != torch.contiguous_format:
             return found

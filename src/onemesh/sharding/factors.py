@@ -56,6 +56,8 @@ class Factors:
     kernel: Callable[[Place], Kernel] | None = None
     # If `kernel` depends on some factors alone: those. Where none of them is split, it is asked only once.
     placed: Collection[Hashable] | None = None
+    # Whole or placed factors whose length neither the rule nor the kernel has read: see `templates.py`.
+    any_length: Collection[Hashable] = ()
     probe: bool = False  # take dtypes and strides from the real op on tiny tensors, not from its meta kernel
     sizes: dict[Hashable, int] = field(default_factory=dict)
     units: Mapping[Hashable, int] = field(default_factory=dict)  # ordered factors that are cut in whole units

@@ -64,12 +64,12 @@ def _strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
 
 
 def template_of(call: Call, factors: Factors, local: Local) -> Template | None:
-    """For a solved call whose operands are where it needs them, if any of its sizes may change."""
+    """For a solved call whose operands have the boxes that it needs, if any of its sizes may change."""
     if callable(local.kernel) or factors.units or any(0 in x.shape for x in call.operands):
         return None
     labels = [label for own in labels_of(call, factors) for label in own]
     given = [split for x in call.operands for split in x.layout.splits]
-    kept = {None, *factors.whole, *(factors.placed or ())}
+    kept = {None, *factors.whole, *(factors.placed or ())}.difference(factors.any_length)
     leads = {label: labels.index(label) for label in labels if label not in kept}
     fixed: list[Split] = []
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, cast
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 
@@ -15,7 +15,7 @@ from onemesh.nested import mapped
 from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.protocol.commands import Input, LocalDevice, Step
 from onemesh.runtime.protocol.functions import wire_form
-from onemesh.runtime.protocol.plans import LocalCall, ResultShape, Steps
+from onemesh.runtime.protocol.plans import LocalCall, Outline, ResultShape
 from onemesh.sharding import wrappers
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, solve
@@ -24,11 +24,10 @@ from onemesh.sharding.templates import Template, template_of
 from onemesh.tensors.fallback import Fallback, gathering
 from onemesh.tensors.repeated import WholeProduct, is_repeated, whole_product
 from onemesh.tensors.signatures import call_of
-from onemesh.tensors.values import SentPlan, Spec, spec_of
+from onemesh.tensors.values import SentSteps, Spec, spec_of
 from onemesh.torch_compat import internals
 
 _DATA_DEPENDENT = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
-_SHAPED = (Input(0), ResultShape())
 _MOST_TEMPLATES = 8  # for calls that differ only in sizes that may not change
 
 
@@ -42,7 +41,7 @@ class Plan:
     writes: Sequence[int] = ()
     result: Any = None  # meta tensors for new results, operands for written ones
     outputs: Sequence[Spec] = ()
-    sent: SentPlan | None = None
+    sent: SentSteps | None = None
     is_direct: bool = False  # a command is all that it takes
     is_simple: bool = False  # that, and it gives one new result
     # Reductions to carry out first, after which the call is looked up again.
@@ -75,35 +74,46 @@ def plan_for(
     layouts = [spec.layout for spec in specs if spec]
     for template, plan in known:
         if (results := template.resized(layouts)) is not None:
-            return _resized(plan, results)
+            return _resized(plan, layouts, results)
     plan, made = make_plan(call_of(op, args, kwargs, specs, scalars), specs, pool)
     if made:
         pool.plans.add(general, [(made, plan), *known[: _MOST_TEMPLATES - 1]])
     return plan
 
 
+def _resized(plan: Plan, operands: list[Layout], results: list[tuple[Layout, tuple[int, ...]]]) -> Plan:
+    pool, like = plan.pool, plan.sent
+    if like is None:
+        return Plan(
+            plan.op, plan.mesh, pool, reductions=[(i, operands[i].reduced()) for i, _ in plan.reductions]
+        )
+    specs = [
+        spec_of(pool, layout, old.dtype, strides) for (layout, strides), old in zip(results, plan.outputs)
+    ]
+    places: Sequence[Spec | None] = specs
+    if len(specs) != len(like.results):
+        supply = iter(specs)
+        places = [old and next(supply) for old in like.results]
+    sent = SentSteps(pool, like.outline, places, False)
+    return Plan(plan.op, plan.mesh, pool, plan.writes, plan.result, specs, sent, True, plan.is_simple)
+
+
 def local_view_plan(op: Op, parent: Spec, args: Args, kwargs: Kwargs) -> Plan | None:
     """The plan of a view, if it needs no rule. `args` are those after the tensor."""
     if kwargs or not op.local_view or not (view := op.local_view(parent.layout, parent.strides, *args)):
         return None
-    pool, mesh = parent.pool, view.layout.mesh
-    pool.attach(mesh)
-    spec = spec_of(pool, view.layout, parent.dtype, view.strides, parent.bits)
-    call = (wire_form(view.shaping), _SHAPED, {}) if view.shaping else (op.function, (_SHAPED[0], *args), {})
-    sent = SentPlan(pool, Steps(op.name, mesh, call, [spec.output(is_view=True)]))
-    may_copy = view.shaping is torch.reshape
-    return Plan(op, mesh, pool, (), None, [spec], sent, is_direct=True, may_copy=may_copy, offset=view.offset)
+    (layout, strides, offset, shaping), pool = view, parent.pool
+    pool.attach(mesh := layout.mesh)
+    specs = [spec_of(pool, layout, parent.dtype, strides, parent.bits)]
+    constants = () if shaping else (tuple(args[0]),) if args and type(args[0]) is list else args
+    sent = SentSteps(pool, _view_outline(op, mesh, parent.dtype, shaping, constants), specs, True)
+    return Plan(op, mesh, pool, (), None, specs, sent, True, may_copy=shaping is torch.reshape, offset=offset)
 
 
-def _resized(plan: Plan, results: list[tuple[Layout, tuple[int, ...]]]) -> Plan:
-    assert plan.sent is not None
-    pool, steps = plan.pool, cast(Steps, plan.sent.parts)
-    specs = [
-        spec_of(pool, layout, old.dtype, strides) for (layout, strides), old in zip(results, plan.outputs)
-    ]
-    supply = iter(specs)
-    sent = SentPlan(pool, steps.resized([output and next(supply).output() for output in steps.outputs]))
-    return Plan(plan.op, plan.mesh, pool, plan.writes, plan.result, specs, sent, True, plan.is_simple)
+@lru_cache(maxsize=1024)
+def _view_outline(op: Op, mesh: DeviceMesh, dtype: torch.dtype, shaping: object, args: Args) -> Outline:
+    function, args = (wire_form(shaping), (ResultShape(),)) if shaping else (op.function, args)
+    return Outline(op.name, mesh, (function, (Input(0), *args), {}), [dtype], ())
 
 
 def _shapes_known(call: Call) -> bool:
@@ -151,7 +161,10 @@ def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> t
     local = answer or _gathering(call)
     _plan_moves(plan, call, operand_specs, local.inputs)
     if plan.reductions:
-        return plan, None
+        in_place = not plan.uploads and all(
+            target is call.operands[i].layout.reduced() for i, target in plan.moves
+        )
+        return plan, template_of(call, factors, local) if factors and in_place else None
     plan.on_host = _lacks_kernel(call, pool)
     if plan.on_host:
         reason = f"has no kernel for this on {call.mesh.device_type}, so workers run it on their CPUs"
@@ -159,7 +172,7 @@ def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> t
     elif plan.moves and (gathered_bytes := _gathered_bytes(call, local, ruled=answer is not None)):
         plan.fallback = gathering(op.name, gathered_bytes)
     if answer is None and not _shapes_known(call):
-        plan.data_dependent = _steps(plan, call, local, ()).first
+        plan.data_dependent = _outline(plan, call, local, ()).step(min(call.mesh.workers), ())
         return plan, None
     plan.result, plan.may_copy, results = call.result, local.may_copy, call.outputs
     layouts = (
@@ -169,7 +182,7 @@ def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> t
     )
     specs = [_spec(plan, result, layout) for result, layout in zip(results, layouts)]
     plan.outputs = [spec for spec in specs if spec is not None]
-    plan.sent = SentPlan(pool, _steps(plan, call, local, specs))
+    plan.sent = SentSteps(pool, _outline(plan, call, local, specs), specs, op.is_view)
     if op.is_view:
         plan.offset, plan.result = plan.result.storage_offset(), None
     repeats = is_repeated(call, plan.outputs)
@@ -242,14 +255,14 @@ def _spec(plan: Plan, result: object, layout: Layout | None) -> Spec | None:
     return spec_of(plan.pool, layout, result.dtype, fresh_strides(result.shape, result.stride()))
 
 
-def _steps(plan: Plan, call: Call, local: Local, specs: Sequence[Spec | None]) -> Steps:
-    kernel = local.kernel
-    outputs = [spec and spec.output(call.op.is_view) for spec in specs]
-    if callable(kernel):
-        return Steps(call.op.name, call.mesh, partial(_for_rank, kernel, plan.on_host), outputs, plan.writes)
-    return Steps(
-        call.op.name, call.mesh, _written_out(kernel or call.kernel(), plan.on_host), outputs, plan.writes
+def _outline(plan: Plan, call: Call, local: Local, specs: Sequence[Spec | None]) -> Outline:
+    kernel = local.kernel or call.kernel()
+    made = (
+        partial(_for_rank, kernel, plan.on_host) if callable(kernel) else _written_out(kernel, plan.on_host)
     )
+    return Outline(
+        call.op.name, call.mesh, made, [spec and spec.dtype for spec in specs], plan.writes
+    ).shared()
 
 
 def _for_rank(kernel: Callable[[int], Kernel], on_host: bool, rank: int) -> LocalCall:

@@ -13,7 +13,7 @@ from onemesh.layout.mesh import mesh_mask
 from onemesh.layout.strides import dense_strides
 from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.protocol.commands import Define, Forget, Free, Piece, alias_handle
-from onemesh.runtime.protocol.plans import Output, Plan, piece_of
+from onemesh.runtime.protocol.plans import Outline, Output, Plan, Steps, piece_of
 from onemesh.sharding.templates import form_of
 
 
@@ -133,16 +133,42 @@ class Value(Handle):
 class SentPlan(Handle):
     """A plan that its workers have been sent."""
 
-    __slots__ = ("__weakref__", "parts")
+    __slots__ = ("__weakref__", "_parts")
 
     def __init__(self, pool: Pool, parts: Plan[Any]) -> None:
-        pickled = parts.pickled()
-        super().__init__(pool, parts.mask)
-        self.parts, pool.sent_plans[self.handle] = parts, self
-        pool.stream.extend([Define(self.mask, self.handle, pickled)])
+        self._parts: Plan[Any] | None = parts
+        self._send(pool, parts.mask, parts.pickled())
+
+    def _send(self, pool: Pool, mask: int, pickled: bytes) -> None:
+        self.pool, self.mask, self.handle = pool, mask, next(pool.handles)
+        pool.sent_plans[self.handle] = self
+        pool.stream.append(Define(mask, self.handle, pickled))  # It leaves with the command that runs it.
+
+    @property
+    def parts(self) -> Plan[Any]:
+        assert self._parts is not None
+        return self._parts
 
     def __del__(self) -> None:
         try:  # noqa: SIM105
             self.pool.stream.append(Forget(self.mask, self.handle))
         except (AttributeError, TypeError):  # Ctrl-C came before it was whole, or Python is exiting.
             pass
+
+
+class SentSteps(SentPlan):
+    """An op's plan, as an outline and the specs of its results. Its `Steps` are made only if they are asked for."""
+
+    __slots__ = ("_is_view", "outline", "results")
+
+    def __init__(self, pool: Pool, outline: Outline, results: Sequence[Spec | None], is_view: bool) -> None:
+        self._parts, self.outline, self.results, self._is_view = None, outline, results, is_view
+        sizes = [spec and (spec.layout.lengths, None if is_view else spec.strides) for spec in results]
+        self._send(pool, mesh_mask(outline.mesh), outline.pickled_with(sizes))
+
+    @property
+    def parts(self) -> Plan[Any]:
+        if self._parts is None:
+            outline, outputs = self.outline, [spec and spec.output(self._is_view) for spec in self.results]
+            self._parts = Steps(outline.name, outline.mesh, outline.call, outputs, outline.writes)
+        return self._parts

@@ -6,6 +6,7 @@ from onemesh.layout.layout import Layout, Split
 from onemesh.layout.strides import dense_strides
 from onemesh.ops.creation import kernels
 from onemesh.ops.registry import rule
+from onemesh.ops.results import blank
 from onemesh.runtime.protocol.commands import LocalDevice
 from onemesh.sharding.calls import Call, Kernel, Local, Operand
 from onemesh.sharding.op_table import aten
@@ -24,6 +25,10 @@ def _split_like(x: Operand, shape: tuple[int, ...]) -> Layout:
 def _filled(call: Call, x: Operand, *args: object, **kwargs: object) -> Local | None:
     if kwargs.get("layout") not in (None, torch.strided):
         return None
+    if not (
+        args or kwargs.get("dtype") or kwargs.get("memory_format") not in (None, torch.preserve_format)
+    ) and x.strides == dense_strides(x.shape):
+        call.result = blank(x.shape, x.dtype)  # The meta kernel is slow.
     result = call.result
     layout = _split_like(x, tuple(result.shape))
     fill = next((value for word, value in _FILLS.items() if word in call.op.name), args[-1] if args else None)
@@ -33,4 +38,5 @@ def _filled(call: Call, x: Operand, *args: object, **kwargs: object) -> Local | 
         strides = dense_strides(shape, result.stride())
         return Kernel(kernels.filled, shape, strides, result.dtype, LocalDevice(), fill)
 
-    return Local([None], [layout], kernel)
+    is_even = all(isinstance(length, int) for length in layout.lengths)
+    return Local([None], [layout], kernel(0) if is_even else kernel)

@@ -137,17 +137,16 @@ def _rule(
     batch: list[int | str | None] = list(range(q.ndim - 2))
     if k.shape[:-2] != q.shape[:-2]:
         batch[-1] = None  # grouped heads
-    queries, keys = [*batch, "q", None], [*batch, None, None]
+    queries, keys = [*batch, "q", None], [*batch, "k", None]
     inputs: dict[Operand, Labels] = {x: keys if x in (k, v) else queries for x in call.operands}
     if mask is not None:
-        inputs[mask] = aligned(mask.ndim, queries)
+        inputs[mask] = aligned(mask.ndim, [*batch, "q", "k"])
 
     def kernel(place: Place) -> Kernel:
         return Kernel(call.op.function, q, k, v, mask, causal and _own(place.spans["q"], q), *rest)
 
-    return Factors(
-        inputs, [queries, keys, keys] if rest[2:] else [queries, queries], kernel=kernel, placed="q"
-    )
+    outputs = [queries, keys, keys] if rest[2:] else [queries, queries]
+    return Factors(inputs, outputs, whole="k", kernel=kernel, placed="q", any_length="qk")
 
 
 def _own(queries: Span, q: Operand) -> Causal:

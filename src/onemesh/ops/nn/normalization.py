@@ -68,7 +68,7 @@ def _softmax_rule(call: Call, *args: object) -> Factors | Composite:
     dims = dims_of(len(labels), call.argument("dim"))
     if any(x.is_split(*dims) and x.numel() for x in call.operands):
         return Composite(_ACROSS_WORKERS[call.op.func])
-    return Factors(dict.fromkeys(call.operands, labels), [labels], dims)
+    return Factors(dict.fromkeys(call.operands, labels), [labels], dims, any_length=dims)
 
 
 def _standardized(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, ...]:

@@ -45,7 +45,15 @@ def _pad_along(ndim: int, dim: int, low: int, high: int) -> list[int]:
 
 
 @rule(aten.constant_pad_nd.default)
-def _constant_pad(call: Call, x: Operand, pad: Sequence[int], value: float) -> Local:
+def _constant_pad(call: Call, x: Operand, pad: Sequence[int], value: float) -> Factors | Local:
+    sides = {dim: sum(amounts) for dim, amounts in _sides(x.ndim, pad).items() if any(amounts)}
+    regular = sides and len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim and min(pad) >= 0 and x.numel()
+    if regular and not any(x.layout.splits[dim].axes for dim in sides):
+        call.result = blank(
+            [n + sides.get(dim, 0) for dim, n in enumerate(x.shape)], x.dtype, image_format(x)
+        )
+        kept = [None if dim in sides else dim for dim in range(x.ndim)]
+        return Factors({x: kept}, [kept], linear=value == 0)
     if max(pad, default=0) > 0:
         call.result = blank(call.result.shape, x.dtype, image_format(x))
     else:  # torch clones what is left

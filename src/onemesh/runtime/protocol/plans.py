@@ -127,23 +127,10 @@ class Steps(Plan[Step]):
     @lazy
     def outline(self) -> "Outline":
         dtypes = tuple([output and output.dtype for output in self.outputs])
-        if callable(self.call) or (call := _frozen(self.call)) is None:
-            return Outline(self.name, self.mesh, self.call, dtypes, self.writes)
-        if len(_outlines) > _MOST_OUTLINES:
-            _outlines.clear()
-        key = (self.name, self.mesh, call, dtypes, *self.writes)
-        return _outlines.get(key) or _outlines.setdefault(
-            key, Outline(self.name, self.mesh, self.call, dtypes, self.writes)
-        )
-
-    def resized(self, outputs: Sequence[Output | None]) -> "Steps":
-        """The same call, with results of other sizes."""
-        steps = Steps(self.name, self.mesh, self.call, outputs, self.writes)
-        vars(steps)["outline"] = self.outline
-        return steps
+        return Outline(self.name, self.mesh, self.call, dtypes, self.writes)
 
     def pickled(self) -> bytes:
-        return pickle.dumps((self.outline.pickled, self._sizes()))
+        return self.outline.pickled_with(self._sizes())
 
     def _sizes(self) -> "_Sizes":
         return [output and (output.layout.lengths, output.strides) for output in self.outputs]
@@ -165,9 +152,21 @@ class Outline:
     dtypes: Sequence[torch.dtype | None]
     writes: Sequence[int]
 
+    def shared(self) -> "Outline":
+        """An earlier one that is equal, if there is one."""
+        if callable(self.call) or (call := _frozen(self.call)) is None:
+            return self
+        if len(_outlines) > _MOST_OUTLINES:
+            _outlines.clear()
+        return _outlines.setdefault((self.name, self.mesh, call, *self.dtypes, *self.writes), self)
+
     @lazy
     def pickled(self) -> bytes:
         return pickled_plan((self.name, self.mesh, self.call, self.dtypes, self.writes))
+
+    def pickled_with(self, sizes: _Sizes) -> bytes:
+        """For `part_of`."""
+        return pickle.dumps((self.pickled, sizes))
 
     def step(self, worker: int, sizes: _Sizes) -> Step:
         mesh, rank = self.mesh, ranks_of(self.mesh)[worker]

@@ -1,11 +1,14 @@
+import copy
+
 import pytest
 import torch
 
 import onemesh as om
 import onemesh.ops
+from onemesh.runtime.controller.api import current_pool
 from onemesh.sharding.op_table import HANDLERS
 from onemesh.torch_compat import internals
-from tests.compare import assert_same, place
+from tests.compare import assert_same, place, placements_of
 
 OPS = sorted((op for op in HANDLERS if str(op).startswith("aten._foreach_")), key=str)
 SHAPES = [(2, 4), (5,)]
@@ -52,3 +55,46 @@ def test_fused_optimizers_with_a_gradient_scaler(optimizer, rate, mesh):
                 scaler.update()
         assert scaler.get_scale() == 2**15
     assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("order", [2, 1, 3.5, 0, torch.inf])
+def test_norms_of_tensors_in_any_layouts_and_dtypes(order, make_mesh):
+    grid = make_mesh((2, 2))
+    theirs = [torch.randn(3, 5) for _ in range(16)]
+    ours = [place(x, grid, way) for x, way in zip(theirs, placements_of(theirs[0], grid, partial=True))]
+    others = [
+        torch.randn(1),
+        torch.randn(7).double(),
+        torch.randn(7).bfloat16(),
+        torch.randn(4, dtype=torch.cfloat),
+    ]
+    ours += [*(place(x, grid, [om.Shard(0)] * 2) for x in others), theirs[0]]
+    theirs += [*others, theirs[0]]
+    norms = torch._foreach_norm(ours, order)
+    norms[1].add_(1).sub_(1)  # Each has memory of its own.
+    for norm, expected in zip(norms, torch._foreach_norm(theirs, order), strict=True):
+        assert_same(norm, expected)
+
+
+def test_clipping_and_the_default_optimizer_take_as_many_commands_for_any_number_of_tensors(
+    make_mesh, monkeypatch
+):
+    mesh, counts = make_mesh((3,), ["dp"]), []
+    for layers in (2, 6):
+        plain = torch.nn.Sequential(*(torch.nn.Linear(6, 6) for _ in range(layers)))
+        model, x = om.parallelize(copy.deepcopy(plain), mesh), torch.randn(6, 6)
+        optimizers = [torch.optim.AdamW(own.parameters(), eps=1e-3) for own in (plain, model)]
+        for own, optimizer in [*zip((plain, model), optimizers)] * 2:
+            optimizer.zero_grad()
+            own(x).square().sum().backward()
+            stream, commands = current_pool().stream, []
+            with monkeypatch.context() as patch:
+                patch.setattr(
+                    stream, "emit", lambda c, emit=stream.emit, seen=commands: (seen.append(c), emit(c))
+                )
+                torch.nn.utils.clip_grad_norm_(own.parameters(), 0.1)
+                optimizer.step()
+        assert_same(list(model.parameters()), list(plain.parameters()))
+        assert optimizer.param_groups[0]["foreach"] is None
+        counts.append(len(commands))
+    assert 0 < counts[0] == counts[1]

@@ -97,7 +97,7 @@ def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], Sequ
         places, targets = zip(*plan.reductions)
         reduce_pending([tensors[place]._node for place in places], targets)
         return find_plan(op, args, kwargs)
-    if plan.writes and writes.prepare(tensors, plan.writes):
+    if plan.writes and writes.prepare([getattr(tensors[place], "_node", None) for place in plan.writes]):
         return find_plan(op, args, kwargs)
     return plan, tensors, scalars
 

@@ -261,7 +261,7 @@ def _outline(plan: Plan, call: Call, local: Local, specs: Sequence[Spec | None])
         partial(_for_rank, kernel, plan.on_host) if callable(kernel) else _written_out(kernel, plan.on_host)
     )
     return Outline(
-        call.op.name, call.mesh, made, [spec and spec.dtype for spec in specs], plan.writes
+        call.op.name, call.mesh, made, [spec.dtype if spec else None for spec in specs], plan.writes
     ).shared()
 
 

@@ -163,12 +163,17 @@ class SentSteps(SentPlan):
 
     def __init__(self, pool: Pool, outline: Outline, results: Sequence[Spec | None], is_view: bool) -> None:
         self._parts, self.outline, self.results, self._is_view = None, outline, results, is_view
-        sizes = [spec and (spec.layout.lengths, None if is_view else spec.strides) for spec in results]
+        sizes = [
+            (spec.layout.lengths, None if is_view else spec.strides) if spec else None for spec in results
+        ]
         self._send(pool, mesh_mask(outline.mesh), outline.pickled_with(sizes))
 
     @property
     def parts(self) -> Plan[Any]:
         if self._parts is None:
-            outline, outputs = self.outline, [spec and spec.output(self._is_view) for spec in self.results]
+            outline, outputs = (
+                self.outline,
+                [spec.output(self._is_view) if spec else None for spec in self.results],
+            )
             self._parts = Steps(outline.name, outline.mesh, outline.call, outputs, outline.writes)
         return self._parts

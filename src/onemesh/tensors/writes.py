@@ -41,9 +41,9 @@ def plain_storages(tensors: Sequence[Tensor], places: Sequence[int]) -> list[Sto
     return nodes
 
 
-def prepare(tensors: Sequence[Any], places: Sequence[int]) -> bool:
+def prepare(nodes: Sequence[Node | None]) -> bool:
     """Before a write: make sure that it can reach the storage. Says whether that changed any layout."""
-    views = [node for place in places if isinstance(node := getattr(tensors[place], "_node", None), View)]
+    views = [node for node in nodes if isinstance(node, View)]
     if not views:
         return False
     if pending := [view for view in views if view.storage.value.spec.layout.partial]:

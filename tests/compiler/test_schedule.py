@@ -1,16 +1,19 @@
 """Where moves start. Commands are written as "name: inputs > outputs"; slots are letters."""
 
+from types import SimpleNamespace
+
 import torch
 
 from onemesh.compiler import schedule
 from onemesh.compiler.tape import Entry
-from onemesh.runtime.protocol.commands import Move, Piece, Route, Run, Step
+from onemesh.runtime.protocol.commands import Move, Piece, Run, Step
+from onemesh.runtime.protocol.plans import Listed
 
-SMALL, LARGE = Piece((4,), (1,), torch.float32), Piece((1 << 20,), (1,), torch.float32)
+SMALL = Piece((4,), (1,), torch.float32)
 ROUTES = {
-    "sum": {0: Route([], SMALL, SMALL, ("cpu", "cpu"))},
-    "send": {0: Route([], SMALL, SMALL, ("cpu", "cpu"))},
-    "gather": {0: Route([], SMALL, LARGE, ("cpu", "cpu"))},
+    "sum": SimpleNamespace(sizes=(16, 16)),
+    "send": SimpleNamespace(sizes=(16, 16)),
+    "gather": SimpleNamespace(sizes=(16, 4 << 20)),
 }
 
 
@@ -21,7 +24,7 @@ def entry(text):
         return Entry(Move, [ROUTES[name]], inputs, outputs, bundle=name == "sum" or None, kinds=(name,))
     pieces = {"view": [SMALL._replace(strides=None)], "write": [None]}.get(name, [SMALL])
     return Entry(
-        Run, [{0: Step(name, name, (), {}, pieces, [0] * (name == "write"), "cpu")}], inputs, outputs
+        Run, [Listed({0: Step(name, name, (), {}, pieces, [0] * (name == "write"), "cpu")})], inputs, outputs
     )
 
 

@@ -12,9 +12,15 @@ from onemesh.sharding.custom_ops import function_of
 from onemesh.torch_compat import internals
 from onemesh.torch_compat.internals import OpOverload
 
+# The names in the tables of rules that this version of torch lacks.
+ABSENT: set[str] = set()
+
 
 class _Absent:
     """An op that this version of torch lacks, and each of its overloads."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def __getattr__(self, overload: str) -> "_Absent":
         return self
@@ -23,13 +29,8 @@ class _Absent:
 class _Aten:
     """`torch.ops.aten` for the tables of rules, which must load on every supported torch."""
 
-    def __init__(self) -> None:
-        self.absent: list[str] = []
-
     def __getattr__(self, name: str) -> Any:
-        if not hasattr(torch.ops.aten, name):
-            self.absent.append(name)
-        setattr(self, name, packet := getattr(torch.ops.aten, name, _Absent()))
+        setattr(self, name, packet := getattr(torch.ops.aten, name, _Absent(name)))
         return packet
 
 
@@ -91,7 +92,9 @@ def overloads(ops: object) -> Iterator[OpOverload]:
         if isinstance(op, internals.OpOverloadPacket):
             every = (getattr(op, name) for name in op.overloads())
             yield from (o for o in every if not any(a.is_out for a in internals.schema(o).arguments))
-        elif not isinstance(op, _Absent):
+        elif isinstance(op, _Absent):
+            ABSENT.add(op.name)
+        else:
             yield internals.custom_op_overload(op)
 
 

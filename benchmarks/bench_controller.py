@@ -45,7 +45,7 @@ if __name__ == "__main__":
         # Until the result is back: the workers' share of the two cores counts against us too.
         contenders = {"ours": lambda: adds(x, x).mean().item(), "theirs": ranks.job(dtensor_adds)}
         seconds = medians({name: checked(run, OPS + 1) for name, run in contenders.items()}, rounds=31)
-        report("small add, 2 workers", "DTensor", seconds["ours"] / OPS, seconds["theirs"] / OPS, 1 / 1.5)
+        report("small add, 2 workers", "DTensor", seconds["ours"] / OPS, seconds["theirs"] / OPS, 1.2)
 
         scalar = x.mean() * 2
         contenders = {

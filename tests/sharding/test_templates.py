@@ -38,11 +38,16 @@ def call_of(recorded, placements, order):
 
 
 def solved(call):
-    """The rule's factors and their solution, if nothing has to move."""
+    """The rule's factors and their solution."""
     factors = call.op.rule(call, *call.all_positional(), **call.kwargs)
-    local = solve(call, factors) if isinstance(factors, Factors) else None
-    stays = local and all(x.layout.holds(target) for x, target in zip(call.operands, local.inputs))
-    return (factors, local) if stays else None
+    return (factors, solve(call, factors)) if isinstance(factors, Factors) else None
+
+
+def kernels(call, local):
+    each = [
+        local.kernel(rank) if callable(local.kernel) else local.kernel or call.kernel() for rank in range(2)
+    ]
+    return repr([(kernel.function, kernel.wire_arguments()) for kernel in each])
 
 
 def grown(call, template):
@@ -63,9 +68,11 @@ def grown(call, template):
 
 
 def ways(tensors):
-    """All replicated; and for each size in the call, the first dimension of that size split in every operand."""
+    """All replicated; and for each size, a dimension of that size split in every operand, or in the first."""
     for size in [None, *sorted({n for x in tensors for n in x.shape if n > 1})]:
-        yield [Shard(x.shape.index(size)) if size in x.shape else Replicate() for x in tensors]
+        yield (split := [Shard(x.shape.index(size)) if size in x.shape else Replicate() for x in tensors])
+        if any(isinstance(placement, Shard) for placement in split[1:]):
+            yield [split[0], *[Replicate()] * len(split[1:])]
 
 
 ORDERS = (lambda x: dense_strides(x.shape), lambda x: dense_strides(x.shape, range(1, x.ndim + 1)))
@@ -93,9 +100,10 @@ def test_every_rule_gives_what_its_template_does():
             after = solved(other)
             assert after, recorded.op
             expected = [(layout, x.stride()) for layout, x in zip(after[1].outputs, other.outputs) if layout]
-            assert template.resized([x.layout for x in other.operands]) == expected, recorded.op
-            kernels = [local.kernel or own.kernel() for own, (_, local) in ((call, before), (other, after))]
-            assert len({repr((k.function, k.wire_arguments())) for k in kernels}) == 1, recorded.op
+            assert template.resized([x.layout for x in other.operands]) == (after[1].inputs, expected), (
+                recorded.op
+            )
+            assert kernels(call, before[1]) == kernels(other, after[1]), recorded.op
             checked.add(recorded.op)
     assert len(checked) > 100
 
@@ -115,4 +123,5 @@ def test_a_template_refuses_operands_that_do_not_fit_one_another(shapes, fits):
     call = Call(op_table.describe(torch.ops.aten.mm.default), (a, b), {}, [a, b], [], MESH)
     shape = shapes[0][0], shapes[1][1]
     expected = [(Layout.of(MESH, shape, [Shard(0)]), dense_strides(shape))] if fits else None
-    assert template_of(call, *solved(call)).resized(layouts(shapes)) == expected
+    resized = template_of(call, *solved(call)).resized(layouts(shapes))
+    assert (resized and resized.results) == expected

@@ -205,12 +205,13 @@ class Local:
 
 
 class LocalView(NamedTuple):
-    """A view that needs no move. Each worker makes the call itself, unless there is a `shaping` function."""
+    """A view that needs no move. Each worker makes the call itself, unless one of the last two is set."""
 
     layout: Layout
     strides: Sequence[int]
     offset: int = 0
     shaping: object = None  # takes a piece, and the shape of the worker's result
+    by_rank: tuple[Any, ...] = ()  # a function and its first arguments, which with a rank give a `Kernel`
 
 
 @dataclass

@@ -189,7 +189,7 @@ def _layout(
     return Layout(call.mesh, splits, tuple(partial), op if partial else "sum")
 
 
-def _as_it_lies(call: Call, factors: Factors, labels: list[list[Hashable]]) -> Assignment | None:
+def as_it_lies(call: Call, factors: Factors, labels: list[list[Hashable]]) -> Assignment | None:
     """The operands' own splits, if they agree. Any other choice would send something between workers."""
     assignment: Assignment = {}
     for operand, own in zip(call.operands, labels):
@@ -208,7 +208,7 @@ def _as_it_lies(call: Call, factors: Factors, labels: list[list[Hashable]]) -> A
 
 
 def _cheapest(call: Call, factors: Factors, labels: list[list[Hashable]], free: list[int]) -> Assignment:
-    if (agreed := _as_it_lies(call, factors, labels)) is not None:
+    if (agreed := as_it_lies(call, factors, labels)) is not None:
         return agreed
     best: tuple[tuple[float, ...], Assignment] | None = None
     for assignment in _assignments(call, factors, labels, free):

@@ -20,14 +20,15 @@ from onemesh.sharding import wrappers
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, solve
 from onemesh.sharding.op_table import UNTRUSTED_META, Args, Kwargs, Op
-from onemesh.sharding.templates import Template, template_of
+from onemesh.sharding.templates import Resized, Template, template_of
 from onemesh.tensors.fallback import Fallback, gathering
 from onemesh.tensors.repeated import WholeProduct, is_repeated, whole_product
-from onemesh.tensors.signatures import call_of
+from onemesh.tensors.signatures import Plain, call_of
 from onemesh.tensors.values import SentSteps, Spec, spec_of
 from onemesh.torch_compat import internals
 
 _DATA_DEPENDENT = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+_MOST_OPERANDS = 32  # of a call that may have a template: an optimizer's lists keep their sizes
 _MOST_TEMPLATES = 8  # for calls that differ only in sizes that may not change
 
 
@@ -67,51 +68,67 @@ def plan_for(
     pool: Pool,
 ) -> Plan:
     """The plan of a call that has none yet: from one at other sizes if that can be, or else from the op's rule."""
-    if op.is_view or None in specs:
+    if op.is_view or op.rule is None or len(specs) > _MOST_OPERANDS:
         return make_plan(call_of(op, args, kwargs, specs, scalars), specs, pool)[0]
-    general = (Template, *[item.form if type(item) is Spec else item for item in key])
-    known: list[tuple[Template, Plan]] = pool.plans.find(general) or []
-    layouts = [spec.layout for spec in specs if spec]
+    forms: list[object] = [Template]
+    operands: list[Spec] = []  # A plain tensor counts as replicated.
+    for item in key:
+        if type(item) is Plain:
+            mesh = next(filter(None, specs)).layout.mesh
+            item = spec_of(pool, Layout.replicated(mesh, item[0]), item[2], item[1])
+            forms.append(Plain)
+        if type(item) is Spec:
+            operands.append(item)
+            item = item.form
+        forms.append(item)
+    known: list[tuple[Template, Plan]] = pool.plans.find(general := tuple(forms)) or []
+    layouts = [spec.layout for spec in operands]
     for template, plan in known:
-        if (results := template.resized(layouts)) is not None:
-            return _resized(plan, layouts, results)
+        if (resized := template.resized(layouts)) is not None:
+            return _resized(plan, operands, resized)
     plan, made = make_plan(call_of(op, args, kwargs, specs, scalars), specs, pool)
-    if made:
+    if made and all(layout.mesh is plan.mesh for layout in layouts):
         pool.plans.add(general, [(made, plan), *known[: _MOST_TEMPLATES - 1]])
     return plan
 
 
-def _resized(plan: Plan, operands: list[Layout], results: list[tuple[Layout, tuple[int, ...]]]) -> Plan:
-    pool, like = plan.pool, plan.sent
-    if like is None:
+def _resized(old: Plan, operands: list[Spec], resized: Resized) -> Plan:
+    pool, (targets, results) = old.pool, resized
+    if (like := old.sent) is None:
         return Plan(
-            plan.op, plan.mesh, pool, reductions=[(i, operands[i].reduced()) for i, _ in plan.reductions]
+            old.op, old.mesh, pool, reductions=[(place, targets[place]) for place, _ in old.reductions]
         )
     specs = [
-        spec_of(pool, layout, old.dtype, strides) for (layout, strides), old in zip(results, plan.outputs)
+        spec_of(pool, layout, spec.dtype, strides) for (layout, strides), spec in zip(results, old.outputs)
     ]
     places: Sequence[Spec | None] = specs
     if len(specs) != len(like.results):
         supply = iter(specs)
-        places = [old and next(supply) for old in like.results]
+        places = [spec and next(supply) for spec in like.results]
     sent = SentSteps(pool, like.outline, places, False)
-    return Plan(plan.op, plan.mesh, pool, plan.writes, plan.result, specs, sent, True, plan.is_simple)
+    plan = Plan(old.op, old.mesh, pool, old.writes, old.result, specs, sent, old.is_direct, old.is_simple)
+    if not old.is_direct:
+        plan.moves = [(place, targets[place]) for place, _ in old.moves]
+        plan.uploads = [_upload(pool, place, operands[place], targets[place]) for place, *_ in old.uploads]
+    return plan
 
 
 def local_view_plan(op: Op, parent: Spec, args: Args, kwargs: Kwargs) -> Plan | None:
     """The plan of a view, if it needs no rule. `args` are those after the tensor."""
     if kwargs or not op.local_view or not (view := op.local_view(parent.layout, parent.strides, *args)):
         return None
-    (layout, strides, offset, shaping), pool = view, parent.pool
+    (layout, strides, offset, shaping, by_rank), pool = view, parent.pool
     pool.attach(mesh := layout.mesh)
     specs = [spec_of(pool, layout, parent.dtype, strides, parent.bits)]
-    constants = () if shaping else (tuple(args[0]),) if args and type(args[0]) is list else args
+    constants = by_rank or (() if shaping else (tuple(args[0]),) if args and type(args[0]) is list else args)
     sent = SentSteps(pool, _view_outline(op, mesh, parent.dtype, shaping, constants), specs, True)
     return Plan(op, mesh, pool, (), None, specs, sent, True, may_copy=shaping is torch.reshape, offset=offset)
 
 
 @lru_cache(maxsize=1024)
 def _view_outline(op: Op, mesh: DeviceMesh, dtype: torch.dtype, shaping: object, args: Args) -> Outline:
+    if args and callable(args[0]):
+        return Outline(op.name, mesh, partial(_for_rank, partial(*args), False), [dtype], ())
     function, args = (wire_form(shaping), (ResultShape(),)) if shaping else (op.function, args)
     return Outline(op.name, mesh, (function, (Input(0), *args), {}), [dtype], ())
 
@@ -161,10 +178,7 @@ def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> t
     local = answer or _gathering(call)
     _plan_moves(plan, call, operand_specs, local.inputs)
     if plan.reductions:
-        in_place = not plan.uploads and all(
-            target is call.operands[i].layout.reduced() for i, target in plan.moves
-        )
-        return plan, template_of(call, factors, local) if factors and in_place else None
+        return plan, template_of(call, factors, local) if factors else None
     plan.on_host = _lacks_kernel(call, pool)
     if plan.on_host:
         reason = f"has no kernel for this on {call.mesh.device_type}, so workers run it on their CPUs"
@@ -189,7 +203,7 @@ def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> t
     plan.whole_product = whole_product(call, plan.outputs) if repeats else None
     plan.is_direct = not (plan.moves or plan.uploads or plan.fallback or plan.whole_product)
     plan.is_simple = plan.is_direct and isinstance(plan.result, torch.Tensor) and not plan.writes
-    return plan, template_of(call, factors, local) if factors and plan.is_direct and not repeats else None
+    return plan, template_of(call, factors, local) if factors and not (plan.fallback or repeats) else None
 
 
 def _lacks_kernel(call: Call, pool: Pool) -> bool:
@@ -229,11 +243,7 @@ def _plan_moves(
     reductions, moves, uploads = [], [], []
     for operand, spec, target in zip(call.operands, operand_specs, targets, strict=True):
         if spec is None:
-            target = target or operand.layout
-            layout = target if isinstance(target, Layout) else operand.layout
-            strides = dense_strides(operand.shape, operand.strides)
-            spec = spec_of(plan.pool, layout, operand.dtype, strides)
-            uploads.append((operand.index, spec, spec.layout if target is layout else target))
+            uploads.append(_upload(plan.pool, operand.index, operand, target or operand.layout))
         elif target is spec.layout or (target is None and spec.layout.mesh is call.mesh):
             continue
         elif not spec.layout.holds(target := target or operand.layout):
@@ -241,6 +251,13 @@ def _plan_moves(
                 reductions.append((operand.index, target))
             moves.append((operand.index, target))
     plan.reductions, plan.moves, plan.uploads = tuple(reductions), tuple(moves), tuple(uploads)
+
+
+def _upload(
+    pool: Pool, place: int, plain: Operand | Spec, target: Layout | Region
+) -> tuple[int, Spec, Layout | Region]:
+    layout = target if isinstance(target, Layout) else plain.layout
+    return place, spec_of(pool, layout, plain.dtype, dense_strides(plain.shape, plain.strides)), target
 
 
 def _spec(plan: Plan, result: object, layout: Layout | None) -> Spec | None:

@@ -24,6 +24,12 @@ class NeedsController(Exception):
     """An argument that workers cannot take: a sparse tensor, a storage, another device."""
 
 
+class Plain(tuple[torch.Size, tuple[int, ...], torch.dtype]):
+    """A plain tensor's shape, strides and dtype."""
+
+    __slots__ = ()
+
+
 def _key_item(argument: Any, tensors: list[torch.Tensor]) -> object:
     """For the rarer kinds of arguments. A plain tensor joins `tensors`."""
     if isinstance(argument, torch.Tensor):
@@ -35,7 +41,7 @@ def _key_item(argument: Any, tensors: list[torch.Tensor]) -> object:
         ):
             raise NeedsController
         tensors.append(argument)
-        return argument.shape, argument.stride(), argument.dtype
+        return Plain((argument.shape, argument.stride(), argument.dtype))
     kind = type(argument)
     if kind in NUMBERS:
         return kind, repr(argument)

@@ -226,8 +226,10 @@ def _dropout_rule(call: Call, x: Operand, p: float, train: bool | None) -> Local
     if train and 0 < p < 1 and x.dtype.is_floating_point and x.strides == dense_strides(x.shape, x.strides):
         call.result = x.meta(), replace(x, dtype=torch.bool).meta()  # The meta kernel takes a millisecond.
 
+    key = call.key  # so that the kernel travels without the call
+
     def kernel(rank: int) -> Kernel:
-        return Kernel(local_dropout, x, layout.box(rank), x.shape, p, call.key)
+        return Kernel(local_dropout, x, layout.box(rank), x.shape, p, key)
 
     return Local([layout], [layout, layout], None if train is False else kernel)
 

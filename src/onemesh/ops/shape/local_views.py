@@ -9,10 +9,13 @@ from collections.abc import Sequence
 
 import torch
 
+from onemesh.layout import spans
 from onemesh.layout.layout import Layout, Split
-from onemesh.layout.reshape import reshaped
+from onemesh.layout.mesh import DeviceMesh
+from onemesh.layout.reshape import reshaped, sliced
 from onemesh.layout.strides import viewed_strides
-from onemesh.sharding.calls import LocalView
+from onemesh.runtime.protocol.commands import Input
+from onemesh.sharding.calls import Kernel, LocalView
 from onemesh.sharding.op_table import aten, local_view
 
 Strides = tuple[int, ...]
@@ -78,11 +81,23 @@ def _slice(
     first, last, _ = slice(start, stop, step).indices(split.size)
     if (first, last, step) == (0, split.size, 1):
         return LocalView(x, strides)
-    if split.axes:
+    if split.axes and step > 1:
         return None
+    if split.axes:
+        kept = x.with_split(dim, sliced(split, first, last := max(first, last), 1))
+        return LocalView(
+            kept, strides, first * strides[dim], by_rank=(_own_part, x.mesh, split, dim, first, last)
+        )
     steps[dim] *= step
     return LocalView(
         x.with_split(dim, Split.whole(len(range(first, last, step)))), steps, first * strides[dim]
+    )
+
+
+def _own_part(mesh: DeviceMesh, split: Split, dim: int, first: int, last: int, rank: int) -> Kernel:
+    held = split.span(mesh, rank)
+    return Kernel(
+        aten.slice.Tensor, Input(0), dim, spans.count_below(held, first), spans.count_below(held, last)
     )
 
 

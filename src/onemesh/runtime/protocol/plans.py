@@ -95,7 +95,7 @@ def part_of(pickled: bytes, worker: int) -> tuple[Any, dict[Any, Any] | None]:
     plan = pickle.loads(pickled)
     if type(plan) is not tuple:
         return plan[worker], None
-    outline, shared = _unpickled(plan[0])
+    outline, shared = _unpickled(plan[0], worker)
     return outline.step(worker, plan[1]), shared
 
 
@@ -168,12 +168,15 @@ class Outline:
         """For `part_of`."""
         return pickle.dumps((self.pickled, sizes))
 
+    def call_of(self, rank: int) -> LocalCall:
+        try:
+            return self.call(rank) if callable(self.call) else self.call
+        except Exception as error:  # It fails when it is run, as any op may.
+            return _raise, (error,), {}
+
     def step(self, worker: int, sizes: _Sizes) -> Step:
         mesh, rank = self.mesh, ranks_of(self.mesh)[worker]
-        try:
-            function, args, kwargs = self.call(rank) if callable(self.call) else self.call
-        except Exception as error:  # It fails when it is run, as any op may.
-            function, args, kwargs = _raise, (error,), {}
+        function, args, kwargs = self.call_of(rank)
         pieces: list[Any] = [
             size and _piece(*size, dtype, mesh, rank) for size, dtype in zip(sizes, self.dtypes)
         ]
@@ -214,9 +217,10 @@ def _frozen(items: Iterable[Any]) -> tuple[object, ...] | None:
 
 
 @functools.lru_cache(maxsize=_MOST_OUTLINES)
-def _unpickled(pickled: bytes) -> tuple[Outline, dict[Any, Any] | None]:
+def _unpickled(pickled: bytes, worker: int) -> tuple[Outline, dict[Any, Any] | None]:
     outline = Outline(*pickle.loads(pickled))
-    return outline, None if callable(outline.call) or ResultShape in map(type, outline.call[1]) else {}
+    outline.call = call = outline.call_of(ranks_of(outline.mesh)[worker])
+    return outline, None if ResultShape in map(type, call[1]) else {}
 
 
 @functools.lru_cache(maxsize=1024)  # Most results are like those of the ops before.
@@ -245,6 +249,9 @@ class Routes(Plan[Route]):
     @property
     def ends(self) -> tuple[int, int]:
         return mesh_mask(self.move.source.mesh), mesh_mask(self.move.target.mesh)
+
+    def pickled(self) -> bytes:
+        return pickle.dumps(self)  # It holds no function.
 
     @lazy
     def sizes(self) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onemesh.torch_compat import attention, autocast, capture, internals, settings
+from onemesh.torch_compat.shape_functions import blank_operand, shape_function
 
 aten = torch.ops.aten
 
@@ -178,6 +179,10 @@ RELIED_ON = {
     ),
     "Module._forward_hooks": forward_hooks,
     "_default_to_fused_or_foreach": lambda: internals.defaults_to_foreach(sys.modules["torch.optim.adam"]),
+    "the shape function of a structured op": lambda: (
+        shape_function(torch.ops.aten.mm.default)(*[blank_operand((3, 3), (1, 3), torch.half)] * 2).stride()
+        == (3, 1)
+    ),
     "the getters and setters of settings": setters,
     "_fused_sdp_choice, _scaled_dot_product_flash_attention_for_cpu": flash_attention,
 }

@@ -49,7 +49,8 @@ def _unambiguous(x: torch.Tensor) -> torch.Tensor:
     A dimension of size 1 may have any stride. Kernels ask both `is_contiguous`, which ignores that stride, and
     `suggest_memory_format`, which does not. Where the two disagree, some fail and some read the wrong elements.
     """
-    if x.is_contiguous() or not x.is_contiguous(memory_format=_CHANNELS_LAST[x.ndim]):
+    order = _CHANNELS_LAST.get(x.ndim)  # Some plans, such as a write through a view, serve all shapes.
+    if order is None or x.is_contiguous() or not x.is_contiguous(memory_format=order):
         return x
     batch, *image, channels = dense_strides((len(x), *x.shape[2:], x.shape[1]))
     return x.as_strided(x.shape, (batch, channels, *image))

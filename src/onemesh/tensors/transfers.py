@@ -1,10 +1,12 @@
 """Moves between workers, uploads to them and fetches from them."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from onemesh.layout.layout import Layout, Region
@@ -13,8 +15,9 @@ from onemesh.layout.spans import Box, box_shape
 from onemesh.layout.strides import dense_strides
 from onemesh.runtime.controller import profiling
 from onemesh.runtime.controller.answers import Future
+from onemesh.runtime.protocol.channel import INLINE_BYTES
 from onemesh.runtime.protocol.commands import Fetch, Move, Route, Upload, mask_of
-from onemesh.runtime.protocol.packing import Packed, pack, put, take, unpack
+from onemesh.runtime.protocol.packing import Packed, is_block, pack, put, take, unpack
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors.unset import Unset
 from onemesh.tensors.values import Handle, SentPlan, Spec, Value, remember, spec_of
@@ -23,6 +26,8 @@ T = TypeVar("T")
 
 # Smaller tensors share a buffer: copying them costs less than a collective's latency.
 _PACKED_BELOW = 1 << 18
+# Types that both NumPy and torch have, by their size in bytes.
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _KINDS = {
     AllReduce: "all_reduce",
     ReduceScatter: "reduce_scatter",
@@ -119,20 +124,37 @@ def upload(tensor: torch.Tensor, spec: Spec, target: Layout | Region) -> Handle:
     return result
 
 
+@functools.lru_cache(256)
+def _sources(layout: Layout) -> tuple[int, list[tuple[int, tuple[int, ...], tuple[slice, ...] | None]]]:
+    """The mask of the workers that send in a fetch. For each: its rank, its piece's shape, and slices if a block."""
+    owners = [rank for rank in layout.owners() if 0 not in layout.local_shapes[rank]]
+    sources = []
+    for rank in owners:
+        box = layout.box(rank)
+        slices = tuple(slice(*span[0]) for span in box) if is_block(box) else None
+        sources.append((rank, layout.local_shapes[rank], slices))
+    return mask_of([layout.mesh.workers[rank] for rank in owners]), sources
+
+
 def fetch(value: Value, convert: Callable[[torch.Tensor], T]) -> Future[T]:
     """`convert` of the whole of a value that has no pending reduction, as a plain tensor."""
-    spec = value.spec
-    layout, owners = spec.layout, spec.layout.owners()
+    spec, layout = value.spec, value.spec.layout
+    senders, sources = _sources(layout)
 
-    def assemble(pieces: list[Packed]) -> T:
+    def assemble(pieces: list[bytearray | memoryview]) -> T:
         whole = torch.empty_strided(
             spec.shape, dense_strides(spec.shape, spec.strides), dtype=spec.dtype, device="cpu"
         )
-        for rank in owners:
-            put(whole, layout.box(rank), unpack(pieces[rank]))
+        words = whole.view(_WORDS[spec.dtype.itemsize]).numpy()
+        for rank, shape, slices in sources:
+            # NumPy copies a small piece in a tenth of torch's time, and torch a large one with many threads.
+            if slices is not None and len(pieces[rank]) <= INLINE_BYTES:
+                words[slices] = np.frombuffer(pieces[rank], words.dtype).reshape(shape)
+            else:
+                packed = Packed(spec.dtype, shape, np.frombuffer(pieces[rank], np.uint8))
+                put(whole, layout.box(rank), unpack(packed))
         return convert(whole)
 
-    senders = mask_of([layout.mesh.workers[rank] for rank in owners])
     return value.pool.request(
         layout.mesh.workers,
         lambda request: [Fetch(value.mask, request, value.handle, senders, False)],

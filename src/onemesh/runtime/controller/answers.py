@@ -4,11 +4,11 @@ import asyncio
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from onemesh.errors import WorkerError
-from onemesh.runtime.protocol.commands import Failure
+from onemesh.runtime.protocol.commands import Failure, mask_of
 
 T = TypeVar("T")
 
@@ -68,19 +68,21 @@ class Answers(Generic[T]):
         explain: Callable[[Failure], Exception],
     ) -> None:
         self.workers = workers
+        self.mask = self._waiting = mask_of(workers)
         self.future: Future[T] = Future()
         self._combine, self._explain = combine, explain
         self._values: dict[int, object] = {}
 
-    def add(self, worker: int, value: object) -> bool:
-        """Note an answer, and say whether it was the last."""
-        self._values[worker] = value
-        return len(self._values) == len(self.workers)
+    def add(self, mask: int, values: Mapping[int, object]) -> bool:
+        """Note some workers' answers, and say whether they were the last. Those that are None may be left out."""
+        self._values |= values
+        self._waiting &= ~mask
+        return not self._waiting
 
     def complete(self) -> None:
-        values = [self._values.pop(worker) for worker in self.workers]
+        values, self._values = list(map(self._values.get, self.workers)), {}
         try:
-            if failures := [value for value in values if isinstance(value, Failure)]:
+            if failures := [value for value in values if type(value) is Failure]:
                 raise self._explain(min(failures))
             result = self._combine(values)
         except Exception as error:

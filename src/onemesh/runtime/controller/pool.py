@@ -8,7 +8,7 @@ import time
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import InvalidStateError
 from typing import Any, TypeVar
 
@@ -17,11 +17,25 @@ from onemesh.errors import WorkerLost
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.runtime.controller.affinity import choose_affinity, thread_counts
 from onemesh.runtime.controller.answers import Answers, Future, worker_error
-from onemesh.runtime.controller.link import Link
+from onemesh.runtime.controller.link import Link, show
 from onemesh.runtime.controller.stream import Stream
-from onemesh.runtime.launchers.launcher import Launcher, NewWorker
-from onemesh.runtime.protocol.channel import Channel
-from onemesh.runtime.protocol.commands import Ask, Bind, Command, Failure, Meet, Start, mask_of
+from onemesh.runtime.controller.tree import Tree
+from onemesh.runtime.launchers.launcher import Launcher, NewWorker, Sockets
+from onemesh.runtime.protocol.channel import Channel, encode
+from onemesh.runtime.protocol.commands import (
+    Ask,
+    Bind,
+    Command,
+    Failure,
+    Goodbye,
+    Hello,
+    Lost,
+    Meet,
+    Reply,
+    Start,
+    mask_of,
+)
+from onemesh.runtime.protocol.connection import Connection
 from onemesh.topology.model import Topology, with_racks
 from onemesh.topology.ordering import order_workers
 from onemesh.torch_compat import interrupts
@@ -29,6 +43,7 @@ from onemesh.torch_compat import interrupts
 T = TypeVar("T")
 
 _EXIT_SECONDS = 2.0
+_START_SECONDS = 300.0  # Importing torch from a cold network disk can take minutes.
 _install_interrupt_hook = functools.cache(interrupts.install_hook)  # once, however many pools start
 
 
@@ -47,7 +62,9 @@ class Pool:
         self.sent_plans: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by handle
         self._timeout = timeout
         self._channels: dict[int, Channel] = {}
-        self.stream = Stream(self._channels, self.sent_plans)
+        self._connections: dict[int, Connection] = {}  # to the workers that have no relay
+        self.tree = Tree(timeout, self._answered, self._heard, self._mark_lost)
+        self.stream = Stream(self._channels, self.sent_plans, self.tree)
         self._introduced = 0  # how many workers have been told where the others are
         self._requests: dict[int, Answers[Any]] = {}
         self._raised: set[str] = set()
@@ -73,17 +90,28 @@ class Pool:
                 self._raise_unseen_loss()
                 raise
             self.topology = with_racks(self.topology, {new.host: new.rack for new in new_workers})
-            for index in order_workers([new.host for new in new_workers], topology=self.topology):
-                self._add_link(new_workers[index])
+            order = order_workers([new.host for new in new_workers], topology=self.topology)
+            self._add_links([new_workers[index] for index in order])
         if self._introduced < len(self.links):
             self._introduce()
 
-    def _add_link(self, new: NewWorker) -> None:
-        worker, settings = len(self.links), self._settings
-        link = Link(worker, new, self._timeout, self._answered, self._mark_lost)
-        self.links.append(link)
-        self._channels[worker] = link.channel
-        link.listen(Start(worker, new.towards, settings.topology, settings.calibration, settings.algorithm))
+    def _add_links(self, new_workers: list[NewWorker]) -> None:
+        settings, relayed = self._settings, {}
+        for worker, new in enumerate(new_workers, len(self.links)):
+            self.links.append(Link(worker, new))
+            start = Start(worker, new.towards, settings.topology, settings.calibration, settings.algorithm)
+            if isinstance(new.way, Sockets):
+                new.way.channel.post(encode(start))
+                self._channels[worker] = new.way.channel
+                self._connections[worker] = connection = Connection(*new.way, self._timeout)
+                on_message, on_loss = (
+                    functools.partial(call, worker) for call in (self._heard, self._mark_lost)
+                )
+                connection.listen(on_message, on_loss, start_seconds=_START_SECONDS)
+            else:
+                relayed[worker] = new, start
+        if relayed:
+            self.tree.add(relayed)
 
     def _introduce(self) -> None:
         """Tell each worker where the others are, and its share of its host's cores."""
@@ -94,7 +122,10 @@ class Pool:
             quota = min(hello.cores.quota, self.links[worker].origin.quota)
             cores[worker] = hello.cores._replace(cpus=self._cpus.get(worker, hello.cores.cpus), quota=quota)
         threads = thread_counts(cores, {worker: hello.host for worker, hello in hellos.items()})
-        self.stream.extend([Meet(1 << worker, addresses, count) for worker, count in threads.items()])
+        masks = {
+            count: mask_of([w for w in threads if threads[w] == count]) for count in set(threads.values())
+        }
+        self.stream.extend([Meet(mask, addresses, count) for count, mask in masks.items()])
         self._introduced, self.torch_settings = len(self.links), [None]
 
     def first(self, count: int) -> list[int]:
@@ -206,32 +237,42 @@ class Pool:
             answers.fail(RuntimeError("The workers were shut down before they answered."))
         self.plans.clear()
         self.stream.close()
+        self.tree.close()
         try:
-            for link in self.links:
-                link.say_goodbye()
+            for connection in self._connections.values():
+                connection.tell(Goodbye())
             deadline = time.monotonic() + _EXIT_SECONDS
-            for link in self.links:
-                if link.hello.done():
-                    link.ended.wait(deadline - time.monotonic())
+            for worker, connection in self._connections.items():
+                if self.links[worker].hello.done():
+                    connection.ended.wait(deadline - time.monotonic())
         finally:
-            for link in self.links:
-                link.close()
+            for connection in self._connections.values():
+                connection.close()
             self.launcher.stop()
 
     def disown(self) -> None:
         """In a forked copy of the controller: let go of the workers, which must end with the original."""
         self.closed = True
         self.plans.clear()
-        for link in self.links:
-            link.origin.disown()
+        for connection in self._connections.values():
+            connection.disown()
         self.launcher.disown()
 
-    def _answered(self, worker: int, request: int, value: object) -> None:
+    def _heard(self, worker: int, message: object) -> None:
+        if type(message) is Reply:
+            self._answered(message.request, 1 << worker, {worker: message.value})
+        elif type(message) is Hello:
+            self.links[worker].greeted(message)
+        else:
+            show(message)
+
+    def _answered(self, request: int, mask: int, values: Mapping[int, object]) -> None:
         with self._lock:
             answers = self._requests.get(request)
-            if answers is None or not answers.add(worker, value):
+            if answers is None or not answers.add(mask, values):
                 return
             del self._requests[request]
+        self.tree.settle(request, answers.mask)
         answers.complete()
 
     def _explain(self, failure: Failure) -> Exception:
@@ -265,14 +306,19 @@ class Pool:
             self.lost[worker] = f"Worker {worker} ({pid} on {link.origin.host}) is lost: {cause}"
             self._lost_at = time.time()
             self._loss_noticed.notify_all()
-            waiting = [self._requests.pop(r) for r, a in list(self._requests.items()) if worker in a.workers]
+            waiting = {
+                r: self._requests.pop(r) for r, a in list(self._requests.items()) if a.mask >> worker & 1
+            }
         # Planning checks for lost workers, and running a plan does not.
         self.plans.clear()
         self._channels.pop(worker, None)
-        link.close()
+        if worker in self._connections:
+            self._connections[worker].close()
         with contextlib.suppress(InvalidStateError):
             link.hello.set_exception(WorkerLost(self.lost[worker], worker))
-        for survivor in self.alive:
-            self.links[survivor].tell_of_loss(worker)
-        for answers in waiting:
+        for connection in list(self._connections.values()):
+            connection.tell(Lost(worker))
+        self.tree.tell_of_loss(worker)
+        for request, answers in waiting.items():
+            self.tree.settle(request, answers.mask)
             answers.fail(self._loss_of(worker))

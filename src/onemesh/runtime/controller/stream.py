@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from onemesh.runtime.controller.interleaving import Interleaver, Parts
+from onemesh.runtime.controller.tree import Tree
 from onemesh.runtime.protocol.channel import Channel, encode
 from onemesh.runtime.protocol.commands import Ask, Command, Fetch, RunSpmd, to_batch
 
@@ -27,8 +28,11 @@ class _Boundary(Command):
 
 
 class Stream:
-    def __init__(self, channels: Mapping[int, Channel], plans: Mapping[int, Parts]) -> None:
-        self._channels, self._plans = channels, plans
+    def __init__(
+        self, channels: Mapping[int, Channel], plans: Mapping[int, Parts], tree: Tree | None = None
+    ) -> None:
+        """`channels` lead to the workers that have no relay, and `tree` to the others."""
+        self._channels, self._plans, self._tree = channels, plans, tree
         self._interleaver: Interleaver | None = None  # the sender's
         self._on_drain: dict[int, Callable[[Command], None]] = {}  # by the threads that run micro-batches
         self._commands: deque[Command] = deque()
@@ -63,16 +67,14 @@ class Stream:
 
     def _sent_at_once(self, fetch: Command) -> bool:
         """With nothing ahead of it, a fetch need not wake the sender. Half sent, it would change nothing."""
-        if self._commands or self._sending or self._interleaver:
+        if self._commands or self._sending or self._interleaver or not self._channels:
             return False
-        channels = [channel for worker, channel in list(self._channels.items()) if fetch.mask >> worker & 1]
-        if not all(channel.is_local for channel in channels):
-            return False
-        frames = encode(to_batch([fetch]))
-        for channel in channels:
-            with contextlib.suppress(ConnectionError):
-                channel.send_encoded(frames)
-        return True
+        (message,), unsent = encode(to_batch([fetch])), 0
+        for worker, channel in list(self._channels.items()):
+            if fetch.mask >> worker & 1 and not channel.offer(message):
+                unsent |= 1 << worker
+        fetch.mask = unsent
+        return not unsent
 
     @contextlib.contextmanager
     def interleaved(self, on_drain: Callable[[Command], None]) -> Iterator[Callable[[], None]]:
@@ -104,7 +106,7 @@ class Stream:
             self._wakeups.put(True)
 
     def drain(self) -> None:
-        """Wait until all that is queued has been sent."""
+        """Wait until all that is queued has been sent, or waits in a channel's bounded backlog."""
         sent = threading.Lock()  # Ctrl-C could leave an Event locked, and the sender stuck in `set`.
         sent.acquire()
         self._wakeups.put(sent.release)
@@ -143,6 +145,8 @@ class Stream:
         if self._interleaver or 0 in masks:
             batch = self._reordered(batch)
             masks = {command.mask for command in batch}
+        if batch and self._tree and self._tree.nodes:
+            self._tree.send(batch)
         encoded = {}
         for worker, channel in list(self._channels.items()):
             mine = frozenset(mask for mask in masks if mask >> worker & 1)
@@ -151,8 +155,8 @@ class Stream:
             if mine not in encoded:
                 own = batch if mine == masks else [command for command in batch if command.mask in mine]
                 encoded[mine] = encode(to_batch(own))
-            with contextlib.suppress(ConnectionError):  # The worker's `Link` reports a closed channel.
-                channel.send_encoded(encoded[mine])
+            channel.wait_for_room()
+            channel.post(encoded[mine])
         return busy
 
     def _reordered(self, commands: list[Command]) -> list[Command]:

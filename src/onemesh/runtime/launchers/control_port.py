@@ -1,7 +1,9 @@
-"""The port at which workers on other hosts join the controller, and wait until the pool needs them."""
+"""The port at which workers and their relays join the controller. Workers wait here until the pool needs them."""
 
 import contextlib
+import functools
 import ipaddress
+import secrets
 import socket
 import ssl
 import sys
@@ -13,13 +15,17 @@ from importlib import import_module
 from typing import Any
 
 from onemesh.comm.address import listening
-from onemesh.runtime.launchers.launcher import NewWorker
+from onemesh.runtime.launchers.launcher import NewWorker, Seat
+from onemesh.runtime.launchers.relay_link import RelayLink
 from onemesh.runtime.protocol import joining
 from onemesh.runtime.protocol.channel import Channel
 from onemesh.runtime.protocol.commands import Goodbye
+from onemesh.runtime.protocol.connection import Connection
+from onemesh.runtime.protocol.relaying import Dismiss, Joined
 from onemesh.runtime.protocol.secure import SecureSocket, context_for
 from onemesh.topology.model import natural_key
 
+_EXIT_SECONDS = 2.0
 _MOST_HANDSHAKES = 256
 _MOST_REFUSALS = 8  # that are remembered for a message
 
@@ -36,7 +42,9 @@ class ControlPort:
         self.address = joining.format_address(*self._listener.getsockname()[:2])
         self._private = _is_loopback(self._listener.getsockname()[0])
         self._unpaired: dict[str, SecureSocket] = {}  # command sockets that await their health socket, by key
-        self._waiting: list[NewWorker] = []
+        self._job = secrets.token_hex(16)  # by which the workers of a host find their relay
+        self._relays: list[RelayLink] = []
+        self._waiting: dict[Seat, NewWorker] = {}
         self._refusals: dict[str, None] = {}
         self._changed = threading.Condition()
         self._handshakes = threading.Semaphore(_MOST_HANDSHAKES)
@@ -55,7 +63,7 @@ class ControlPort:
                     raise TimeoutError(self._timeout_message(count, timeout))
                 check()
                 self._changed.wait(0.2)
-            new_workers, self._waiting = self._waiting[:count], self._waiting[count:]
+            new_workers = [self._waiting.pop(seat) for seat in list(self._waiting)[:count]]
         # A worker on this host may have joined through loopback, where the others could not reach it.
         outer = next((one.ip for one in new_workers if one.ip and not _is_loopback(one.ip)), None)
         for new in new_workers:
@@ -65,8 +73,8 @@ class ControlPort:
 
     def present(self) -> int:
         with self._changed:
-            # A waiting worker says nothing, so there is something to read only if it has gone.
-            self._waiting = [new for new in self._waiting if not new.health.ready(0)]
+            for seat in [seat for seat in self._waiting if seat.relay.cause_of_loss(seat.slot)]:
+                del self._waiting[seat]
             return len(self._waiting)
 
     def close(self) -> None:
@@ -76,22 +84,30 @@ class ControlPort:
                 self._unpaired.popitem()[1].close()
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # which ends the thread that accepts
-        self.send_away_waiting()
+        connections = [relay.connection for relay in self._relays]
+        try:
+            for connection in connections:
+                connection.tell(Goodbye())
+            deadline = time.monotonic() + _EXIT_SECONDS
+            for connection in connections:
+                connection.ended.wait(deadline - time.monotonic())
+        finally:
+            for connection in connections:
+                connection.close()
 
     def send_away_waiting(self) -> None:
         with self._changed:
-            waiting, self._waiting = self._waiting, []
-        for new in waiting:
-            with contextlib.suppress(ConnectionError):
-                new.health.send(Goodbye())
+            waiting, self._waiting = self._waiting, {}
+        for relay, slot in waiting:
+            relay.connection.tell(Dismiss(slot))
 
     def disown(self) -> None:
         self._listener.close()
-        for new in self._waiting:
-            new.disown()
+        for relay in self._relays:
+            relay.connection.disown()
 
     def _timeout_message(self, count: int, timeout: float) -> str:
-        hosts = Counter(new.host for new in self._waiting)
+        hosts = Counter(new.host for new in self._waiting.values())
         names = [f"{h} ({hosts[h]})" if hosts[h] > 1 else h for h in sorted(hosts, key=natural_key)]
         text = f"{len(self._waiting)} of {count} workers joined at {self.address}"
         text += f"{': ' if names else ''}{', '.join(names)}. No other came within {timeout:g} s."
@@ -123,7 +139,10 @@ class ControlPort:
             self._handshakes.release()
 
     def _register(self, secure: SecureSocket, note: dict[str, Any], ip: str) -> bool:
-        """A worker makes two connections: first for commands, then for its health."""
+        """Says whether to keep the connection. A worker's is only for the verdict.
+
+        A relay makes two: first for commands, then for its health.
+        """
         theirs, host = dict(note["versions"]), str(note["host"])
         differences = [
             f"it has {name} {theirs.get(name)}, but the controller has {name} {version}"
@@ -139,17 +158,25 @@ class ControlPort:
             if self._closed:
                 return False
             first = self._unpaired.pop(note["key"]) if note["role"] == "health" else None
-            joining.send_note(secure, timeout=self._timeout)
+            joining.send_note(secure, timeout=self._timeout, job=self._job)
+            if note["role"] == "worker":
+                return False
             if first is None:
                 secure.raw.settimeout(None)
                 self._unpaired[note["key"]] = secure
             else:
                 secure.raw.settimeout(min(self._timeout, 86400.0))  # for a link cut in the middle of a beat
-                towards = secure.raw.getsockname()[0]
-                channels = Channel(first), Channel(secure)
-                self._waiting.append(NewWorker(*channels, host, note["rack"], towards, ip))
-                self._changed.notify_all()
+                connection = Connection(Channel(first), Channel(secure), self._timeout)
+                relay = RelayLink(connection, note["key"], host, note["pid"])
+                self._relays = [*(other for other in self._relays if not other.lost), relay]
+                relay.listen(functools.partial(self._joined, relay, secure.raw.getsockname()[0], ip))
         return True
+
+    def _joined(self, relay: RelayLink, towards: str, ip: str, joined: Joined) -> None:
+        with self._changed:
+            seat = Seat(relay, joined.slot)
+            self._waiting[seat] = NewWorker(seat, relay.host, joined.rack, towards, ip)
+            self._changed.notify_all()
 
     def _refuse(self, refusal: str) -> bool:
         with self._changed:

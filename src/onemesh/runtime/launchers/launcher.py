@@ -2,27 +2,37 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from onemesh.runtime.launchers.relay_link import RelayLink
 from onemesh.runtime.protocol.channel import Channel
+
+
+class Sockets(NamedTuple):
+    """The way to a worker that the controller has started on its own host."""
+
+    channel: Channel
+    health: Channel
+
+
+class Seat(NamedTuple):
+    """The way to a worker that has joined."""
+
+    relay: RelayLink
+    slot: int
 
 
 @dataclass(eq=False)
 class NewWorker:
-    """The sockets and whereabouts of a worker that has started. The pool gives it its id."""
+    """The way to a worker that has started, and its whereabouts. The pool gives it its id."""
 
-    channel: Channel
-    health: Channel
+    way: Sockets | Seat
     host: str
     rack: str | None = None
     # An address that the worker's peers are reached through the same interface as. None: it opens no port.
     towards: str | None = None
     ip: str | None = None
     quota: float = math.inf  # the cores that all workers of its host may use
-
-    def disown(self) -> None:
-        self.channel.disown()
-        self.health.disown()
 
 
 class Launcher(Protocol):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from importlib import import_module
 
-from onemesh.runtime.launchers.launcher import NewWorker
+from onemesh.runtime.launchers.launcher import NewWorker, Sockets
 from onemesh.runtime.protocol.channel import Channel
 from onemesh.topology.detect import host_name, rack_id
 
@@ -51,7 +51,7 @@ class LocalLauncher:
             (commands, their_commands), (health, their_health) = socket.socketpair(), socket.socketpair()
             with their_commands, their_health:
                 socket.send_fds(self._requests, [b"."], [their_commands.fileno(), their_health.fileno()])
-            new_workers.append(NewWorker(Channel(commands), Channel(health), host_name(), rack_id()))
+            new_workers.append(NewWorker(Sockets(Channel(commands), Channel(health)), host_name(), rack_id()))
         import_module("torch")  # It takes seconds, which the workers are spending on the same.
         return new_workers
 

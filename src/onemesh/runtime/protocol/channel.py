@@ -1,4 +1,4 @@
-"""Messages over a stream socket that only the controller and one worker hold."""
+"""Messages over a stream socket that only two processes hold."""
 
 import contextlib
 import pickle
@@ -6,6 +6,7 @@ import select
 import socket
 import struct
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,7 +18,10 @@ if TYPE_CHECKING:
 _HEADER = struct.Struct("<QQ")  # bytes of pickle, number of raw buffers after it
 _LENGTH = struct.Struct("<Q")
 # Larger buffers skip the pickle, which saves a copy at each end.
-_INLINE_BYTES = 1 << 16
+INLINE_BYTES = 1 << 16
+_AT_ONCE_BYTES = 1 << 20  # No socket takes a larger frame without waiting.
+# How far the other end may fall behind before the sender must wait for it.
+_MOST_BACKLOG_BYTES, _MOST_BACKLOG_MESSAGES = 32 << 20, 256
 
 Frames = list[bytes | memoryview]
 Buffer = TypeVar("Buffer", bytearray, memoryview)
@@ -28,12 +32,21 @@ def encode(message: object) -> Frames:
 
     def inline(buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
-        if view.nbytes > _INLINE_BYTES:
+        if view.nbytes > INLINE_BYTES:
             raw.extend((_LENGTH.pack(view.nbytes), view))
-        return view.nbytes <= _INLINE_BYTES
+        return view.nbytes <= INLINE_BYTES
 
     body = pickle.dumps(message, protocol=5, buffer_callback=inline)
     return [_HEADER.pack(len(body), len(raw) // 2) + body, *raw]
+
+
+def decode(frames: Frames) -> Any:
+    return pickle.loads(memoryview(frames[0])[_HEADER.size :], buffers=frames[2::2])
+
+
+def embeddable(frames: Frames) -> list[Any]:
+    """Frames as part of another message. Large ones are not copied, and arrive as memoryviews."""
+    return [pickle.PickleBuffer(frame) if len(frame) > INLINE_BYTES else frame for frame in frames]
 
 
 def read_into(connection: "socket.socket | SecureSocket", buffer: Buffer) -> Buffer:
@@ -47,27 +60,96 @@ def read_into(connection: "socket.socket | SecureSocket", buffer: Buffer) -> Buf
 
 
 class Channel:
-    """All threads may send; one receives. Both raise `ConnectionError` once the other end is gone."""
+    """All threads may send; one receives. Both raise `ConnectionError` once the other end is gone.
+
+    An end that serves many channels uses `post` and `offer` in place of `send`. They neither wait nor raise.
+    """
 
     def __init__(self, connection: "socket.socket | SecureSocket") -> None:
         self._socket = connection
         self._pending: Callable[[], bool] = getattr(connection, "pending", bool)
-        # A local socket takes a short message whole or not at all, even if the sender is interrupted.
-        self.is_local = getattr(connection, "family", None) == socket.AF_UNIX
+        self._raw: socket.socket = getattr(connection, "raw", connection)  # type: ignore[arg-type]
+        self._encrypt: Callable[[bytes | memoryview], bytes] | None = getattr(connection, "encrypt", None)
         self._sending = threading.Lock()
+        self._shrunk = threading.Condition(self._sending)
+        # For each message that waits: bytes that are ready for the wire, the frames after them, and their size.
+        self._backlog: deque[tuple[memoryview, Frames, int]] = deque()
+        self._backlog_bytes = 0
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
 
     def send(self, message: object) -> None:
-        self.send_encoded(encode(message))
-
-    def send_encoded(self, frames: Frames) -> None:
+        frames = encode(message)
         with self._sending:
             try:
                 for frame in frames:
                     self._socket.sendall(frame)
             except OSError as error:
                 raise ConnectionError(error) from None
+
+    def post(self, frames: Frames) -> None:
+        """Send what the socket takes now, and leave the rest to a thread. The frames must not change."""
+        with self._sending:
+            begun, index = memoryview(b""), 0
+            while (
+                not (self._backlog or begun) and index < len(frames) and len(frames[index]) <= _AT_ONCE_BYTES
+            ):
+                wire = self._encrypt(frames[index]) if self._encrypt else frames[index]
+                begun, index = memoryview(wire)[self._send_now(wire) :], index + 1
+            if begun or index < len(frames):
+                size = len(begun) + sum(map(len, frames[index:]))
+                self._backlog.append((begun, frames[index:], size))
+                self._backlog_bytes += size
+                if len(self._backlog) == 1:
+                    threading.Thread(target=self._send_backlog, name="onemesh-backlog", daemon=True).start()
+
+    def offer(self, message: bytes | memoryview) -> bool:
+        """Send a short message now, or not at all. Only a local socket takes it so, even if Ctrl-C comes."""
+        with self._sending:
+            return not self._backlog and bool(self._send_now(message))
+
+    @property
+    def is_full(self) -> bool:
+        return self._backlog_bytes > _MOST_BACKLOG_BYTES or len(self._backlog) > _MOST_BACKLOG_MESSAGES
+
+    def wait_for_room(self) -> None:
+        if self.is_full:
+            with self._shrunk:
+                self._shrunk.wait_for(lambda: not self.is_full)
+
+    def flush(self, seconds: float) -> None:
+        with self._shrunk:
+            self._shrunk.wait_for(lambda: not self._backlog, seconds)
+
+    def _send_now(self, wire: bytes | memoryview) -> int:
+        try:
+            return self._raw.send(wire, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        except (BlockingIOError, TimeoutError):
+            return 0
+        except OSError:
+            self._stop_sending()
+            return len(wire)
+
+    def _send_backlog(self) -> None:
+        while True:
+            begun, frames, size = self._backlog[0]
+            try:
+                self._raw.sendall(begun)
+                for frame in frames:
+                    self._socket.sendall(frame)
+            except OSError:
+                self._stop_sending()
+            with self._shrunk:
+                self._backlog.popleft()
+                self._backlog_bytes -= size
+                self._shrunk.notify_all()
+                if not self._backlog:
+                    return
+
+    def _stop_sending(self) -> None:
+        """Nothing may follow a message that was cut short. The thread that receives reports the end."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
     def ready(self, timeout: float) -> bool:
         """Wait for a message to start arriving, or for the end of the stream."""

@@ -92,7 +92,7 @@ class Upload(Command):
 
 
 class Fetch(Command):
-    """All workers reply, so that none's failure is missed, but only `senders` with their piece."""
+    """All workers reply, so that none's failure is missed, but only `senders` with their piece's bytes."""
 
     request: int
     handle: int

@@ -1,4 +1,4 @@
-"""How a worker on another host introduces itself, once TLS has shown that both ends hold the token.
+"""How a worker or a relay on another host introduces itself, once TLS has shown that both ends hold the token.
 
 These few notes are JSON: pickles are exchanged only by ends that have the same versions.
 """
@@ -6,6 +6,7 @@ These few notes are JSON: pickles are exchanged only by ends that have the same 
 import importlib.metadata
 import json
 import os
+import socket
 import sys
 from typing import Any
 
@@ -43,6 +44,15 @@ def versions() -> dict[str, str]:
     torch = getattr(sys.modules.get("torch"), "__version__", None) or importlib.metadata.version("torch")
     python = ".".join(map(str, sys.version_info[:2]))
     return {"onemesh": onemesh.__version__, "torch": torch.partition("+")[0], "Python": python}
+
+
+def give_up_after(connection: socket.socket, seconds: float) -> None:
+    """Fail once the other host is silent. Its kernel answers for a process that is only paused."""
+    seconds = min(seconds, 86400.0)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+        connection.setsockopt(socket.IPPROTO_TCP, option, max(1, int(seconds / 4)))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, max(1000, int(1000 * seconds)))
 
 
 def send_note(connection: SecureSocket, **note: object) -> None:

@@ -1,10 +1,11 @@
-"""TLS 1.3 between a controller and its workers, with both ends' keys derived from their shared token.
+"""TLS 1.3 between the controller and relays, with both ends' keys derived from their shared token.
 
 Each end trusts one certificate: the other's. So a peer without the token fails in OpenSSL's handshake, and
 none of its bytes reach onemesh.
 """
 
 import datetime
+import functools
 import hashlib
 import os
 import socket
@@ -22,9 +23,15 @@ _CHUNK_BYTES = 1 << 18
 _PEM = serialization.Encoding.PEM
 
 
-def context_for(role: Literal["controller", "worker"], token: str) -> ssl.SSLContext:
+@functools.lru_cache(1)
+def _seed(token: str) -> bytes:
     # Anyone who connects sees the controller's public key, so scrypt makes each guess at the token costly.
-    seed = hashlib.scrypt(os.fsencode(token), salt=b"onemesh control 1", n=1 << 15, r=8, p=1, maxmem=1 << 26)
+    return hashlib.scrypt(os.fsencode(token), salt=b"onemesh control 1", n=1 << 15, r=8, p=1, maxmem=1 << 26)
+
+
+def context_for(role: Literal["controller", "worker"], token: str) -> ssl.SSLContext:
+    """A relay has the controller's role towards its children."""
+    seed = _seed(token)
     keys = {
         "controller": Ed25519PrivateKey.from_private_bytes(seed[:32]),
         "worker": Ed25519PrivateKey.from_private_bytes(seed[32:]),
@@ -71,12 +78,17 @@ class SecureSocket:
         connection.settimeout(seconds)
 
     def sendall(self, data: bytes | memoryview) -> None:
+        view = memoryview(data)
+        for start in range(0, len(view), _CHUNK_BYTES):
+            self.raw.sendall(self.encrypt(view[start : start + _CHUNK_BYTES]))
+
+    def encrypt(self, data: bytes | memoryview) -> bytes:
+        """The bytes that must be the next on `raw`."""
         rest = memoryview(data)
-        while rest:
-            with self._lock:
-                rest = rest[self._tls.write(rest[:_CHUNK_BYTES]) :]
-                encrypted = self._outgoing.read()
-            self.raw.sendall(encrypted)
+        with self._lock:
+            while rest:
+                rest = rest[self._tls.write(rest) :]
+            return self._outgoing.read()
 
     def recv_into(self, view: memoryview) -> int:
         while True:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import pickle
 import time
 from collections.abc import Callable
 from typing import Any
@@ -134,7 +135,7 @@ class Worker:
         try:
             piece = self.values.checked(fetch.handle)
             if fetch.senders >> self.id & 1:
-                answer = piece.item() if fetch.as_number else pack(piece)
+                answer = piece.item() if fetch.as_number else pickle.PickleBuffer(pack(piece).data)
         except Exception as error:
             answer = self.values.failure(error, "a fetch", ("<worker>", self.id))
         self.channel.send(Reply(fetch.request, answer))

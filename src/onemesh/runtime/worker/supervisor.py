@@ -41,6 +41,7 @@ class Supervised:
         self.pid, self.health, self.notices = pid, health, notices
         self.exiting = False
         self.due = math.inf  # the next heartbeat or, once it is exiting, the time to kill it
+        self.unheard = 0.0  # the seconds, counted in heartbeats, since anything came on `health`
         self._interval = math.inf
 
     def poll(self) -> bool:
@@ -56,6 +57,7 @@ class Supervised:
                 if not self.exiting and time.monotonic() >= self.due:
                     # On the clock's own grid, so that a supervisor wakes once for all of its workers.
                     self.due = (time.monotonic() // self._interval + 1) * self._interval
+                    self.unheard += self._interval
                     if state not in "Tt":
                         self.health.send(None)
             except ConnectionError:
@@ -66,10 +68,10 @@ class Supervised:
 
     def _listen(self) -> None:
         while not self.exiting and self.health.ready(0):
-            message = self.health.receive()
+            message, self.unheard = self.health.receive(), 0.0
             if isinstance(message, Pace):
                 self._interval, self.due = message.seconds, 0.0
-            else:
+            elif message is not None:
                 with contextlib.suppress(ConnectionError):
                     self.notices.send(message)
             if isinstance(message, Goodbye):

@@ -74,7 +74,7 @@ def measure(hosts, per_host):
         [sys.executable, stand_ins.__file__, address, str(hosts), str(per_host)]
     ) as workers:
         try:
-            om.init(listen=address, num_workers=hosts * per_host, timeout=60)
+            om.init(listen=address, num_workers=hosts * per_host, join_timeout=300)
             mesh = om.init_device_mesh("cpu", (hosts * per_host,))
             x = om.ones(mesh.size * stand_ins.PIECE, device_mesh=mesh, placements=[om.Shard(0)])
             seconds = {

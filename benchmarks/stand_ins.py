@@ -16,17 +16,19 @@ import struct
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from onemesh.comm.address import Address, listening
-from onemesh.runtime.protocol import commands
+from onemesh.runtime.protocol import commands, joining
 from onemesh.runtime.protocol.commands import Ask, Cores, Fetch, Hello, Reply
+from onemesh.runtime.protocol.secure import context_for
 from onemesh.runtime.relay.starting import enter
 
 PIECE = 64
 _HEADER = struct.Struct("<QQ")
-_BEAT_SECONDS = 5.0
+_BEAT_SECONDS = 1.0
 
 
 class _Anything:
@@ -102,11 +104,16 @@ def beat(stand_ins):
 def main(address, hosts, per_host):
     listening("127.0.0.1").close()  # which raises the limit on open files
     names = [f"host{number}" for number in range(int(hosts))]
-    # The first on each host forks its relay, so these come before there is a thread.
-    stand_ins = [StandIn(enter(address, host, None, 600), host) for host in names]
+    context, stand_ins = context_for("worker", joining.token()), []
+
+    def join(host):
+        stand_ins.append(StandIn(enter(address, context, host, None, 600), host))
+
     threading.Thread(target=beat, args=(stand_ins,), daemon=True).start()
-    for host in names * (int(per_host) - 1):
-        stand_ins.append(StandIn(enter(address, host, None, 600), host))
+    for host in names:  # In turn, since the first on each host forks its relay.
+        join(host)
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(join, names * (int(per_host) - 1)))
     selector = selectors.DefaultSelector()
     for stand_in in stand_ins:
         selector.register(stand_in.entry.channel, selectors.EVENT_READ, stand_in)

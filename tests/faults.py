@@ -1,9 +1,11 @@
-"""Seeded faults in a job on emulated racks: `python -m tests.faults` runs 100 of them.
+"""Seeded faults in a job on emulated racks: `python -m tests.faults` runs 130 of them.
 
 The job trains, steps a stencil and saves, over and over. One fault strikes at a random moment of one of the
 three, and the job resumes from its checkpoint on the workers that are left. A case passes if the fault is
 reported as what it was, every value read and every checkpoint loaded is plain PyTorch's, and nothing is left
 running: neither a frozen worker, which nobody thaws, nor one behind a cut link, which nobody mends.
+
+The relays form a tree of depth 2 or a chain of 4. From seed 100 on, the fault strikes a relay.
 """
 
 import argparse
@@ -23,11 +25,14 @@ from torch import nn
 from torch.testing import assert_close
 
 import onemesh as om
+from onemesh.runtime.controller import tree
+from onemesh.runtime.controller.api import current_pool
 from tests import racks
 from tests.forks import FORK, start_job
 from tests.processes import PATIENCE, eventually
 
 KINDS = ("kill", "freeze", "cut", "raise", "ctrl-c")
+RELAY_KINDS, FIRST_RELAY_SEED = ("kill a relay", "freeze a relay"), 100
 PHASES = ("training", "stencil", "save")
 STEPS, SWEEPS, ROWS, CELLS, TIMEOUT = 4, 24, 10, (21, 16), 3
 RAISED = {"raise": om.WorkerError, "ctrl-c": KeyboardInterrupt}
@@ -43,16 +48,17 @@ class Fault:
     victim: int  # a place in `hosts`
     whole_rack: bool
     parallelism: str
+    fan_out: int
 
     @classmethod
     def of(cls, seed, hosts):
         draw = random.Random(seed)
         hosts = hosts + draw.sample(hosts, draw.randrange(2))  # At times two workers share memory.
-        kind, phase = KINDS[seed % len(KINDS)], PHASES[seed % len(PHASES)]
+        kinds = KINDS if seed < FIRST_RELAY_SEED else RELAY_KINDS
+        kind, phase = kinds[seed % len(kinds)], PHASES[seed % len(PHASES)]
         step, victim = draw.randrange(2, STEPS), draw.randrange(len(hosts))
-        return cls(
-            kind, phase, step, draw.random(), hosts, victim, draw.random() < 0.5, draw.choice(["dp", "fsdp"])
-        )
+        moment, whole_rack, parallelism = draw.random(), draw.random() < 0.5, draw.choice(["dp", "fsdp"])
+        return cls(kind, phase, step, moment, hosts, victim, whole_rack, parallelism, draw.choice([1, 2]))
 
 
 @om.stencil(boundary="periodic")
@@ -114,6 +120,7 @@ class Job:
         torch.set_num_threads(1)
         self.losses, self.states = reference()
         everyone = {info.id: info.pid for info in om.workers()}
+        assert eventually(lambda: current_pool().tree.formed)
         while True:
             try:
                 self.resume()
@@ -126,6 +133,8 @@ class Job:
         expected = RAISED.get(self.fault.kind, om.WorkerLost)
         assert {type(error) for error in self.errors} == {expected}, self.errors
         assert all(everyone[error.worker_id] in victims for error in self.errors if victims), self.errors
+        if self.fault.kind in RELAY_KINDS:
+            assert all("its relay (pid" in str(error) for error in self.errors), self.errors
         assert {info.pid for info in om.workers()} == set(everyone.values()) - set(victims), self.errors
 
     def resume(self):
@@ -163,7 +172,8 @@ class Job:
         self.armed = True
         if fault.kind == "raise":
             return self.spoilt
-        self.saboteur.send(fault.moment * self.seconds[self.phase_now.value])
+        relays = {relay.host: relay.pid for relay in current_pool().tree.nodes}
+        self.saboteur.send((fault.moment * self.seconds[self.phase_now.value], relays))
         return lambda tensor: tensor
 
     def spoilt(self, tensor):
@@ -171,18 +181,21 @@ class Job:
         return tensor + (0 // (rows - int(self.fault.moment * len(tensor))))[:, None]
 
 
-def strike(fault, cluster, controller, workers):
+def strike(fault, cluster, controller, workers, relays):
     """Returns the ids of the processes that it costs the job."""
     if fault.kind == "ctrl-c":
         os.kill(controller.pid, signal.SIGINT)
         return []
-    if fault.kind != "cut":
-        os.kill(workers[fault.victim].pid, signal.SIGKILL if fault.kind == "kill" else signal.SIGSTOP)
+    name, number = fault.hosts[fault.victim], signal.SIGKILL if "kill" in fault.kind else signal.SIGSTOP
+    if fault.kind in RELAY_KINDS:
+        os.kill(relays[name], number)
+    elif fault.kind == "cut":
+        if fault.whole_rack:
+            name = next(rack for rack, hosts in cluster.racks.items() if name in hosts)
+        cluster.cut(name)
+    else:
+        os.kill(workers[fault.victim].pid, number)
         return [workers[fault.victim].pid]
-    name = fault.hosts[fault.victim]
-    if fault.whole_rack:
-        name = next(rack for rack, hosts in cluster.racks.items() if name in hosts)
-    cluster.cut(name)
     return [
         worker.pid for worker, host in zip(workers, fault.hosts) if host in cluster.racks.get(name, [name])
     ]
@@ -193,11 +206,13 @@ def run_case(seed):
     with racks.Racks(2, 2) as cluster, tempfile.TemporaryDirectory() as folder:
         fault, (ours, theirs), phase_now = Fault.of(seed, cluster.hosts), FORK.Pipe(), FORK.RawValue("i")
         job = Job(fault, f"{folder}/checkpoint", theirs, phase_now)
+        tree.FAN_OUT = fault.fan_out
         controller, workers = start_job(cluster, job.run, hosts=fault.hosts, timeout=TIMEOUT)
         struck = fault.phase
         if fault.kind != "raise" and ours in wait([ours, controller.sentinel], PATIENCE):
-            time.sleep(ours.recv())
-            ours.send(strike(fault, cluster, controller, workers))
+            seconds, relays = ours.recv()
+            time.sleep(seconds)
+            ours.send(strike(fault, cluster, controller, workers, relays))
             struck = (*PHASES, "the last load")[phase_now.value]
         controller.join(PATIENCE)
         if controller.exitcode != 0:
@@ -222,7 +237,7 @@ def _report(seed, results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("seeds", nargs="*", type=int, default=range(100))
+    parser.add_argument("seeds", nargs="*", type=int, default=range(130))
     parser.add_argument("--jobs", type=int, default=2, help="cases at a time; each mostly waits")
     arguments = parser.parse_args()
     if reason := racks.unavailable():

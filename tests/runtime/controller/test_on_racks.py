@@ -103,6 +103,11 @@ def test_one_seeded_fault_of_each_kind():
     assert run_module("tests.faults", "0", "1", "2", "3", "4", "--jobs=3").endswith("\n5 ok\n")
 
 
+@pytest.mark.sweep
+def test_seeded_faults_of_relays():
+    assert run_module("tests.faults", "100", "101", "102", "103").endswith("\n4 ok\n")
+
+
 def test_the_example_resumes_on_fewer_workers_and_they_end_with_a_killed_controller(cluster, tmp_path):
     workers = [
         cluster.popen(host, [*WORKER, "spine:29600", "--wait", PATIENCE], TOKEN, **OUTPUT)

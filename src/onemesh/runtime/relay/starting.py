@@ -36,11 +36,11 @@ class Entry(NamedTuple):
     timeout: float
 
 
-def enter(address: str, host: str, rack: str | None, wait: float) -> Entry:
+def enter(address: str, context: ssl.SSLContext, host: str, rack: str | None, wait: float) -> Entry:
     """Join the controller at `address`, which may take `wait` seconds to start listening."""
     deadline = time.monotonic() + wait
     for attempt in range(_TRIES):
-        secure, verdict = _connect(address, deadline, host=host, role="worker")
+        secure, verdict = _connect(address, context, deadline, host=host, role="worker")
         secure.close()
         try:
             with _find_relay(_relay_name(verdict["job"], host), address, host) as door:
@@ -115,8 +115,9 @@ def _become_relay(listener: socket.socket, address: str, host: str) -> NoReturn:
 
 def _run_relay(listener: socket.socket, address: str, host: str) -> NoReturn:
     key, deadline = secrets.token_hex(16), time.monotonic() + joining.HANDSHAKE_SECONDS
-    commands, _ = _connect(address, deadline, host=host, role="commands", key=key)
-    health, verdict = _connect(address, deadline, host=host, role="health", key=key, pid=os.getpid())
+    context = context_for("worker", joining.token())
+    commands, _ = _connect(address, context, deadline, host=host, role="commands", key=key)
+    health, verdict = _connect(address, context, deadline, host=host, role="health", key=key, pid=os.getpid())
     joining.give_up_after(health.raw, verdict["timeout"])
     relay = Relay(Channel(commands), Channel(health), key, verdict["timeout"])
     relay.spawn(_accept_workers, listener, relay)
@@ -136,9 +137,11 @@ def _accept_workers(listener: socket.socket, relay: Relay) -> None:
         relay.end_if_unused()
 
 
-def _connect(address: str, deadline: float, **greeting: object) -> tuple[SecureSocket, dict[str, Any]]:
+def _connect(
+    address: str, context: ssl.SSLContext, deadline: float, **greeting: object
+) -> tuple[SecureSocket, dict[str, Any]]:
     """A connection that the controller has accepted, and its verdict."""
-    place, context = joining.parse_address(address), context_for("worker", joining.token())
+    place = joining.parse_address(address)
     while True:
         try:
             with contextlib.ExitStack() as opened:

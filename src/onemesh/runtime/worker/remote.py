@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from onemesh.errors import InputError
 from onemesh.runtime.protocol import joining
+from onemesh.runtime.protocol.secure import context_for
 from onemesh.runtime.relay.starting import Entry, enter
 from onemesh.runtime.worker import process
 from onemesh.runtime.worker.supervisor import Supervised, channel_pair, fork_tied, wait_for_events
@@ -25,10 +26,10 @@ _ENDINGS = {
 def join(address: str, wait: float) -> NoReturn:
     """Become a worker of the controller at `address`, which may take `wait` seconds to start listening."""
     joining.parse_address(address)  # A bad address is reported before a missing token.
-    joining.token()
+    context = context_for("worker", joining.token())
     if rack := _rack():
         os.environ["RACK_ID"] = rack
-    entry = enter(address, host_name(), rack, wait)
+    entry = enter(address, context, host_name(), rack, wait)
     channel, health = entry.channel, entry.health
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -1,10 +1,14 @@
 """The controller's time with 1,024 workers on 128 hosts, against 2 workers on one host. The workers are simulated.
 
 The controller and the 128 relays are real, and talk through TLS on loopback. The workers are `stand_ins.py`, which
-compute nothing. It counts the processor time of the controller's whole process, with all of its threads.
+compute nothing. Each job has a controller of its own, and the two take turns. It counts the processor time of the
+controller's whole process, with all of its threads, until every worker has been sent the ops and has answered.
 """
 
+import contextlib
+import functools
 import itertools
+import multiprocessing
 import os
 import secrets
 import socket
@@ -12,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import stand_ins
 import torch
@@ -20,86 +25,135 @@ from harness import bound, report
 import onemesh as om
 from onemesh.runtime.controller.api import current_pool
 
-ROUNDS = 5
-_widths = itertools.count(2)
+ROUNDS, REPEATS, SHAPES, FETCHES = 5, 4000, 100, 10
+ROWS = 4096
+PLACEMENTS = {"sharded": [om.Shard(0)], "replicated": [om.Replicate()]}
+# Of a matrix `x` in those placements, a replicated square `w`, and a `y` that is split by columns.
+OPS = {
+    "add": lambda x, w, y: x + x,
+    "matmul": lambda x, w, y: x @ w,
+    "sum": lambda x, w, y: x.sum(0),
+    "view": lambda x, w, y: x.view(ROWS, 2, -1),
+    "add that needs a move": lambda x, w, y: x + y,
+}
+_widths = itertools.count(2048, 2)  # each is new to the controller
+_fetches = itertools.count(1)
 
 
-def repeated(x):
-    y = x
-    for _ in range(10_000):
-        y = y + x
-    om.synchronize()
-    return 10_000
+def everyone():
+    return om.init_device_mesh("cpu", (len(om.workers()),))
 
 
-def planned(x):
-    for width in itertools.islice(_widths, 100):
-        x.new_ones(len(x), width) * 2
-    om.synchronize()
-    return 200
+def operands(mesh, placements):
+    width = next(_widths)
+    return (
+        om.ones(ROWS, width, device_mesh=mesh, placements=PLACEMENTS[placements]),
+        om.ones(width, width, device_mesh=mesh),
+        om.ones(ROWS, width, device_mesh=mesh, placements=[om.Shard(1)]),
+    )
 
 
-def fetched_number(x):
-    number = x.new_zeros(())
-    for _ in range(10):
-        if number.item() != 0:
-            raise SystemExit("a fetch gave a wrong number")
-    return 10
-
-
-def fetched_pieces(x):
-    expected = torch.tensor(x.device_mesh.workers, dtype=torch.float32).repeat_interleave(stand_ins.PIECE)
-    for _ in range(10):
-        if not x.to_torch().equal(expected):
-            raise SystemExit("a fetch gave a wrong tensor")
-    return 10
-
-
-def idle(x):
-    time.sleep(1)
-    return 1
-
-
-def seconds_each(case, x):
+def seconds_each(call, cases):
     om.synchronize()
     start = time.process_time()
-    count = case(x)
-    return (time.process_time() - start) / count
+    for case in cases:
+        call(*case)
+    om.synchronize()
+    return (time.process_time() - start) / len(cases)
 
 
-def measure(hosts, per_host):
+def repeated(op, placements):
+    tensors = operands(everyone(), placements)
+    OPS[op](*tensors)
+    return seconds_each(OPS[op], [tensors] * REPEATS)
+
+
+def first_run(op, placements):
+    mesh = everyone()
+    return seconds_each(OPS[op], [operands(mesh, placements) for _ in range(SHAPES)])
+
+
+def check(tensor, expected):
+    if not (tensor.to_torch().equal(expected) if tensor.ndim else tensor.item() == expected):
+        raise SystemExit("a fetch gave a wrong value")
+
+
+def fetched_number():
+    return seconds_each(check, [(om.zeros((), device_mesh=everyone()), 0)] * FETCHES)
+
+
+def fetched_pieces(new_shapes):
+    mesh, cases = everyone(), []
+    expected = torch.tensor(mesh.workers, dtype=torch.float32).repeat_interleave(stand_ins.PIECE)
+    for _ in range(FETCHES):
+        # A stand-in's piece has a fixed size, so only dimensions of length 1 can make its shape new.
+        ones = divmod(next(_fetches), 8) if new_shapes else (0, 0)
+        shape = (*[1] * ones[0], len(expected), *[1] * ones[1])
+        tensor = om.ones(shape, device_mesh=mesh, placements=[om.Shard(ones[0])])
+        cases.append((tensor, expected.view(shape)))
+    return seconds_each(check, cases)
+
+
+def idle():
+    start = time.process_time()
+    time.sleep(1)
+    return time.process_time() - start
+
+
+def start(address, count):
+    torch.set_num_threads(1)  # Idle threads of torch's would spin, and be counted.
+    om.init(listen=address, num_workers=count, join_timeout=300)
+    om.zeros((), device_mesh=everyone()).item()
+
+
+def has_tree():
+    return current_pool().tree.formed
+
+
+@contextlib.contextmanager
+def job(hosts, per_host):
+    """Gives a function that runs another in the job's controller."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    with subprocess.Popen(
-        [sys.executable, stand_ins.__file__, address, str(hosts), str(per_host)]
-    ) as workers:
+    command = [sys.executable, stand_ins.__file__, address, str(hosts), str(per_host)]
+    with (
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as controller,
+        subprocess.Popen(command) as workers,
+    ):
         try:
-            om.init(listen=address, num_workers=hosts * per_host, join_timeout=300)
-            mesh = om.init_device_mesh("cpu", (hosts * per_host,))
-            x = om.ones(mesh.size * stand_ins.PIECE, device_mesh=mesh, placements=[om.Shard(0)])
-            seconds = {
-                case: statistics.median([seconds_each(case, x) for _ in range(1 + ROUNDS)][1:])
-                for case in (idle, repeated, planned, fetched_number, fetched_pieces)
-            }
-            if hosts > 1 and not current_pool().tree.formed:
-                raise SystemExit("the relays formed no tree")
-            return seconds
+            controller.submit(start, address, hosts * per_host).result()
+            yield lambda *call: controller.submit(*call).result()
+            controller.submit(om.shutdown).result()
         finally:
-            om.shutdown()
             workers.kill()
+
+
+def in_turns(jobs, *call):
+    rounds = [[run(*call) for run in jobs] for _ in range(1 + ROUNDS)]
+    return [statistics.median(column[1:]) for column in zip(*rounds)]
 
 
 def main():
     os.environ["ONEMESH_TOKEN"] = secrets.token_hex(32)
-    torch.set_num_threads(1)  # Idle threads of torch's would spin, and be counted.
-    few, many = measure(1, 2), measure(128, 8)
     label = "1,024 simulated workers"
-    for case, name in ((repeated, "a repeated op"), (planned, "an op's first run")):
-        report(f"controller time for {name}, {label}", "2 simulated workers", many[case], few[case], 0.5)
-    for case, name in ((fetched_number, "a scalar"), (fetched_pieces, "a tensor split over all workers")):
-        value = f"{many[case] * 1e3:.2f} ms ({few[case] * 1e3:.2f} ms with 2)"
-        bound(f"controller time for a fetch of {name}, {label}", value, "10 ms", many[case] <= 0.01)
-    bound(f"controller time for heartbeats, {label}", f"{many[idle]:.2%} of a core", "1%", many[idle] <= 0.01)
+    with job(128, 8) as many, job(1, 2) as few:
+        measure = functools.partial(in_turns, (many, few))
+        for case, name in ((repeated, "repeated"), (first_run, "first")):
+            for op, placements in itertools.product(OPS, PLACEMENTS):
+                seconds = measure(case, op, placements)
+                report(f"{name} {op}, {placements}, {label}", "2 simulated workers", *seconds, 0.5)
+        for name, *call in (
+            ("a scalar", fetched_number),
+            ("a piece from each worker", fetched_pieces, False),
+            ("a piece from each worker, in a new shape", fetched_pieces, True),
+        ):
+            ours, theirs = measure(*call)
+            value = f"{ours * 1e3:.2f} ms ({theirs * 1e3:.2f} ms with 2)"
+            bound(f"fetch of {name}, {label}", value, "10 ms", ours <= 0.01)
+        share = statistics.median(many(idle) for _ in range(ROUNDS))
+        bound(f"heartbeats, {label}", f"{share:.2%} of a core", "1%", share <= 0.01)
+        if not many(has_tree):
+            raise SystemExit("the relays formed no tree")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The controller's time with 1,024 workers on 128 hosts, against 2 workers on one host. The workers are simulated.
 
 The controller and the 128 relays are real, and talk through TLS on loopback. The workers are `stand_ins.py`, which
-compute nothing. Each job has a controller of its own, and the two take turns. It counts the processor time of the
+compute nothing. Each job has a controller of its own, and the two take turns on a core that the
+simulated hosts keep off. It counts the processor time of the
 controller's whole process, with all of its threads, until every worker has been sent the ops and has answered.
 """
 
@@ -27,6 +28,7 @@ from onemesh.runtime.controller.api import current_pool
 
 ROUNDS, REPEATS, SHAPES, FETCHES = 5, 4000, 100, 10
 ROWS = 4096
+CORES = sorted(os.sched_getaffinity(0))
 PLACEMENTS = {"sharded": [om.Shard(0)], "replicated": [om.Replicate()]}
 # Of a matrix `x` in those placements, a replicated square `w`, and a `y` that is split by columns.
 OPS = {
@@ -101,6 +103,7 @@ def idle():
 
 
 def start(address, count):
+    os.sched_setaffinity(0, CORES[:1])
     torch.set_num_threads(1)  # Idle threads of torch's would spin, and be counted.
     om.init(listen=address, num_workers=count, join_timeout=300)
     om.zeros((), device_mesh=everyone()).item()
@@ -121,6 +124,7 @@ def job(hosts, per_host):
         subprocess.Popen(command) as workers,
     ):
         try:
+            os.sched_setaffinity(workers.pid, CORES[1:] or CORES)
             controller.submit(start, address, hosts * per_host).result()
             yield lambda *call: controller.submit(*call).result()
             controller.submit(om.shutdown).result()

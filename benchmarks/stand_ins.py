@@ -50,8 +50,6 @@ class _Skimmer(pickle.Unpickler):
 @functools.lru_cache(64)
 def questions(body):
     """The commands of a pickled batch that want an answer."""
-    if b"Fetch" not in body and b"Ask" not in body:
-        return []
     batch = _Skimmer(io.BytesIO(body)).load()
     return [kind(*fields) for kind, fields in zip(*batch) if kind is not _Anything]
 
@@ -77,7 +75,8 @@ class StandIn:
             return channel.send(Hello(os.getpid(), self.host, Address(self.host, None, self.host, ""), cores))
         size, buffers = _HEADER.unpack(self.read(_HEADER.size))
         assert not buffers, "Stand-ins take no large uploads."
-        for question in questions(self.read(size)):
+        body = self.read(size)
+        for question in questions(body) if b"Fetch" in body or b"Ask" in body else ():
             channel.send(Reply(question.request, self.answer(question)))
 
     def answer(self, question):

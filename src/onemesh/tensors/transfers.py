@@ -1,14 +1,18 @@
 """Moves between workers, uploads to them and fetches from them."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
+from operator import itemgetter, mul
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from onemesh.layout.layout import Layout, Region
+from onemesh.layout import spans
+from onemesh.layout.layout import Layout, Region, places
+from onemesh.layout.mesh import DeviceMesh, mesh_mask
 from onemesh.layout.moves import plan_move
 from onemesh.layout.spans import Box
 from onemesh.layout.strides import dense_strides
@@ -85,28 +89,45 @@ def upload(tensor: torch.Tensor, spec: Spec, target: Layout | Region) -> Handle:
     """Send each worker its box of a plain tensor, as the tensor is now."""
     pool, mesh = spec.pool, target.mesh
     result = Value(spec) if target is spec.layout else Handle(pool, spec.mask)
-    holders: dict[Box, list[int]] = {}
-    for worker, box in zip(mesh.workers, target.boxes):
-        holders.setdefault(box, []).append(worker)
-    for box, workers in holders.items():
+    for box, mask in _holders(target):
         packed = pack(take(tensor, box), copy=True)
-        pool.stream.emit(
-            Upload(mask_of(workers), result.handle, packed, spec.piece(packed.shape), mesh.device_type)
-        )
+        pool.stream.emit(Upload(mask, result.handle, packed, spec.piece(packed.shape), mesh.device_type))
         pool.stream.carried(packed.data.size)
     return result
 
 
 @functools.lru_cache(256)
-def _sources(layout: Layout) -> tuple[int, list[tuple[int, tuple[int, ...], tuple[slice, ...] | None]]]:
-    """The mask of the workers that send in a fetch. For each: its rank, its piece's shape, and slices if a block."""
-    owners = [rank for rank in layout.owners() if 0 not in layout.local_shapes[rank]]
-    sources = []
-    for rank in owners:
-        box = layout.box(rank)
-        slices = tuple(slice(*span[0]) for span in box) if is_block(box) else None
-        sources.append((rank, layout.local_shapes[rank], slices))
-    return mask_of([layout.mesh.workers[rank] for rank in owners]), sources
+def _holders(target: Layout | Region) -> list[tuple[Box, int]]:
+    """Each distinct box, with the mask of the workers that get it."""
+    if isinstance(target, Layout) and not target.split_axes:
+        return [(target.box(0), mesh_mask(target.mesh))]
+    masks: dict[Box, int] = {}
+    for worker, box in zip(target.mesh.workers, target.boxes):
+        masks[box] = masks.get(box, 0) | 1 << worker
+    return list(masks.items())
+
+
+@functools.lru_cache(256)
+def _sources(layout: Layout) -> tuple[int, list[tuple[int, tuple[int, ...], tuple[slice, ...]]]]:
+    """The mask of the workers that send in a fetch. For each: its rank, its piece's shape, and its first block.
+
+    It goes by dimension, which for a thousand workers is ten times as quick as going by rank.
+    """
+    offsets, lengths, slices = [], [], []
+    for split in layout.splits:
+        offsets.append(list(itertools.compress(_rank_offsets(layout.mesh, split.axes), split.parts)))
+        lengths.append([spans.length(part) for part in split.parts if part])
+        slices.append([slice(*part[0]) for part in split.parts if part])
+    ranks = list(map(sum, itertools.product(*offsets)))
+    sources = list(zip(ranks, itertools.product(*lengths), itertools.product(*slices)))
+    return mask_of([layout.mesh.workers[rank] for rank in ranks]), sources
+
+
+@functools.cache
+def _rank_offsets(mesh: DeviceMesh, axes: tuple[int, ...]) -> list[int]:
+    """What each place along some axes adds to a rank."""
+    steps = [math.prod(mesh.shape[axis + 1 :]) for axis in axes]
+    return [sum(map(mul, place, steps)) for place in places(mesh, axes)]
 
 
 def fetch(value: Value, convert: Callable[[torch.Tensor], T]) -> Future[T]:
@@ -119,9 +140,10 @@ def fetch(value: Value, convert: Callable[[torch.Tensor], T]) -> Future[T]:
             spec.shape, dense_strides(spec.shape, spec.strides), dtype=spec.dtype, device="cpu"
         )
         words = whole.view(_WORDS[spec.dtype.itemsize]).numpy()
+        blocks = all(split.in_order or is_block(split.parts) for split in layout.splits)
         for rank, shape, slices in sources:
             # NumPy copies a small piece in a tenth of torch's time, and torch a large one with many threads.
-            if slices is not None and len(pieces[rank]) <= INLINE_BYTES:
+            if blocks and len(pieces[rank]) <= INLINE_BYTES:
                 words[slices] = np.frombuffer(pieces[rank], words.dtype).reshape(shape)
             else:
                 packed = Packed(spec.dtype, shape, np.frombuffer(pieces[rank], np.uint8))
@@ -138,8 +160,8 @@ def fetch(value: Value, convert: Callable[[torch.Tensor], T]) -> Future[T]:
 def fetch_number(value: Value) -> Any:
     """`fetch` for one element, with no tensor at either end: training loops wait for this at every step."""
     layout = value.spec.layout
-    rank = next(rank for rank, shape in enumerate(layout.local_shapes) if 0 not in shape)
-    fields = (value.handle, 1 << layout.mesh.workers[rank], True)
+    sender, ((rank, _, _),) = _sources(layout)
+    fields = (value.handle, sender, True)
     return value.pool.request(
         layout.mesh.workers, lambda request: [Fetch(value.mask, request, *fields)], itemgetter(rank)
     ).result()

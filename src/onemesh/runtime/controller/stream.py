@@ -5,14 +5,16 @@ message in half. The sender also does the reordering of a pipeline's micro-batch
 """
 
 import contextlib
+import itertools
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 
 from onemesh.runtime.controller.interleaving import Interleaver, Parts
 from onemesh.runtime.controller.tree import Tree
-from onemesh.runtime.protocol.channel import Channel, encode
+from onemesh.runtime.protocol.channel import Channel, encode, size_of
 from onemesh.runtime.protocol.commands import Ask, Command, Fetch, RunSpmd, to_batch
 
 _MOST_COMMANDS = 4096
@@ -25,6 +27,11 @@ class _Boundary(Command):
     """Comes before each micro-batch, and after the last. Its mask is 0, since it is for the sender alone."""
 
     last: bool
+
+
+def _masks(batch: Sequence[Command]) -> set[int]:
+    """Hashing a mask takes time in proportion to the workers, and most are the very same as the one before."""
+    return {mask for mask, _ in itertools.groupby(batch, attrgetter("mask"))}
 
 
 class Stream:
@@ -141,10 +148,10 @@ class Stream:
 
     def _send(self) -> bool:
         batch = [self._commands.popleft() for _ in range(len(self._commands))]
-        busy, masks = bool(batch), {command.mask for command in batch}
+        busy, masks = bool(batch), _masks(batch)
         if self._interleaver or 0 in masks:
             batch = self._reordered(batch)
-            masks = {command.mask for command in batch}
+            masks = _masks(batch)
         if batch and self._tree and self._tree.nodes:
             self._tree.send(batch)
         encoded = {}
@@ -155,7 +162,7 @@ class Stream:
             if mine not in encoded:
                 own = batch if mine == masks else [command for command in batch if command.mask in mine]
                 encoded[mine] = encode(to_batch(own))
-            channel.wait_for_room()
+            channel.wait_for_room(size_of(encoded[mine]))
             channel.post(encoded[mine])
         return busy
 

@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 from onemesh.runtime.launchers.launcher import NewWorker, Seat
 from onemesh.runtime.launchers.relay_link import RelayLink
 from onemesh.runtime.protocol import relaying
-from onemesh.runtime.protocol.channel import Channel, decode, encode
-from onemesh.runtime.protocol.commands import Ask, Command, Fetch, Lost, RunSpmd, Start, to_batch
+from onemesh.runtime.protocol.channel import Channel, decode, encode, size_of
+from onemesh.runtime.protocol.commands import Ask, Command, Fetch, Lost, RunSpmd, Start, to_unmasked_batch
 from onemesh.runtime.protocol.connection import beat_interval
 from onemesh.runtime.protocol.relaying import Folded, Parcel
 
@@ -97,16 +97,15 @@ class Tree:
 
     def send(self, batch: Sequence[Command]) -> None:
         """For the stream's sender alone. It waits only if a relay that the batch must pass is far behind."""
-        runs = [
-            (mask, encode(to_batch(list(run)))) for mask, run in itertools.groupby(batch, attrgetter("mask"))
-        ]
+        groups = itertools.groupby(batch, attrgetter("mask"))
+        runs = [(mask, encode(to_unmasked_batch(list(run)))) for mask, run in groups]
         asking: list[Any] = [command for command in batch if type(command) in _ANSWERED]
         asked = [(command.mask, command.request) for command in asking if command.request is not None]
         settled = [self._settled.popleft() for _ in range(len(self._settled))]
-        size = _PARCEL_BYTES + sum(len(frame) for _, frames in runs for frame in frames)
+        size = _PARCEL_BYTES + sum(size_of(frames) for _, frames in runs)
         for channel, below in (*self._targets.items(), *self._behind.items()):
-            if channel.is_full and any(mask & below for mask, _ in runs):
-                channel.wait_for_room()
+            if channel.is_full and (own := sum(size_of(frames) for mask, frames in runs if mask & below)):
+                channel.wait_for_room(own)
         with self._lock:
             self._log_shrunk.wait_for(lambda: self._logged_bytes < _MOST_LOGGED_BYTES)
             parcel = Parcel(

@@ -1,6 +1,7 @@
 """Messages over a stream socket that only two processes hold."""
 
 import contextlib
+import math
 import pickle
 import select
 import socket
@@ -42,6 +43,10 @@ def encode(message: object) -> Frames:
 
 def decode(frames: Frames) -> Any:
     return pickle.loads(memoryview(frames[0])[_HEADER.size :], buffers=frames[2::2])
+
+
+def size_of(frames: Frames) -> int:
+    return sum(map(len, frames))
 
 
 def embeddable(frames: Frames) -> list[Any]:
@@ -97,7 +102,7 @@ class Channel:
                 wire = self._encrypt(frames[index]) if self._encrypt else frames[index]
                 begun, index = memoryview(wire)[self._send_now(wire) :], index + 1
             if begun or index < len(frames):
-                size = len(begun) + sum(map(len, frames[index:]))
+                size = len(begun) + size_of(frames[index:])
                 self._backlog.append((begun, frames[index:], size))
                 self._backlog_bytes += size
                 if len(self._backlog) == 1:
@@ -112,10 +117,15 @@ class Channel:
     def is_full(self) -> bool:
         return self._backlog_bytes > _MOST_BACKLOG_BYTES or len(self._backlog) > _MOST_BACKLOG_MESSAGES
 
-    def wait_for_room(self) -> None:
-        if self.is_full:
+    def wait_for_room(self, size: float = math.inf) -> None:
+        """For a message of this size. Small ones may follow a large upload, since others wait with the sender."""
+
+        def has_room() -> bool:
+            return not self.is_full or (size <= INLINE_BYTES and len(self._backlog) <= _MOST_BACKLOG_MESSAGES)
+
+        if not has_room():
             with self._shrunk:
-                self._shrunk.wait_for(lambda: not self.is_full)
+                self._shrunk.wait_for(has_room)
 
     def flush(self, seconds: float) -> None:
         with self._shrunk:

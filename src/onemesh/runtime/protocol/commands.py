@@ -157,6 +157,11 @@ def to_batch(commands: Sequence[Command]) -> Batch:
     return list(map(type, commands)), list(map(astuple, commands))
 
 
+def to_unmasked_batch(commands: Sequence[Command]) -> Batch:
+    """For many workers, whose mask is longer than the rest of a command. A worker does not read it."""
+    return list(map(type, commands)), [(EVERY_WORKER,) + row[1:] for row in map(astuple, commands)]  # noqa: RUF005
+
+
 @dataclass(frozen=True)
 class Input:
     """Stands for a command's tensor in a step's arguments."""

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from onemesh.comm.address import address_towards, listening
 from onemesh.runtime.protocol import joining, relaying
-from onemesh.runtime.protocol.channel import INLINE_BYTES, Channel, Frames, embeddable, encode
+from onemesh.runtime.protocol.channel import INLINE_BYTES, Channel, Frames, embeddable, encode, size_of
 from onemesh.runtime.protocol.commands import Exit, Goodbye, Hello, Lost, Pace, Reply
 from onemesh.runtime.protocol.connection import Connection, beat_interval
 from onemesh.runtime.protocol.relaying import Answer, Folded, Parcel
@@ -159,7 +159,7 @@ class Relay:
     def _answered(self, worker: _Worker, request: int, answer: Any) -> None:
         size = 0
         if type(answer) is list:
-            size, answer = sum(map(len, answer)), embeddable(answer)
+            size, answer = size_of(answer), embeddable(answer)
         elif answer is not None:
             size, (answer,) = len(answer), embeddable([answer])
         bit = 1 << worker.id
@@ -209,8 +209,8 @@ class Relay:
         for worker in workers:
             if frames := [frame for mask, run in parcel.runs if mask >> worker.id & 1 for frame in run]:
                 own.append((worker.connection.channel, frames))
-        for channel, _ in (*onward, *own):
-            channel.wait_for_room()
+        for channel, frames in (*onward, *own):
+            channel.wait_for_room(size_of(frames))
         with self._lock:
             # When a tree is given up, the controller sends again what may have been lost in it.
             if parcel.number > self._delivered:

@@ -28,7 +28,10 @@ def test_runs_are_clipped_and_merged_as_their_parts_are():
         lengths += [1] * (-len(lengths) % ways)
         own, edges = runs.compressed((1, length) for length in lengths), [0, *itertools.accumulate(lengths)]
         low, high = sorted(rng.choices(range(edges[-1] + 1), k=2))
+        others = [length for _ in lengths for length in [rng.randint(0, 3)] * 3][: len(lengths)]
+        middle = (np.array(edges) + np.cumsum([0, *others])) // 2
         for found, expected in (
+            (runs.halfway(own, runs.compressed((1, length) for length in others)), np.diff(middle)),
             (runs.clipped(own, low, high), np.diff(np.clip(edges, low, high))),
             (runs.merged(own, ways), np.diff(edges[::ways])),
         ):

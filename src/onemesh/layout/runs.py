@@ -55,6 +55,21 @@ def merged(runs: Runs, ways: int) -> Runs:
     return compressed(run for run in result if run[0])
 
 
+def halfway(first: Runs, second: Runs) -> Runs:
+    """The parts whose edges lie halfway between those of two that have as many, rounded down."""
+    result, total = [], 0  # the sum of the two edges so far
+    others, left, other = iter(second), 0, 0
+    for count, length in first:
+        while count:
+            if not left:
+                left, other = next(others)
+            both = length + other
+            taken = 1 if both % 2 else min(count, left)
+            result.append((taken, (total + both) // 2 - total // 2))
+            count, left, total = count - taken, left - taken, total + taken * both
+    return compressed(result)
+
+
 def clipped(runs: Runs, low: int, high: int) -> Runs:
     """What each part has of the indices from `low` up to `high`."""
     result, start = [], 0

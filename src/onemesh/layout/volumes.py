@@ -49,8 +49,17 @@ def _common(mesh: DeviceMesh, a: Split, b: Split) -> np.ndarray | int:
         lengths = _lengths(mesh, a), _lengths(mesh, b)
         stops = [own.cumsum().reshape(own.shape) for own in lengths]
         return np.maximum(np.minimum(*stops) - np.maximum(stops[0] - lengths[0], stops[1] - lengths[1]), 0)
-    both = np.vectorize(lambda i, j: spans.length(spans.overlap(a.parts[i], b.parts[j])[0]))
-    return both(*(_spread(mesh, split, np.arange(split.count)) for split in (a, b)))
+    # Between two neighbouring starts, all indices lie in one part of each split.
+    tables = [
+        np.array(sorted((start, i) for i, part in enumerate(s.parts) for start, _ in part)) for s in (a, b)
+    ]
+    starts = np.union1d(tables[0][:, 0], tables[1][:, 0])
+    in_a, in_b = (table[np.searchsorted(table[:, 0], starts, "right") - 1, 1] for table in tables)
+    pairs, which = np.unique(in_a * b.count + in_b, return_inverse=True)
+    shared = np.bincount(which, np.diff(starts, append=a.size)).astype(np.int64)
+    wanted = _spread(mesh, a, np.arange(a.count)) * b.count + _spread(mesh, b, np.arange(b.count))
+    found = np.minimum(np.searchsorted(pairs, wanted), len(pairs) - 1)
+    return np.where(pairs[found] == wanted, shared[found], 0)
 
 
 def priced_elements(layout: Layout, target: Layout, prices: Sequence[float]) -> float:

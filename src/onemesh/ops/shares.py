@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from onemesh import devices
-from onemesh.layout import spans
+from onemesh.layout import runs, spans
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.spans import Box, Span, box_shape
 from onemesh.ops.registry import define
@@ -110,8 +110,9 @@ def _summary_rule(
     before = after = x.layout.reduced()
     for dim in dims:
         split = before.splits[dim]
-        lengths = (min(most, spans.length(part)) for part in split.parts)
-        after = after.with_split(dim, Split.of_lengths(split.axes, lengths))
+        lengths = split.runs or [(1, spans.length(part)) for part in split.parts]
+        kept = runs.compressed((count, min(most, length)) for count, length in lengths)
+        after = after.with_split(dim, Split.of_runs(split.axes, kept))
     call.result = [blank(after.shape, dtype) for dtype in dtypes]
 
     def kernel(rank: int) -> Kernel:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from onemesh.layout import spans
+from onemesh.layout import runs, spans
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.spans import Span
 from onemesh.layout.strides import dense_strides
@@ -127,10 +127,9 @@ def _probed(call: Call, factors: Factors, labels: list[list[Hashable]]) -> Any:
 
 def _between(a: Split, b: Split) -> list[Split]:
     """The split halfway between two that are shifted against each other."""
-    if not (a.in_order and b.in_order):
+    if not (a.runs and b.runs):
         return []
-    edges = [(x + y) // 2 for x, y in zip(a.edges, b.edges)]
-    return [Split.cut_at(a.axes, edges, (a.skew + b.skew) // 2)]
+    return [Split.of_runs(a.axes, runs.halfway(a.runs, b.runs), (a.skew + b.skew) // 2)]
 
 
 def _substitutes(call: Call, factors: Factors, labels: list[list[Hashable]], axis: int) -> list[Hashable]:

@@ -100,13 +100,15 @@ def chain():
         with pytest.raises(om.WorkerError, match=r"worker 5: .*Zero"):
             (1 // (x.long() - 11)).to_torch()
 
-        # A frozen worker, with more waiting for it than its socket holds, keeps nothing from the others.
+        # A frozen worker, with more bytes waiting for it than a backlog is meant for, keeps nothing from the others.
         others = counting(0, 2, 3, 4, 5)
         stop(pids[1])
-        large = om.distribute_tensor(torch.ones(1 << 20), x.device_mesh)
-        assert others.sum().item() == 66
+        large = om.distribute_tensor(torch.ones(10 << 20), om.DeviceMesh("cpu", [1]))
+        for _ in range(3):
+            large += 1
+            assert others.sum().item() == 66
         os.kill(pids[1], signal.SIGCONT)
-        assert large.sum().item() == 1 << 20
+        assert large.eq(4).all().item()
 
         # A frozen relay is passed by long before it is lost, and when it thaws no command runs twice.
         below, held = counting(3, 4, 5), x.to_torch_async()

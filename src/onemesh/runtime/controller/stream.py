@@ -21,6 +21,8 @@ _MOST_COMMANDS = 4096
 _MOST_BYTES = 32 << 20
 # The first batch after a pause leaves early, since workers are idle; later ones gather for longer.
 _FIRST_LINGER, _LINGER = 2e-4, 2e-3
+# Each relay that is written to costs a batch an encryption and a TCP send, so with many the batches are larger.
+_LINGER_PER_RELAY, _MOST_LINGER = 1e-3, 16e-3
 
 
 class _Boundary(Command):
@@ -137,7 +139,7 @@ class Stream:
                 self._asleep, linger = False, _FIRST_LINGER
                 continue
             self._sending = True
-            linger = _LINGER if self._send() else None
+            linger = self._linger() if self._send() else None
             self._sending = False
             if callable(wakeup):
                 wakeup()
@@ -145,6 +147,11 @@ class Stream:
             if self._asleep and self._commands:
                 linger = _FIRST_LINGER
         self._commands.clear()
+
+    def _linger(self) -> float:
+        return (
+            min(max(_LINGER, _LINGER_PER_RELAY * self._tree.width), _MOST_LINGER) if self._tree else _LINGER
+        )
 
     def _send(self) -> bool:
         batch = [self._commands.popleft() for _ in range(len(self._commands))]

@@ -78,6 +78,11 @@ class Tree:
         self._log: deque[tuple[Parcel, int]] = deque()  # those that a relay may still lack, with their sizes
         self._logged_bytes = self._unconfirmed_bytes = 0
 
+    @property
+    def width(self) -> int:
+        """How many relays the controller writes to."""
+        return len(self._targets)
+
     def add(self, workers: Mapping[int, tuple[NewWorker, Start]]) -> None:
         """Admit workers, by id. Relays that get neighbouring ids become neighbours in the tree."""
         with self._lock:

@@ -26,7 +26,7 @@ from harness import bound, report
 import onemesh as om
 from onemesh.runtime.controller.api import current_pool
 
-ROUNDS, REPEATS, SHAPES, FETCHES = 5, 4000, 100, 10
+ROUNDS, REPEATS, SHAPES, FETCHES = 5, 4000, 50, 10
 ROWS = 4096
 CORES = sorted(os.sched_getaffinity(0))
 PLACEMENTS = {"sharded": [om.Shard(0)], "replicated": [om.Replicate()]}
@@ -75,13 +75,19 @@ def first_run(op, placements):
     return seconds_each(OPS[op], [operands(mesh, placements) for _ in range(SHAPES)])
 
 
-def check(tensor, expected):
-    if not (tensor.to_torch().equal(expected) if tensor.ndim else tensor.item() == expected):
+def seconds_to_fetch(read, cases):
+    """`cases` has pairs of a tensor and its right value."""
+    values = []
+    seconds = seconds_each(lambda tensor, _: values.append(read(tensor)), cases)
+    if not all(expected.equal(torch.as_tensor(value)) for value, (_, expected) in zip(values, cases)):
         raise SystemExit("a fetch gave a wrong value")
+    return seconds
 
 
 def fetched_number():
-    return seconds_each(check, [(om.zeros((), device_mesh=everyone()), 0)] * FETCHES)
+    return seconds_to_fetch(
+        om.Tensor.item, [(om.zeros((), device_mesh=everyone()), torch.zeros(()))] * FETCHES
+    )
 
 
 def fetched_pieces(new_shapes):
@@ -93,7 +99,7 @@ def fetched_pieces(new_shapes):
         shape = (*[1] * ones[0], len(expected), *[1] * ones[1])
         tensor = om.ones(shape, device_mesh=mesh, placements=[om.Shard(ones[0])])
         cases.append((tensor, expected.view(shape)))
-    return seconds_each(check, cases)
+    return seconds_to_fetch(om.Tensor.to_torch, cases)
 
 
 def idle():

@@ -1,35 +1,28 @@
 """Moves between workers, uploads to them and fetches from them."""
 
 import functools
-import itertools
-import math
 from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter, mul
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 
-from onemesh.layout import spans
-from onemesh.layout.layout import Layout, Region, places
-from onemesh.layout.mesh import DeviceMesh, mesh_mask
+from onemesh.layout.layout import Layout, Region
+from onemesh.layout.mesh import mesh_mask
 from onemesh.layout.moves import plan_move
 from onemesh.layout.spans import Box
 from onemesh.layout.strides import dense_strides
 from onemesh.runtime.controller import profiling
 from onemesh.runtime.controller.answers import Future
-from onemesh.runtime.protocol.channel import INLINE_BYTES
-from onemesh.runtime.protocol.commands import Fetch, Move, Upload, mask_of
-from onemesh.runtime.protocol.packing import Packed, is_block, pack, put, take, unpack
+from onemesh.runtime.protocol.commands import Fetch, Move, Upload
+from onemesh.runtime.protocol.packing import pack, take
 from onemesh.runtime.protocol.plans import Routes
 from onemesh.runtime.protocol.sites import user_site
+from onemesh.tensors import assembly
 from onemesh.tensors.unset import Unset
 from onemesh.tensors.values import Handle, SentPlan, Spec, Value, spec_of
 
 T = TypeVar("T")
-
-# Types that both NumPy and torch have, by their size in bytes.
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
 class _Move(NamedTuple):
@@ -107,47 +100,16 @@ def _holders(target: Layout | Region) -> list[tuple[Box, int]]:
     return list(masks.items())
 
 
-@functools.lru_cache(256)
-def _sources(layout: Layout) -> tuple[int, list[tuple[int, tuple[int, ...], tuple[slice, ...]]]]:
-    """The mask of the workers that send in a fetch. For each: its rank, its piece's shape, and its first block.
-
-    It goes by dimension, which for a thousand workers is ten times as quick as going by rank.
-    """
-    offsets, lengths, slices = [], [], []
-    for split in layout.splits:
-        offsets.append(list(itertools.compress(_rank_offsets(layout.mesh, split.axes), split.parts)))
-        lengths.append([spans.length(part) for part in split.parts if part])
-        slices.append([slice(*part[0]) for part in split.parts if part])
-    ranks = list(map(sum, itertools.product(*offsets)))
-    sources = list(zip(ranks, itertools.product(*lengths), itertools.product(*slices)))
-    return mask_of([layout.mesh.workers[rank] for rank in ranks]), sources
-
-
-@functools.cache
-def _rank_offsets(mesh: DeviceMesh, axes: tuple[int, ...]) -> list[int]:
-    """What each place along some axes adds to a rank."""
-    steps = [math.prod(mesh.shape[axis + 1 :]) for axis in axes]
-    return [sum(map(mul, place, steps)) for place in places(mesh, axes)]
-
-
 def fetch(value: Value, convert: Callable[[torch.Tensor], T]) -> Future[T]:
     """`convert` of the whole of a value that has no pending reduction, as a plain tensor."""
     spec, layout = value.spec, value.spec.layout
-    senders, sources = _sources(layout)
+    senders = assembly.senders(layout)[0]
 
     def assemble(pieces: list[bytearray | memoryview]) -> T:
         whole = torch.empty_strided(
             spec.shape, dense_strides(spec.shape, spec.strides), dtype=spec.dtype, device="cpu"
         )
-        words = whole.view(_WORDS[spec.dtype.itemsize]).numpy()
-        blocks = all(split.in_order or is_block(split.parts) for split in layout.splits)
-        for rank, shape, slices in sources:
-            # NumPy copies a small piece in a tenth of torch's time, and torch a large one with many threads.
-            if blocks and len(pieces[rank]) <= INLINE_BYTES:
-                words[slices] = np.frombuffer(pieces[rank], words.dtype).reshape(shape)
-            else:
-                packed = Packed(spec.dtype, shape, np.frombuffer(pieces[rank], np.uint8))
-                put(whole, layout.box(rank), unpack(packed))
+        assembly.fill(whole, layout, pieces)
         return convert(whole)
 
     return value.pool.request(
@@ -160,7 +122,7 @@ def fetch(value: Value, convert: Callable[[torch.Tensor], T]) -> Future[T]:
 def fetch_number(value: Value) -> Any:
     """`fetch` for one element, with no tensor at either end: training loops wait for this at every step."""
     layout = value.spec.layout
-    sender, ((rank, _, _),) = _sources(layout)
+    sender, (rank,) = assembly.senders(layout)
     fields = (value.handle, sender, True)
     return value.pool.request(
         layout.mesh.workers, lambda request: [Fetch(value.mask, request, *fields)], itemgetter(rank)

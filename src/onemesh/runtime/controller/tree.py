@@ -143,9 +143,9 @@ class Tree:
         match message:
             case Folded(request, _, included, answers):
                 values: dict[int, object] = dict(answers)
-                for worker, frames in [item for item in answers.items() if type(item[1]) is list]:
+                for worker, frames in [(w, answer) for w, answer in answers.items() if type(answer) is list]:
                     try:
-                        values[worker] = decode(frames)  # type: ignore[arg-type]
+                        values[worker] = decode(frames)
                     except Exception as error:
                         self._on_loss(worker, f"its reply could not be read ({error!r})")
                 self._on_answers(request, included, values)

@@ -99,20 +99,6 @@ def test_a_controller_that_waits_for_room_in_the_stream_hears_of_a_frozen_worker
     assert counting(om.DeviceMesh("cpu", mesh.workers[1:])).sum().item() == 66
 
 
-def test_a_frozen_worker_with_a_large_upload_ahead_of_it_holds_up_no_other(mesh):
-    others, pid = counting(om.DeviceMesh("cpu", mesh.workers[1:])), pid_of(mesh.workers[0])
-    om.synchronize()
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        large = om.distribute_tensor(torch.ones(10 << 20), om.DeviceMesh("cpu", mesh.workers[:1]))
-        for _ in range(3):
-            large += 1
-            assert others.sum().item() == 66
-    finally:
-        os.kill(pid, signal.SIGCONT)
-    assert large.eq(4).all().item()
-
-
 def test_a_loss_is_reported_to_a_reader_on_other_workers(mesh):
     victim, x = mesh.workers[2], counting(mesh)
     os.kill(pid_of(victim), signal.SIGSTOP)

@@ -174,7 +174,7 @@ class Tree:
     def _check(self, node: _Node) -> None:
         relay = node.relay
         with self._lock:
-            gone = relay.lost and self.nodes.pop(relay, None)
+            gone = relay.lost and self.nodes.pop(relay, None) is not None
             if gone or (node.children and relay.connection.late and relay in self.nodes):
                 self._arrange()
             lost = {slot: cause for slot in node.workers if (cause := relay.cause_of_loss(slot))}

@@ -5,19 +5,24 @@ message in half. The sender also does the reordering of a pipeline's micro-batch
 """
 
 import contextlib
+import itertools
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 
 from onemesh.runtime.controller.interleaving import Interleaver, Parts
-from onemesh.runtime.protocol.channel import Channel, encode
+from onemesh.runtime.controller.tree import Tree
+from onemesh.runtime.protocol.channel import Channel, encode, size_of
 from onemesh.runtime.protocol.commands import Ask, Command, Fetch, RunSpmd, to_batch
 
 _MOST_COMMANDS = 4096
 _MOST_BYTES = 32 << 20
 # The first batch after a pause leaves early, since workers are idle; later ones gather for longer.
 _FIRST_LINGER, _LINGER = 2e-4, 2e-3
+# Each relay that is written to costs a batch an encryption and a TCP send, so with many the batches are larger.
+_LINGER_PER_RELAY, _MOST_LINGER = 1e-3, 16e-3
 
 
 class _Boundary(Command):
@@ -26,9 +31,17 @@ class _Boundary(Command):
     last: bool
 
 
+def _masks(batch: Sequence[Command]) -> set[int]:
+    """Hashing a mask takes time in proportion to the workers, and most are the very same as the one before."""
+    return {mask for mask, _ in itertools.groupby(batch, attrgetter("mask"))}
+
+
 class Stream:
-    def __init__(self, channels: Mapping[int, Channel], plans: Mapping[int, Parts]) -> None:
-        self._channels, self._plans = channels, plans
+    def __init__(
+        self, channels: Mapping[int, Channel], plans: Mapping[int, Parts], tree: Tree | None = None
+    ) -> None:
+        """`channels` lead to the workers that have no relay, and `tree` to the others."""
+        self._channels, self._plans, self._tree = channels, plans, tree
         self._interleaver: Interleaver | None = None  # the sender's
         self._on_drain: dict[int, Callable[[Command], None]] = {}  # by the threads that run micro-batches
         self._commands: deque[Command] = deque()
@@ -63,16 +76,14 @@ class Stream:
 
     def _sent_at_once(self, fetch: Command) -> bool:
         """With nothing ahead of it, a fetch need not wake the sender. Half sent, it would change nothing."""
-        if self._commands or self._sending or self._interleaver:
+        if self._commands or self._sending or self._interleaver or not self._channels:
             return False
-        channels = [channel for worker, channel in list(self._channels.items()) if fetch.mask >> worker & 1]
-        if not all(channel.is_local for channel in channels):
-            return False
-        frames = encode(to_batch([fetch]))
-        for channel in channels:
-            with contextlib.suppress(ConnectionError):
-                channel.send_encoded(frames)
-        return True
+        (message,), unsent = encode(to_batch([fetch])), 0
+        for worker, channel in list(self._channels.items()):
+            if fetch.mask >> worker & 1 and not channel.offer(message):
+                unsent |= 1 << worker
+        fetch.mask = unsent
+        return not unsent
 
     @contextlib.contextmanager
     def interleaved(self, on_drain: Callable[[Command], None]) -> Iterator[Callable[[], None]]:
@@ -104,7 +115,7 @@ class Stream:
             self._wakeups.put(True)
 
     def drain(self) -> None:
-        """Wait until all that is queued has been sent."""
+        """Wait until all that is queued has been sent, or waits in a channel's bounded backlog."""
         sent = threading.Lock()  # Ctrl-C could leave an Event locked, and the sender stuck in `set`.
         sent.acquire()
         self._wakeups.put(sent.release)
@@ -128,7 +139,7 @@ class Stream:
                 self._asleep, linger = False, _FIRST_LINGER
                 continue
             self._sending = True
-            linger = _LINGER if self._send() else None
+            linger = self._linger() if self._send() else None
             self._sending = False
             if callable(wakeup):
                 wakeup()
@@ -137,12 +148,19 @@ class Stream:
                 linger = _FIRST_LINGER
         self._commands.clear()
 
+    def _linger(self) -> float:
+        return (
+            min(max(_LINGER, _LINGER_PER_RELAY * self._tree.width), _MOST_LINGER) if self._tree else _LINGER
+        )
+
     def _send(self) -> bool:
         batch = [self._commands.popleft() for _ in range(len(self._commands))]
-        busy, masks = bool(batch), {command.mask for command in batch}
+        busy, masks = bool(batch), _masks(batch)
         if self._interleaver or 0 in masks:
             batch = self._reordered(batch)
-            masks = {command.mask for command in batch}
+            masks = _masks(batch)
+        if batch and self._tree and self._tree.nodes:
+            self._tree.send(batch)
         encoded = {}
         for worker, channel in list(self._channels.items()):
             mine = frozenset(mask for mask in masks if mask >> worker & 1)
@@ -151,8 +169,8 @@ class Stream:
             if mine not in encoded:
                 own = batch if mine == masks else [command for command in batch if command.mask in mine]
                 encoded[mine] = encode(to_batch(own))
-            with contextlib.suppress(ConnectionError):  # The worker's `Link` reports a closed channel.
-                channel.send_encoded(encoded[mine])
+            channel.wait_for_room(size_of(encoded[mine]))
+            channel.post(encoded[mine])
         return busy
 
     def _reordered(self, commands: list[Command]) -> list[Command]:

@@ -1,8 +1,8 @@
 """What a plan has that does not depend on sizes, so that a call at new sizes needs no rule, solver or meta kernel.
 
 `Factors` promises that an op runs on any share of a factor that need not be whole, and that its results then have
-the share's length. So a plan that takes the operands' splits as they are is also the plan
- for every other length of such a factor.
+the share's length. So a plan that takes the operands' splits as they are is also the plan for every other length
+of such a factor.
 """
 
 from collections.abc import Hashable, Sequence
@@ -91,7 +91,9 @@ def template_of(call: Call, factors: Factors, local: Local) -> Template | None:
         return None
     labels = [label for own in by_operand for label in own]
     given = [split for x in call.operands for split in x.layout.splits]
-    kept = {None, *factors.whole, *(factors.placed or ())} - {*factors.any_length}.difference(assignment)
+    kept = {None, *factors.whole, *factors.units, *(factors.placed or ())} - {*factors.any_length}.difference(
+        assignment
+    )
     # Which worker adds the addends depends on who has the first index.
     kept.update(label for label, split in assignment.items() if factors.addends and not split.in_order)
     leads = {

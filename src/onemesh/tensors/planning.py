@@ -28,6 +28,7 @@ from onemesh.tensors.values import SentSteps, Spec, spec_of
 from onemesh.torch_compat import internals
 
 _DATA_DEPENDENT = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+_RESULT_SHAPE = ResultShape()
 _MOST_OPERANDS = 32  # of a call that may have a template: an optimizer's lists keep their sizes
 _MOST_TEMPLATES = 8  # for calls that differ only in sizes that may not change
 
@@ -95,9 +96,8 @@ def plan_for(
 def _resized(old: Plan, operands: list[Spec], resized: Resized) -> Plan:
     pool, (targets, results) = old.pool, resized
     if (like := old.sent) is None:
-        return Plan(
-            old.op, old.mesh, pool, reductions=[(place, targets[place]) for place, _ in old.reductions]
-        )
+        reductions = [(place, targets[place]) for place, _ in old.reductions]
+        return Plan(old.op, old.mesh, pool, reductions=reductions)
     specs = [
         spec_of(pool, layout, spec.dtype, strides) for (layout, strides), spec in zip(results, old.outputs)
     ]
@@ -117,20 +117,31 @@ def local_view_plan(op: Op, parent: Spec, args: Args, kwargs: Kwargs) -> Plan | 
     """The plan of a view, if it needs no rule. `args` are those after the tensor."""
     if kwargs or not op.local_view or not (view := op.local_view(parent.layout, parent.strides, *args)):
         return None
-    (layout, strides, offset, shaping, by_rank), pool = view, parent.pool
-    pool.attach(mesh := layout.mesh)
-    specs = [spec_of(pool, layout, parent.dtype, strides, parent.bits)]
-    constants = by_rank or (() if shaping else (tuple(args[0]),) if args and type(args[0]) is list else args)
-    sent = SentSteps(pool, _view_outline(op, mesh, parent.dtype, shaping, constants), specs, True)
-    return Plan(op, mesh, pool, (), None, specs, sent, True, may_copy=shaping is torch.reshape, offset=offset)
+    pool, mesh = parent.pool, view.layout.mesh
+    pool.attach(mesh)
+    if view.by_rank:
+        outline = _outline_by_rank(op, mesh, parent.dtype, *view.by_rank)
+    elif view.shaping:
+        outline = _view_outline(op, mesh, parent.dtype, view.shaping, _RESULT_SHAPE)
+    else:
+        constants = [tuple(arg) if type(arg) is list else arg for arg in args]
+        outline = _view_outline(op, mesh, parent.dtype, op.function, *constants)
+    specs = [spec_of(pool, view.layout, parent.dtype, view.strides, parent.bits)]
+    plan = Plan(op, mesh, pool, (), None, specs, SentSteps(pool, outline, specs, True), is_direct=True)
+    plan.may_copy, plan.offset = view.shaping is torch.reshape, view.offset
+    return plan
 
 
 @lru_cache(maxsize=1024)
-def _view_outline(op: Op, mesh: DeviceMesh, dtype: torch.dtype, shaping: object, args: Args) -> Outline:
-    if args and callable(args[0]):
-        return Outline(op.name, mesh, partial(_for_rank, partial(*args), False), [dtype], ())
-    function, args = (wire_form(shaping), (ResultShape(),)) if shaping else (op.function, args)
-    return Outline(op.name, mesh, (function, (Input(0), *args), {}), [dtype], ())
+def _view_outline(op: Op, mesh: DeviceMesh, dtype: torch.dtype, function: object, *args: object) -> Outline:
+    return Outline(op.name, mesh, (wire_form(function), (Input(0), *args), {}), [dtype], ())
+
+
+@lru_cache(maxsize=256)
+def _outline_by_rank(
+    op: Op, mesh: DeviceMesh, dtype: torch.dtype, kernel: Callable[..., Kernel], *args: object
+) -> Outline:
+    return Outline(op.name, mesh, partial(_for_rank, partial(kernel, *args), False), [dtype], ())
 
 
 def _shapes_known(call: Call) -> bool:
@@ -165,15 +176,14 @@ def _ask_rule(call: Call) -> tuple[Local | Composite | None, Factors | None]:
 
 
 def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> tuple[Plan, Template | None]:
-    """`operand_specs` has each operand's spec, or None for a plain tensor."""
+    """The plan, and its template if it has one. `operand_specs` has None for a plain tensor."""
     pool.attach(call.mesh)
     op, call.prices = call.op, pool.prices(call.mesh)
     answer, factors = _ask_rule(call)
     if isinstance(answer, Composite):
         known = op.func is not None and not op.is_view and _shapes_known(call)
-        return Plan(
-            op, call.mesh, pool, composite=answer.function, result=call.result if known else None
-        ), None
+        result = call.result if known else None
+        return Plan(op, call.mesh, pool, result=result, composite=answer.function), None
     plan = Plan(op, call.mesh, pool, [operand.index for operand in call.written])
     local = answer or _gathering(call)
     _plan_moves(plan, call, operand_specs, local.inputs)

@@ -25,9 +25,8 @@ def _split_like(x: Operand, shape: tuple[int, ...]) -> Layout:
 def _filled(call: Call, x: Operand, *args: object, **kwargs: object) -> Local | None:
     if kwargs.get("layout") not in (None, torch.strided):
         return None
-    if not (
-        args or kwargs.get("dtype") or kwargs.get("memory_format") not in (None, torch.preserve_format)
-    ) and x.strides == dense_strides(x.shape):
+    same_kind = not kwargs.get("dtype") and kwargs.get("memory_format") in (None, torch.preserve_format)
+    if not args and same_kind and x.strides == dense_strides(x.shape):
         call.result = blank(x.shape, x.dtype)  # The meta kernel is slow.
     result = call.result
     layout = _split_like(x, tuple(result.shape))

@@ -99,7 +99,6 @@ def part_of(pickled: bytes, worker: int) -> tuple[Any, dict[Any, Any] | None]:
     return outline.step(worker, plan[1]), shared
 
 
-@dataclass(frozen=True)
 class ResultShape:
     """Stands for the shape of the worker's piece of the first result, as a positional argument of a kernel."""
 

@@ -38,32 +38,36 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if sharded_parameters.pending_release:
         sharded_parameters.release_pending()
     try:
-        plan, tensors, scalars = find_plan(op, args, kwargs)
+        key, tensors, scalars, pool = take_apart(op, args, kwargs)
+        # Most ops end in this branch, where the steps below are written out for one result and no move.
+        if (plan := pool.plans.find(key)) is not None and plan.is_simple:
+            if op.reads_settings or key[1] is not pool.torch_settings[0]:
+                share_settings(pool)
+            sent, value = plan.sent, Value(plan.outputs[0])
+            pool.stream.emit(
+                Run(sent.mask, sent.handle, handles_of(tensors), (value.handle,), scalars, user_site())
+            )
+            return wrap(Storage(value))
+        plan, tensors, scalars = _prepared(op, args, kwargs, key, tensors, scalars, pool, plan)
     except NeedsController:
         return run_on_controller(op, args, kwargs)
     if op.is_random and plan.composite is None:
         generator = next((a for a in leaves(args, kwargs) if isinstance(a, torch.Generator)), None)
         scalars = (*scalars, draw_key(generator))
-    if plan.is_direct and (sent := plan.sent):
-        # Most ops end here. It is `_queue`, written out for operands that need no move.
-        inputs = handles_of(tensors)
-        if plan.is_simple:
-            value = Value(plan.outputs[0])
-            plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, (value.handle,), scalars, user_site()))
-            return wrap(Storage(value))
-        if plan.writes and not plan.outputs and (written := writes.plain_storages(tensors, plan.writes)):
-            plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, (), scalars, user_site()))
-            for storage in written:
-                storage.drop_views()
-            result = plan.result
-            return tensors[result.index] if type(result) is Operand else assembled(plan, (), tensors)
+    in_place = plan.is_direct and plan.writes and not plan.outputs
+    if in_place and (sent := plan.sent) and (written := writes.plain_storages(tensors, plan.writes)):
+        plan.pool.stream.emit(Run(sent.mask, sent.handle, handles_of(tensors), (), scalars, user_site()))
+        for storage in written:
+            storage.drop_views()
+        result = plan.result
+        return tensors[result.index] if type(result) is Operand else assembled(plan, (), tensors)
     if plan.composite is not None:
         return _compose(plan, args, kwargs, tensors)
     if plan.uploads and any(not isinstance(tensors[index], Tensor) for index in plan.writes):
         return run_on_controller(op, args, kwargs)
     if plan.whole_product and (layout := repeated.batch_layout(plan.whole_product, op.name, tensors)):
         return run(op, _with_rows_split(args, plan.whole_product.left, layout, plan.pool), kwargs)
-    operands = _bring(plan, tensors)
+    operands = [tensor._node.value for tensor in tensors] if plan.is_simple else _bring(plan, tensors)
     result = _queue(plan, operands, tensors, scalars)
     if plan.writes:
         _write_back(plan, operands, tensors)
@@ -71,16 +75,29 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], Sequence[object]]:
-    """The call's plan, its tensors, and its scalars that change no plan.
+    """The call's plan, its tensors, and its scalars that change no plan."""
+    key, tensors, scalars, pool = take_apart(op, args, kwargs)
+    return _prepared(op, args, kwargs, key, tensors, scalars, pool, pool.plans.find(key))
+
+
+def _prepared(
+    op: Op,
+    args: Args,
+    kwargs: Kwargs,
+    key: tuple[object, ...],
+    tensors: list[Any],
+    scalars: Sequence[object],
+    pool: Pool,
+    plan: Any,
+) -> tuple[Plan, list[Any], Sequence[object]]:
+    """`find_plan`, given what the cache has for the key.
 
     Gathering a parameter, reducing a pending sum and preparing a write all change layouts, so after each of them
     the call is looked up again.
     """
-    key, tensors, scalars, pool = take_apart(op, args, kwargs)
     # Of torch's settings, only the default dtype bears on every op. It is in the key, and first among those sent.
     if op.reads_settings or key[1] is not pool.torch_settings[0]:
         share_settings(pool)
-    plan = pool.plans.find(key)
     if plan is None:
         specs = specs_of(tensors)
         plan = _gather_choice(op, args, kwargs, specs, scalars) or plan_for(
@@ -154,6 +171,8 @@ def _queue(
     values = [Value(spec) for spec in plan.outputs]
     inputs, outputs = [h.handle for h in operands], [value.handle for value in values]
     plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, outputs, scalars, user_site()))
+    if plan.is_simple:
+        return wrap(Storage(values[0]))
     return assembled(plan, [wrap(Storage(value)) for value in values], tensors)
 
 
@@ -228,6 +247,7 @@ class _GatherChoice:
 
     like_an_update: bool  # all operands but scalars have one shape, as in an optimizer's step
     sharded_plan: Plan | None = None  # for the stored pieces
+    is_simple = False
 
 
 def _gather_choice(

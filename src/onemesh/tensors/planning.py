@@ -45,7 +45,7 @@ class Plan:
     outputs: Sequence[Spec] = ()
     sent: SentSteps | None = None
     is_direct: bool = False  # a command is all that it takes
-    is_simple: bool = False  # that, and it gives one new result
+    is_simple: bool = False  # that, and it gives one new result and needs no random key
     # Reductions to carry out first, after which the call is looked up again.
     reductions: Sequence[tuple[int, Layout | Region]] = ()
     moves: Sequence[tuple[int, Layout | Region]] = ()
@@ -212,7 +212,9 @@ def make_plan(call: Call, operand_specs: Sequence[Spec | None], pool: Pool) -> t
     repeats = is_repeated(call, plan.outputs)
     plan.whole_product = whole_product(call, plan.outputs) if repeats else None
     plan.is_direct = not (plan.moves or plan.uploads or plan.fallback or plan.whole_product)
-    plan.is_simple = plan.is_direct and isinstance(plan.result, torch.Tensor) and not plan.writes
+    plan.is_simple = (
+        plan.is_direct and isinstance(plan.result, torch.Tensor) and not (plan.writes or op.is_random)
+    )
     return plan, template_of(call, factors, local) if factors and not (plan.fallback or repeats) else None
 
 

@@ -264,7 +264,11 @@ class Tensor(torch.Tensor):
 
 def wrap(node: Node) -> Tensor:
     spec = (node.value or node.current()).spec
-    tensor = make_wrapper(Tensor, spec.shape, spec.strides, node.offset, None, spec.dtype, *WRAPPER_OPTIONS)
+    if (arguments := spec.wrapping) is None or node.offset:
+        arguments = (Tensor, spec.shape, spec.strides, node.offset, None, spec.dtype, *WRAPPER_OPTIONS)
+        if not node.offset:
+            spec.wrapping = arguments
+    tensor = make_wrapper(*arguments)
     forbid_memory_access(tensor)
     if spec.bits:
         internals.set_lazy_bits(tensor, spec.bits)

@@ -31,6 +31,7 @@ class Spec:
         "pool",
         "shape",
         "strides",
+        "wrapping",
     )
 
     def __init__(
@@ -51,6 +52,7 @@ class Spec:
         self.gathered_on_use = gathered_on_use  # see `sharded_parameters`
         self.mask = mesh_mask(layout.mesh)
         self._form: Hashable = None
+        self.wrapping: tuple[object, ...] | None = None  # what `wrap` makes a tensor at offset 0 from
 
     @property
     def form(self) -> Hashable:

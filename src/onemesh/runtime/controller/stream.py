@@ -154,7 +154,7 @@ class Stream:
         )
 
     def _send(self) -> bool:
-        batch = [self._commands.popleft() for _ in range(len(self._commands))]
+        batch = list(itertools.starmap(self._commands.popleft, itertools.repeat((), len(self._commands))))
         busy, masks = bool(batch), _masks(batch)
         if self._interleaver or 0 in masks:
             batch = self._reordered(batch)

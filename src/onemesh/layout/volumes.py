@@ -18,7 +18,7 @@ def missing_elements(layout: Layout, target: Layout | Region) -> int:
     mesh, pairs = layout.mesh, list(zip(layout.splits, target.splits))
     if all(not held.axes or held.deals_as(wanted, mesh) for held, wanted in pairs):
         return 0
-    kept = math.prod((_common(mesh, held, wanted) for held, wanted in pairs), start=np.ones((), np.int64))
+    kept = np.asarray(math.prod(_common(mesh, held, wanted) for held, wanted in pairs))
     wanted = math.prod(target.shape) * mesh.size // count_along(mesh, target.split_axes)
     return wanted - int(kept.sum()) * (mesh.size // kept.size)
 

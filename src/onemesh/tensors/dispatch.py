@@ -74,7 +74,7 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], Sequence[object]]:
+def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], tuple[object, ...]]:
     """The call's plan, its tensors, and its scalars that change no plan."""
     key, tensors, scalars, pool = take_apart(op, args, kwargs)
     return _prepared(op, args, kwargs, key, tensors, scalars, pool, pool.plans.find(key))
@@ -86,10 +86,10 @@ def _prepared(
     kwargs: Kwargs,
     key: tuple[object, ...],
     tensors: list[Any],
-    scalars: Sequence[object],
+    scalars: tuple[object, ...],
     pool: Pool,
     plan: Any,
-) -> tuple[Plan, list[Any], Sequence[object]]:
+) -> tuple[Plan, list[Any], tuple[object, ...]]:
     """`find_plan`, given what the cache has for the key.
 
     Gathering a parameter, reducing a pending sum and preparing a write all change layouts, so after each of them

@@ -75,6 +75,7 @@ def compare(case, build, kind, job, lengths, rounds):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # The reference is not timed, and is too small for more.
     for name, build in (("Llama", llama), ("GPT-2", gpt2)):
         for kind in ("dp", "fsdp", "tp"):
             compare(f"{name} step at a new length", build, kind, trainer, itertools.count(9), ROUNDS)

@@ -58,8 +58,10 @@ class _Saved:
         recorded, sent = found
         # Autograd checks the versions of saved results, and hooks bring back what they have put away.
         token = saved()[-1:] if recorded.reads_results or self.held is None else ()
-        kept = self.held if self.held is not None else getattr(token[0].untyped_storage(), "held", None)
+        maker, kept = compiled, self.held
         if kept is None:
+            maker, kept = getattr(token[0].untyped_storage(), "held", (None, None))
+        if kept is None or maker is not compiled:  # Another recording numbers its slots in another way.
             return self._recompute(gradients, "a hook has replaced what it saved")
         self._check_unchanged(recorded.read_inputs)
         held = {**kept, **dict(zip(recorded.tangents, filter(None, values)))}
@@ -144,7 +146,7 @@ class _CompiledFunction(torch.autograd.Function):
         if internals.saved_tensors_are_hooked():
             # Activation checkpointing drops what is saved, and saves it again later. So all goes with one tensor.
             saved.append(torch.empty(1, device="cpu"))
-            saved[-1].untyped_storage().held, run.held = run.held, None  # type: ignore[attr-defined]
+            saved[-1].untyped_storage().held, run.held = (run.compiled, run.held), None  # type: ignore[attr-defined]
         ctx.run = run
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)

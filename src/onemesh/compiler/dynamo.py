@@ -3,14 +3,13 @@
 import builtins
 import contextlib
 import functools
+import itertools
 import operator
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
-from types import CodeType
 from typing import TypeVar
 
 import torch
@@ -19,7 +18,6 @@ from torch.fx import GraphModule, map_arg
 from onemesh.compiler import inlined
 from onemesh.compiler.lines import Env, lines_of
 from onemesh.compiler.segments import Segment
-from onemesh.errors import first_line
 from onemesh.runtime.controller import profiling
 from onemesh.runtime.controller.api import current_pool
 from onemesh.runtime.controller.pool import Pool
@@ -27,19 +25,17 @@ from onemesh.runtime.controller.profiling import note_uncaptured
 from onemesh.runtime.protocol.commands import Command, Fetch, Run, RunSpmd
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors.tensor import Tensor
-from onemesh.torch_compat import capture
+from onemesh.torch_compat import capture, higher_order
 
 T = TypeVar("T")
 
 _PACKAGE = Path(inlined.__file__).parents[1]
-# The files of ours that Dynamo may trace into: for placements, `om.autocast`, and the hooks of `parallelize`.
-_TRACED = ("layout/placements.py", "tensors/autocast.py", "compiler/inlined.py", "parallel/traced_hooks.py")
+# The files of ours that Dynamo may trace into: for placements, `om.autocast`, and what `parallelize` adds to a model.
+_TRACED = ("layout/placements.py", "tensors/autocast.py", "compiler/inlined.py", "parallel/traced_hooks.py", "parallel/static_caches.py")
 # An optimizer's step is few commands already, and tracing one takes longer than tracing its model.
 _NEVER_COMPILED = (f"{_PACKAGE}{os.sep}", os.path.dirname(torch.optim.__file__) + os.sep)
-# Dynamo fails where a call's own arguments are bad, which says nothing of the next call.
-_MOST_FAILURES = 3
 
-_failures: Counter[CodeType] = Counter()
+_callers = itertools.count()
 
 
 def captured(fn: Callable[..., T]) -> Callable[..., T]:
@@ -55,6 +51,11 @@ def captured(fn: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
+def take_over(marker: type) -> None:
+    """Have `torch.compile` leave to us the functions that use a module with a hook of this class."""
+    higher_order.redirect_compiling(marker, lambda *args, **kwargs: _dynamo().convert(*args, **kwargs))
+
+
 def _is_users(fn: object) -> bool:
     """Whether Dynamo can start at `fn` itself."""
     code = getattr(fn, "__code__", None)
@@ -63,14 +64,14 @@ def _is_users(fn: object) -> bool:
 
 
 def _caller(fn: Callable[..., T]) -> Callable[..., T]:
-    """Dynamo keeps its graphs with a function's code, so each module gets code of its own."""
+    """Each module gets code of its own: Dynamo keeps graphs by code, and which sizes have changed by file name."""
     source = "lambda fn: lambda *args, **kwargs: fn(*args, **kwargs)"
     # `user_site` skips frames whose file starts with "<frozen".
-    return eval(builtins.compile(source, "<frozen onemesh call>", "eval"), {"__name__": "compiled"})(fn)
+    return eval(builtins.compile(source, f"<frozen onemesh call {next(_callers)}>", "eval"), {"__name__": "compiled"})(fn)
 
 
 @functools.cache
-def _dynamo() -> Callable[[Callable[..., T]], Callable[..., T]]:
+def _dynamo() -> capture.Dynamo:
     files = (path for path in _PACKAGE.rglob("*.py") if path.relative_to(_PACKAGE).as_posix() not in _TRACED)
     capture.never_trace([str(path) for path in files])
     torch.compiler.allow_in_graph(inlined.IN_GRAPH)
@@ -78,33 +79,24 @@ def _dynamo() -> Callable[[Callable[..., T]], Callable[..., T]]:
     for name in ("Partial", "Replicate", "Shard", "Tensor", "autocast"):
         getattr(import_module("onemesh"), name)
     methods = {"redistribute": inlined.redistribute}
-    return capture.dynamo(_backend, Tensor, methods, lambda file: file.startswith(_NEVER_COMPILED), _failed)
-
-
-def _failed(code: CodeType, error: Exception) -> bool:
-    where = f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}"
-    note_uncaptured(f"{where}: Dynamo cannot trace it ({first_line(error)})")
-    _failures[code] += 1
-    return _failures[code] >= _MOST_FAILURES
+    return capture.Dynamo(_backend, Tensor, methods, lambda file: file.startswith(_NEVER_COMPILED), note_uncaptured)
 
 
 def _backend(graph: GraphModule, examples: Sequence[object]) -> Callable[..., object]:
     inlined.use_placed(graph)
     capture.restore_checkpoints(graph)
+    capture.compute_sizes(graph)
     nodes = graph.graph.nodes
     lines, grad = lines_of(graph)
     segment, inputs = Segment(lines), [node for node in nodes if node.op == "placeholder"]
     attributes = {node: operator.attrgetter(node.target)(graph) for node in nodes if node.op == "get_attr"}
     results = next(node for node in nodes if node.op == "output").args[0]
-    ended = capture.graph_break(graph)
 
     def run(*args: object) -> object:
         env: Env = dict(zip(inputs, args)) | attributes
         segment(env)
         if grad is not None:
             torch.set_grad_enabled(grad)
-        if ended and profiling.active:
-            note_uncaptured("the graph ends at {1}:{2}: {0}".format(*ended))
         return map_arg(results, env.__getitem__)
 
     return run

@@ -45,6 +45,7 @@ class Case:
     signature: Sequence[InputSpec]
     global_state: GlobalState
     pool: Pool
+    fusing: int  # see `Graph.fusing`
 
 
 @dataclass

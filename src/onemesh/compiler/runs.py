@@ -23,7 +23,7 @@ from onemesh.tensors.values import Handle, Spec
 
 P = TypeVar("P", bound=Pass)
 
-# Recordings of one graph that are kept. Past this many, as when a number that plans depend on keeps changing,
+# Backward passes of one case that are kept. Past this many, as when a number that plans depend on keeps changing,
 # recording would cost more than it saves.
 MOST_CASES = 32
 
@@ -51,11 +51,12 @@ class SentPass:
         outputs: Sequence[int],
         pinned: Collection[int],
         spent: Collection[int],
+        fusing: int,
     ) -> None:
         entries = schedule.pruned(recorded.entries, outputs)
         entries = schedule.hoisted(schedule.merged(entries, outputs, pinned), pinned)
         self.inputs = schedule.inputs_of(entries)
-        self._sections = Sections(pool, recorded, entries, outputs, spent)
+        self._sections = Sections(pool, recorded, entries, outputs, spent, fusing)
         self._pool, self._kind, self._collectives = pool, kind, collectives_of(entries)
         self._keys, self._fallbacks = recorded.keys, recorded.fallbacks
 
@@ -91,7 +92,7 @@ class Compiled:
         self.case, self.forward, self._floats = case, forward, floats
         self.gathered = {slot: source for slot, source in forward.sources.items() if source.gathered}
         outputs = sorted({*forward.specs, *forward.saved}.difference(forward.sources))
-        self._sent = SentPass(case.pool, "forward", forward, outputs, forward.sharded, ())
+        self._sent = SentPass(case.pool, "forward", forward, outputs, forward.sharded, (), case.fusing)
         self.saved = forward.saved.difference(self.gathered)
         needed = {*self._sent.inputs, *self.saved}.difference(outputs)
         self._sources = {slot: forward.sources[slot] for slot in needed}
@@ -147,7 +148,7 @@ class Compiled:
             # Workers may free a saved slot after its last use, if nothing else holds it.
             spent = recorded.spent.difference(forward.sources, forward.specs)
             outputs = list(recorded.specs)
-            sent = SentPass(self.case.pool, "backward", recorded, outputs, forward.sharded, spent)
+            sent = SentPass(self.case.pool, "backward", recorded, outputs, forward.sharded, spent, self.case.fusing)
             if not forward.saved.union(recorded.tangents).issuperset(sent.inputs):
                 raise Uncapturable("its backward pass needs a value that was not saved")
             found = recorded, sent

@@ -150,7 +150,7 @@ def inputs_of(entries: Sequence[Entry]) -> list[int]:
 
 
 def graphs_of(
-    entries: Sequence[Entry], inputs: Sequence[int], outputs: Sequence[int], spent: Collection[int] = ()
+    entries: Sequence[Entry], inputs: Sequence[int], outputs: Sequence[int], spent: Collection[int] = (), fusing: int = 1
 ) -> Graphs:
     names = {slot: place for place, slot in enumerate([*inputs, *outputs])}
     instructions = []
@@ -165,4 +165,4 @@ def graphs_of(
     roots = roots_of(entries)
     changing = {roots.get(slot, slot) for entry in entries for slot in entry.writes}
     written = [names[slot] for slot in inputs if slot in changing]
-    return Graphs(Graph(Interpreter, instructions, temporaries, freed, written))
+    return Graphs(Graph(Interpreter, instructions, temporaries, freed, written, fusing))

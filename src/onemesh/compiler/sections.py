@@ -48,6 +48,7 @@ class Sections:
         entries: Sequence[Entry],
         outputs: Collection[int],
         spent: Collection[int],
+        fusing: int,
     ) -> None:
         self._pool, self._specs, self._masks = pool, recorded.specs, recorded.masks
         self._roots: Mapping[int, int] = schedule.roots_of(entries)
@@ -58,7 +59,7 @@ class Sections:
             inputs = schedule.inputs_of(own)
             results = [slot for entry in own for slot in entry.outputs if slot in later]
             last_used = set(inputs) - later
-            graphs = schedule.graphs_of(own, inputs, results, last_used.intersection(spent))
+            graphs = schedule.graphs_of(own, inputs, results, last_used.intersection(spent), fusing)
             self._sections.insert(0, _Section(SentPlan(pool, graphs), inputs, results, last_used & made))
             later.update(inputs)
 

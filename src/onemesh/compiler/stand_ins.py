@@ -91,7 +91,8 @@ def signature_of(args: Sequence[object]) -> tuple[InputSpec, ...]:
                 sharded = (storage.parameter.layout, unit.kept, *firsts)
             tracked = (LEAF if arg.is_leaf else INNER) if arg.requires_grad else UNTRACKED
             first = seen.setdefault(storage, place)
-            signature.append(MeshInput(spec, tracked, node is not storage, first, sharded))
+            # A named tuple's own constructor would double the time of this loop.
+            signature.append(tuple.__new__(MeshInput, (spec, tracked, node is not storage, first, sharded)))
         elif type(arg) is float:
             signature.append(float)
         elif isinstance(arg, torch.Tensor):

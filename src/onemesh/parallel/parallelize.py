@@ -11,15 +11,17 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
+from onemesh.compiler import dynamo
 from onemesh.layout.batches import axes_named
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh, checked_mesh
-from onemesh.parallel import optimizers
+from onemesh.parallel import optimizers, static_caches
 from onemesh.parallel.conversion import Wanted, convert
 from onemesh.parallel.data import gradients
 from onemesh.parallel.hooks import Hooks, remove_hooks
 from onemesh.parallel.plan import Choices, Home, Plan, extended, make_plan
 from onemesh.parallel.structure import Part, is_stack, parts_of
+from onemesh.parallel.traced_hooks import IN_MODEL, Enter, in_models_only
 from onemesh.runtime.controller.api import current_pool
 from onemesh.tensors.fallback import Fallback
 from onemesh.tensors.sharded_parameters import ShardedParameter, Unit
@@ -29,7 +31,6 @@ from onemesh.torch_compat import notices
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_IN_MODEL = "_in_parallelized_model"  # an attribute of each of its modules, which a copy of the model has too
 _MANY_WEIGHTS = 1 << 20
 
 
@@ -67,11 +68,13 @@ def parallelize(model: Model, mesh: DeviceMesh, placements: Choices | None = Non
 
 @functools.cache
 def _adapt_torch() -> None:
-    register_module_module_registration_hook(_note_module)
-    register_module_parameter_registration_hook(_note_parameter)
+    register_module_module_registration_hook(in_models_only(_note_module))
+    register_module_parameter_registration_hook(in_models_only(_note_parameter))
     notices.on_insert(_note_module)
     notices.count_generator_saves()
     optimizers.adapt()
+    static_caches.adapt()
+    dynamo.take_over(Enter)
     # The same for plain tensors. Ours say `cpu` already, and stay on the workers, where `cpu()` would fetch them.
     nn.Module.cpu = functools.wraps(nn.Module.cpu)(lambda self: nn.Module.to(self, "cpu"))  # type: ignore[method-assign]
 
@@ -81,16 +84,16 @@ def _tensors(module: nn.Module) -> list[torch.Tensor]:
 
 
 def _note_module(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    if _IN_MODEL in vars(parent) and module is not None and "_onemesh" not in vars(module):
+    if IN_MODEL in vars(parent) and module is not None and "_onemesh" not in vars(module):
         for inner in module.modules():
-            vars(inner)[_IN_MODEL] = True
+            vars(inner)[IN_MODEL] = True
         for tensor in _tensors(module):
             if not isinstance(tensor, Tensor):
                 unplaced.add(tensor)
 
 
 def _note_parameter(parent: nn.Module, name: str, tensor: torch.Tensor | None) -> None:
-    if _IN_MODEL not in vars(parent) or tensor is None:
+    if IN_MODEL not in vars(parent) or tensor is None:
         return
     if not isinstance(tensor, Tensor):
         unplaced.add(tensor)
@@ -139,7 +142,7 @@ def _place(model: nn.Module, hooks: Hooks, is_new: Callable[[torch.Tensor], bool
     for _, tensor, _ in wanted:
         unplaced.tensors.pop(tensor, None)
     for module in model.modules():
-        vars(module)[_IN_MODEL] = True
+        vars(module)[IN_MODEL] = True
 
 
 def _wanted(

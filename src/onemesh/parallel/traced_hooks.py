@@ -8,7 +8,8 @@ import contextlib
 import copy
 import functools
 import threading
-from typing import Protocol, Self
+from collections.abc import Callable
+from typing import Any, Protocol, Self
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -19,6 +20,8 @@ from onemesh.tensors.tensor import unplaced
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
 Arguments = tuple[Args, Kwargs]
+
+IN_MODEL = "_in_parallelized_model"  # an attribute of each of its modules, which a copy of the model has too
 
 
 class Depth(threading.local):
@@ -34,6 +37,16 @@ class Untraced(Protocol):
 
     def enter(self, hook: "Enter", module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None: ...
     def leave(self, module: nn.Module, result: object) -> None: ...
+
+
+def in_models_only(hook: Callable[[nn.Module, str, Any], None]) -> Callable[[nn.Module, str, Any], None]:
+    """A hook for registrations, which ends no graph when traced code makes a module, as a slice of layers does."""
+
+    def traced(parent: nn.Module, name: str, child: object) -> None:
+        if not is_dynamo_compiling() or hasattr(parent, IN_MODEL):
+            hook(parent, name, child)
+
+    return traced
 
 
 class _Hook:

@@ -5,11 +5,12 @@ optimizer's do, gets the stored pieces. Either gives the right answer; the choic
 `Unit.gather` gathers a layer, and `PrefetchOrder` decides when.
 """
 
+import contextlib
 import copy
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -155,6 +156,22 @@ class PrefetchOrder:
             pending_release.extend(self.held)
             self.held, self._backward = set(), False
             release_pending()
+
+
+@contextlib.contextmanager
+def passing(storages: Sequence[Storage]) -> Iterator[None]:
+    """Ops inside are a forward pass of the models whose parameters are among `storages`."""
+    outermost = not forward.depth and internals.backward_id() < 0
+    orders = dict.fromkeys(s.parameter.unit.order for s in storages if outermost and s.value.spec.gathered_on_use)
+    for order in orders:
+        order.begin_pass()
+    forward.depth += 1
+    try:
+        yield
+    finally:
+        forward.depth -= 1
+        for order in orders:
+            order.end_pass()
 
 
 def release_pending() -> None:

@@ -1,15 +1,28 @@
 """The private side of Dynamo and Inductor, and the patches under which Dynamo takes our tensors for plain ones."""
 
 import contextlib
+import functools
+import math
+import operator
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from onemesh.torch_compat import settings
+
+if TYPE_CHECKING:  # To import Dynamo takes a second.
+    from torch._dynamo.types import ConvertFrameReturn
+
+T = TypeVar("T")
+
+_MOST_TRACES = 32  # of one function
+# Dynamo fails where a call's own arguments are bad, which says nothing of the next call.
+_MOST_FAILURES = 3
 
 
 class _Traced(threading.local):
@@ -81,12 +94,42 @@ def checkpoint(body: GraphModule, *args: object, **options: Any) -> object:
     return torch.utils.checkpoint.checkpoint(body, *args, **{**options, "use_reentrant": False})
 
 
-def graph_break(graph: GraphModule) -> tuple[str, str, int] | None:
-    """Why Dynamo ended a graph before its function's end, and at which file and line."""
-    reason = getattr(graph, "compile_subgraph_reason", None)
-    if reason is None or not reason.graph_break or not reason.user_stack:
-        return None
-    return reason.reason.strip().splitlines()[0], reason.user_stack[-1].filename, reason.user_stack[-1].lineno
+def size_symbols(node: Node) -> set[Hashable]:
+    """The symbols in the sizes and strides of a node's result, or in its value if that is an integer."""
+    found: set[Hashable] = set()
+    for value in tree_leaves(node.meta.get("example_value")):
+        strides = value.stride() if isinstance(value, torch.Tensor) and value.layout == torch.strided else ()
+        for number in (*value.shape, *strides) if isinstance(value, torch.Tensor) else (value,):
+            if isinstance(number, torch.SymInt | torch.SymBool):
+                found |= number.node.expr.free_symbols
+    return found
+
+
+def compute_sizes(graph: GraphModule) -> None:
+    """Work symbolic sizes out from the graph's integer inputs, so that reading one waits for no tensor."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    def formula(node: Node) -> Any:
+        value = node.meta.get("example_value")
+        return value.node.expr if isinstance(value, torch.SymInt) else None
+
+    nodes = list(graph.graph.nodes)
+    given = {formula(node): node for node in nodes if node.op == "placeholder"}
+    for node in nodes:
+        source = node.args[0] if node.target is operator.getitem else node
+        reads = getattr(source, "target", None) in ("size", "numel", torch.numel, torch.ops.aten.sym_size.int)
+        if reads and (size := formula(node)) is not None and size.free_symbols <= given.keys():
+            symbols = sorted(size.free_symbols, key=str)
+            node.op, node.args, node.kwargs = "call_function", tuple(given[symbol] for symbol in symbols), {}
+            node.target = _function(", ".join(map(str, symbols)), PythonPrinter().doprint(size))
+    for node in nodes:
+        if node.target == "size" and node.op == "call_method" and not node.users:
+            graph.graph.erase_node(node)
+
+
+@functools.cache
+def _function(parameters: str, formula: str) -> Callable[..., int]:
+    return eval(f"lambda {parameters}: {formula}", {"math": math, "torch": torch})
 
 
 def never_trace(paths: Sequence[str]) -> None:
@@ -97,55 +140,123 @@ def never_trace(paths: Sequence[str]) -> None:
     trace_rules._recompile_re()
 
 
-def dynamo(
-    backend: Callable[..., object],
-    ours: type[torch.Tensor],
-    methods: Mapping[str, Callable[..., object]],
-    skipped: Callable[[str], bool],
-    failed: Callable[[CodeType, Exception], bool],
-) -> Callable[[Callable[..., object]], Callable[..., Any]]:
-    """Dynamo as a decorator of functions, with static shapes, that takes tensors of the class `ours` for plain ones.
+class Dynamo:
+    """A decorator of functions, which traces them and takes tensors of the class `ours` for plain ones.
 
     `methods` are traced in place of those of the same name. A frame whose file is `skipped` runs as it is, with
-    all that it calls. `failed(code, error)` says whether never to try again a frame that Dynamo could not trace.
+    all that it calls. `report` is told why, whenever a frame runs that has not been traced to its end.
     """
-    from torch._dynamo import config, convert_frame, optimize
-    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
-    context: Any = optimize(backend, dynamic=False)
-    convert, patches = context.callback, _as_plain(ours, methods)
-    convert.traces_ours = True  # see `higher_order.skip_compiling`
+    def __init__(
+        self,
+        backend: Callable[..., object],
+        ours: type[torch.Tensor],
+        methods: Mapping[str, Callable[..., object]],
+        skipped: Callable[[str], bool],
+        report: Callable[[str], None],
+    ) -> None:
+        from torch._dynamo import optimize
+        from torch._dynamo.utils import ExactWeakKeyDictionary
 
-    def callback(frame: FrameType, *args: object, **kwargs: object) -> ConvertFrameReturn:
-        if skipped(frame.f_code.co_filename):
+        self._context: Any = optimize(backend)
+        self._convert, self._patches = self._context.callback, _as_plain(ours, methods)
+        self._skipped, self._report = skipped, report
+        self._given_up, self._failures = ExactWeakKeyDictionary(), ExactWeakKeyDictionary()  # by code
+        self._convert.traces_ours = True  # see `higher_order.redirect_compiling`
+        self._context.callback = callback = functools.partial(self.convert)
+        callback._torchdynamo_orig_backend = self._convert  # type: ignore[attr-defined]
+
+    def __call__(self, function: Callable[..., T]) -> Callable[..., T]:
+        return self._context(function)
+
+    def convert(self, frame: FrameType, *args: object, **kwargs: object) -> "ConvertFrameReturn":
+        """What Dynamo calls for a frame that no earlier trace fits."""
+        from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+        code = frame.f_code
+        if self._skipped(code.co_filename):
             wholly = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
             return ConvertFrameReturn(wholly, apply_to_code=False)
+        # Left to Dynamo, such a frame would be skipped for good, and in silence.
+        if known := self._given_up.get(code):
+            self._report(known[1])
+            return known[0]
         try:
-            with convert_frame.compile_lock, patches(), config.patch(recompile_limit=32):
-                return convert(frame, *args, **kwargs)
+            result, reason = self._trace(frame, args, kwargs)
         except Exception as error:
-            return ConvertFrameReturn(apply_to_code=failed(frame.f_code, error))
+            result = ConvertFrameReturn(apply_to_code=False)
+            reason = f"{_named(code)}: Dynamo cannot trace it ({type(error).__name__}: {_headline(error)})"
+            self._failures[code] = self._failures.get(code, 0) + 1
+            if self._failures[code] >= _MOST_FAILURES:
+                self._given_up[code] = result, reason
+        else:
+            if reason and result.guarded_code:
+                _when_chosen(result.guarded_code, functools.partial(self._report, reason))
+            elif reason:
+                result.apply_to_code, self._given_up[code] = False, (result, reason)
+        if reason:
+            self._report(reason)
+        return result
 
-    callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
-    context.callback = callback
-    return context
+    def _trace(
+        self, frame: FrameType, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple["ConvertFrameReturn", str | None]:
+        """Also says why the trace does not cover the whole frame. Dynamo's own records have that."""
+        from torch._dynamo import config, convert_frame, utils
+
+        with convert_frame.compile_lock, self._patches(), config.patch(recompile_limit=_MOST_TRACES):
+            breaks, before = len(utils.graph_break_reasons), utils.get_compilation_metrics()[-1:]
+            result = self._convert(frame, *args, **kwargs)
+            ends, after = utils.graph_break_reasons[breaks:], utils.get_compilation_metrics()[-1:]
+        if ends and ends[-1].user_stack:
+            line = ends[-1].user_stack[-1]
+            return result, f"the graph ends at {line.filename}:{line.lineno}: {_headline(ends[-1].reason)}"
+        if result.guarded_code:
+            return result, None
+        if result.frame_exec_strategy.cur_action.name == "RUN_ONLY":
+            return result, f"{_named(frame.f_code)}: it has been traced {_MOST_TRACES} times already"
+        record = after[0] if after and not (before and after[0] is before[0]) else None
+        if record and (cause := record.fail_reason or min(record.restart_reasons or (), default=None)):
+            file, number = record.fail_user_frame_filename, record.fail_user_frame_lineno
+            where = f", at {file}:{number}" if file else ""
+            return result, f"{_named(frame.f_code)}: Dynamo cannot trace it ({_headline(cause)}{where})"
+        return result, None
+
+
+def _named(code: CodeType) -> str:
+    return f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}"
+
+
+def _headline(cause: object) -> str:
+    return str(cause).strip().partition("\n")[0]
+
+
+def _when_chosen(guarded: Any, action: Callable[[], None]) -> None:
+    """Call `action` whenever this trace runs, though it may have no graph. It joins the guards, as the last one."""
+    add, guard = guarded.guard_manager.root.add_epilogue_lambda_guard, lambda scope: action() or True
+    try:
+        add(guard, ["a report"], None)
+    except TypeError:  # An older torch takes no stack.
+        add(guard, ["a report"])
 
 
 def _as_plain(
     ours: type[torch.Tensor], methods: Mapping[str, Callable[..., object]]
 ) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Patches under which Dynamo traces our tensors as plain ones, and stops where code could tell them apart."""
-    from unittest.mock import patch
+    """Patches under which Dynamo traces our tensors as plain ones, and stops where code could tell them apart.
 
-    from torch._dynamo import config, exc, side_effects
+    They hold only while it traces one of our frames, under its own lock. Its hook for subclasses,
+    `__tensor_flatten__`, would trace through our dispatch and guard every parameter in Python. Its hook for
+    loggers drops their messages.
+    """
+    from torch._dynamo import exc, side_effects
     from torch._dynamo.symbolic_convert import InstructionTranslator as Tracer
     from torch._dynamo.variables import ConstantVariable, TensorVariable, UserFunctionVariable, builder
     from torch._dynamo.variables.base import VariableTracker as Variable
     from torch._dynamo.variables.misc import LoggingLoggerVariable as Logger
 
     own_names = {name for name in dir(ours) if not hasattr(torch.Tensor, name)} - {*methods}
-    wrap, wrap_float = builder.VariableBuilder._wrap, builder.VariableBuilder.wrap_symfloat
-    infer = builder.infer_subclass_type
+    wrap, infer = builder.VariableBuilder._wrap, builder.infer_subclass_type
     call, has = TensorVariable.call_method, TensorVariable.call_obj_hasattr
     log, store = Logger.call_method, side_effects.SideEffects.store_attr
 
@@ -161,11 +272,6 @@ def _as_plain(
             return wrap(self, value)
         traced.tensor = value
         return self.wrap_tensor(value)
-
-    def wrapped_float(self: builder.VariableBuilder, value: float) -> Variable:
-        # A float that has been seen to change, such as a learning rate, becomes an input of the graph.
-        with config.patch(automatic_dynamic_shapes=True):
-            return wrap_float(self, value)
 
     def called(
         self: TensorVariable, tx: Tracer, name: str, args: list[Variable], kwargs: dict[str, Variable]
@@ -197,18 +303,24 @@ def _as_plain(
             return ConstantVariable.create(None)
         return log(self, tx, name, args, kwargs)
 
+    replacements = [
+        (builder.VariableBuilder, "_wrap", wrapped),
+        (builder, "infer_subclass_type", lambda x: None if isinstance(x, ours) else infer(x)),
+        (TensorVariable, "call_method", called),
+        (TensorVariable, "call_obj_hasattr", had),
+        (side_effects.SideEffects, "store_attr", stored),
+        (Logger, "call_method", logged),
+        (traced, "tensor", None),
+    ]
+
     @contextlib.contextmanager
     def patches() -> Iterator[None]:
-        with (
-            patch.multiple(builder.VariableBuilder, _wrap=wrapped, wrap_symfloat=wrapped_float),
-            patch.object(traced, "tensor", None),
+        with contextlib.ExitStack() as undo:
             # A plain tensor on a GPU mixes in with ours, which say `cpu`.
-            torch._functorch.config.patch(fake_tensor_prefer_device_type="cpu"),
-            patch.multiple(side_effects.SideEffects, store_attr=stored),
-            patch.multiple(Logger, call_method=logged),
-            patch.multiple(TensorVariable, call_method=called, call_obj_hasattr=had),
-            patch.multiple(builder, infer_subclass_type=lambda x: None if isinstance(x, ours) else infer(x)),
-        ):
+            undo.enter_context(torch._functorch.config.patch(fake_tensor_prefer_device_type="cpu"))
+            for owner, name, replacement in replacements:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, replacement)
             yield
 
     return patches

@@ -1,7 +1,7 @@
 """Lets torch's higher-order ops, such as `cond` and `flex_attention`, take our tensors.
 
 Their Python functions trace their arguments with `torch.compile`, and then call the op, which has a dispatcher of
-its own. Neither step knows our tensors, so both are patched.
+its own. Neither step knows our tensors, so both are patched. The first patch also serves a user's `torch.compile`.
 """
 
 import contextlib
@@ -17,6 +17,8 @@ from onemesh.torch_compat.after_import import after_import
 from onemesh.torch_compat.internals import CATCHING_KEYS
 
 Definition = Callable[..., object] | None
+
+_redirections: dict[type, Callable[..., Any]] = {}
 
 
 def catch(ours: type[torch.Tensor], kernel: Callable[..., object]) -> None:
@@ -40,6 +42,11 @@ def skip_compiling(ours: type[torch.Tensor]) -> None:
     after_import("torch._dynamo.convert_frame", lambda module: _patch_dynamo(module, ours))
 
 
+def redirect_compiling(marker: type, convert: Callable[..., object]) -> None:
+    """Under `torch.compile`, `convert` takes over a function that is given a module which holds a `marker`."""
+    _redirections[marker] = convert
+
+
 def _patch_dynamo(convert_frame: ModuleType, ours: type[torch.Tensor]) -> None:
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
@@ -47,7 +54,14 @@ def _patch_dynamo(convert_frame: ModuleType, ours: type[torch.Tensor]) -> None:
 
     @functools.wraps(usual)
     def convert(self: object, frame: FrameType, *args: object, **kwargs: object) -> ConvertFrameReturn:
-        if hasattr(self, "traces_ours") or not _reach(ours, frame.f_locals.values(), set()):
+        if hasattr(self, "traces_ours"):
+            return usual(self, frame, *args, **kwargs)
+        named = (frame.f_globals.get(name) for name in frame.f_code.co_names)
+        values = [*frame.f_locals.values(), *(x for x in named if issubclass(type(x), torch.nn.Module))]
+        for marker, redirected in _redirections.items():
+            if _reach(marker, values, set()):
+                return redirected(frame, *args, **kwargs)
+        if not _reach(ours, values, set()):
             return usual(self, frame, *args, **kwargs)
         # Where torch counts frames, `fullgraph=True` raises for none. A running count must be ended to be set.
         count = getattr(torch._C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None)
@@ -58,8 +72,8 @@ def _patch_dynamo(convert_frame: ModuleType, ours: type[torch.Tensor]) -> None:
     convert_frame.CatchErrorsWrapper.__call__ = convert
 
 
-def _reach(ours: type[torch.Tensor], values: Iterable[object], seen: set[int]) -> bool:
-    """Whether one of our tensors is among `values`, or in their containers, modules and functions."""
+def _reach(ours: type, values: Iterable[object], seen: set[int]) -> bool:
+    """Whether an object of this class is among `values`, or in their containers, modules and functions."""
     for value in values:
         if issubclass(type(value), ours):
             return True

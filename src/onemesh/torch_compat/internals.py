@@ -394,10 +394,6 @@ def tracing() -> bool:
 # Modules
 
 
-_STATE_METHODS = ("state_dict", "load_state_dict", "_load_from_state_dict")
-OVERRIDABLE_MODULE_METHODS = ("train", "to", "_apply", *_STATE_METHODS)
-
-
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dictionaries of a module's own parameters and buffers. Entries may be None."""
     return module._parameters, module._buffers

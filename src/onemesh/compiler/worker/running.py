@@ -48,7 +48,7 @@ class Interpreter:
         steps = [instruction.parts[0] for instruction in graph.instructions if instruction.kind is Run]
         kinds = {step.device_type for step in steps}
         items: Sequence[Instruction | Stretch] = graph.instructions
-        if len(kinds) == 1:
+        if len(kinds) == 1 and graph.fusing:
             items = fused(graph.instructions, set(range(given)), wide=devices.get(kinds.pop()).fuses_products)
         runners: dict[int, Runner] = {}
         actions = [self._action(item, runners) for item in items]

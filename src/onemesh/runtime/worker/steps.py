@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from onemesh.devices import cpu_linear
 from onemesh.devices.device import begun_checks
 from onemesh.layout.strides import dense_strides
 from onemesh.nested import leaves
@@ -20,7 +21,7 @@ _BINDINGS = {
     "aten.unsqueeze.default": torch.unsqueeze,
     "aten.add_.Tensor": torch.Tensor.add_,
     "aten.mul_.Tensor": torch.Tensor.mul_,
-    "aten.linear.default": torch.nn.functional.linear,
+    "aten.linear.default": cpu_linear.linear,
     "aten.transpose.int": torch.transpose,
 }
 

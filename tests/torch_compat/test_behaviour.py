@@ -195,26 +195,24 @@ class Ours(torch.Tensor):
         return self
 
 
-def traced_graphs(function, x):
+def traced_graphs(function, x, report=pytest.fail):
     graphs = []
 
     def backend(graph, examples):
         graphs.append(graph)
         return graph
 
-    capture.dynamo(backend, Ours, {}, lambda file: False, lambda code, error: pytest.fail(str(error)))(
-        function
-    )(x)
+    capture.Dynamo(backend, Ours, {}, lambda file: False, report)(function)(x)
     return graphs
 
 
 def test_under_its_patches_dynamo_takes_a_subclass_for_a_plain_tensor():
-    graphs = traced_graphs(lambda x: (x + 1, x.only_ours() + 2), X.as_subclass(Ours))
+    reasons = []
+    graphs = traced_graphs(lambda x: (x + 1, x.only_ours() + 2), X.as_subclass(Ours), reasons.append)
     example = next(iter(graphs[0].graph.nodes)).meta["example_value"]
     assert internals.is_fake(example), "VariableBuilder._wrap no longer decides how a tensor is traced"
-    ended = capture.graph_break(graphs[0])
-    assert ended and "only_ours" in ended[0], (
-        "TensorVariable.call_method or compile_subgraph_reason has changed"
+    assert reasons and "only_ours" in reasons[0], (
+        "TensorVariable.call_method or graph_break_reasons has changed"
     )
 
 

@@ -2,60 +2,59 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
 # A graph keeps as many recordings as hold this many lines in all, within bounds.
-_KEPT_LINES, _LEAST_KEPT, _MOST_KEPT = 8192, 32, 1024
+_KEPT_LINES, _LEAST_KEPT, _MOST_KEPT = 8192, 32, 256
 # Recording costs a few runs op by op, so a case must have come this often. More is asked if another must go for it.
-_SIGHTS, _SIGHTS_WHEN_FULL = 2, 4
+_CALLS, _CALLS_WHEN_FULL = 2, 4
 # Fusing takes seconds, so particular sizes must have come this often, and in this share of all calls.
 _FUSING_CALLS, _FUSING_SHARE = 32, 0.1
 
 
-@dataclass(slots=True)
-class Kept(Generic[T]):
+class Kept(NamedTuple, Generic[T]):
     recording: T
     fused: bool
-    runs: int = 0
 
 
 class Cases(Generic[T]):
-    """`copies` says how often the lines run in one call, and `symbolic` whether their sizes are known to change."""
+    """`symbolic` says whether the graph's sizes are known to change. What was used longest ago goes first."""
 
-    def __init__(self, lines: int, copies: int, symbolic: bool) -> None:
+    def __init__(self, lines: int, symbolic: bool) -> None:
         self._room = min(max(_KEPT_LINES // lines, _LEAST_KEPT), _MOST_KEPT)
-        self._copies, self._symbolic, self._runs = copies, symbolic, 0
+        self._symbolic, self._calls = symbolic, 0
         self._kept: OrderedDict[Hashable, Kept[T]] = OrderedDict()
-        self._sights: OrderedDict[Hashable, int] = OrderedDict()
+        self._counts: OrderedDict[int, int] = OrderedDict()  # by a case's hash
 
     def find(self, key: Hashable) -> Kept[T] | None:
         if (kept := self._kept.get(key)) is not None:
+            self._calls += kept.fused
             if len(self._kept) > 1:
                 self._kept.move_to_end(key)
-            kept.runs += 1
-            self._runs += 1
         return kept
 
-    def deserves_recording(self, key: Hashable) -> bool:
-        """Counts a sight of a case that has no recording."""
-        self._runs += 1
-        full = len(self._kept) >= self._room
-        sights = self._sights.pop(key, 0) + self._copies
-        if sights >= (_SIGHTS_WHEN_FULL if full else _SIGHTS if self._symbolic and self._kept else 1):
-            return True
-        self._sights[key] = sights
-        if len(self._sights) > self._room:
-            self._sights.popitem(last=False)
-        return False
+    def count(self, key: Hashable) -> int:
+        """Notes a call whose case has no fused recording. Says how many of those it has had of late."""
+        self._calls += 1
+        seen = self._counts[name] = self._counts.pop(name := hash(key), 0) + 1
+        if len(self._counts) > self._room:
+            self._counts.popitem(last=False)
+        return seen
 
-    def deserves_fusing(self, kept: Kept[T]) -> bool:
-        return kept.runs >= _FUSING_CALLS * self._copies and kept.runs >= _FUSING_SHARE * self._runs
+    def deserves_recording(self, seen: int) -> bool:
+        if len(self._kept) >= self._room:
+            return seen >= _CALLS_WHEN_FULL
+        # The first case comes straight from a trace, which has taken far longer.
+        return seen >= _CALLS or not self._symbolic or self._calls == 1
 
-    def add(self, key: Hashable, recording: T, fused: bool) -> Kept[T]:
-        kept = self._kept[key] = Kept(recording, fused)
+    def deserves_fusing(self, seen: int) -> bool:
+        return seen >= _FUSING_CALLS and seen >= _FUSING_SHARE * self._calls
+
+    def add(self, key: Hashable, recording: T, fused: bool) -> T:
+        self._kept[key] = Kept(recording, fused)
         if len(self._kept) > self._room:
-            self._kept.popitem(last=False)
-        return kept
+            old, _ = self._kept.popitem(last=False)
+            self._counts.pop(hash(old), None)
+        return recording

@@ -31,7 +31,13 @@ T = TypeVar("T")
 
 _PACKAGE = Path(inlined.__file__).parents[1]
 # The files of ours that Dynamo may trace into: for placements, `om.autocast`, and what `parallelize` adds to a model.
-_TRACED = ("layout/placements.py", "tensors/autocast.py", "compiler/inlined.py", "parallel/traced_hooks.py", "parallel/static_caches.py")
+_TRACED = (
+    "layout/placements.py",
+    "tensors/autocast.py",
+    "compiler/inlined.py",
+    "parallel/traced_hooks.py",
+    "parallel/static_caches.py",
+)
 # An optimizer's step is few commands already, and tracing one takes longer than tracing its model.
 _NEVER_COMPILED = (f"{_PACKAGE}{os.sep}", os.path.dirname(torch.optim.__file__) + os.sep)
 
@@ -67,7 +73,9 @@ def _caller(fn: Callable[..., T]) -> Callable[..., T]:
     """Each module gets code of its own: Dynamo keeps graphs by code, and which sizes have changed by file name."""
     source = "lambda fn: lambda *args, **kwargs: fn(*args, **kwargs)"
     # `user_site` skips frames whose file starts with "<frozen".
-    return eval(builtins.compile(source, f"<frozen onemesh call {next(_callers)}>", "eval"), {"__name__": "compiled"})(fn)
+    return eval(
+        builtins.compile(source, f"<frozen onemesh call {next(_callers)}>", "eval"), {"__name__": "compiled"}
+    )(fn)
 
 
 @functools.cache
@@ -79,7 +87,9 @@ def _dynamo() -> capture.Dynamo:
     for name in ("Partial", "Replicate", "Shard", "Tensor", "autocast"):
         getattr(import_module("onemesh"), name)
     methods = {"redistribute": inlined.redistribute}
-    return capture.Dynamo(_backend, Tensor, methods, lambda file: file.startswith(_NEVER_COMPILED), note_uncaptured)
+    return capture.Dynamo(
+        _backend, Tensor, methods, lambda file: file.startswith(_NEVER_COMPILED), note_uncaptured
+    )
 
 
 def _backend(graph: GraphModule, examples: Sequence[object]) -> Callable[..., object]:

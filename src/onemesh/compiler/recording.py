@@ -46,6 +46,7 @@ class Case:
     global_state: GlobalState
     pool: Pool
     fusing: int  # see `Graph.fusing`
+    passed: Sequence[Node] = ()  # results that are wanted as pieces alone, for the next link of a chain
 
 
 @dataclass
@@ -69,6 +70,7 @@ class Forward(Pass):
     written: list[int]  # inputs
     bumped: list[int]  # those of them whose version goes up
     sharded: set[int]  # the slots of sharded parameters' stored pieces
+    passed: list[tuple[int, bool]]  # for each of `Case.passed`: its slot, and whether it is a view
     saved: set[int] = field(default_factory=set)
     saved_results: list[int] = field(default_factory=list)  # places in `made` whose memory is saved
 
@@ -146,6 +148,7 @@ class _Recorder:
             results = results_of(case.lines, env, case.outputs, self._computing, self._reshaped)
             specs: dict[int, Spec] = {}
             made = [self._output(env[node], specs) for node in results.made]
+            passed = [self._passed(env[node], specs) for node in case.passed]
             reduced = {
                 place: self._output(tensor, specs)
                 for place, tensor in ours.items()
@@ -169,6 +172,7 @@ class _Recorder:
             written=sorted(self._written),
             bumped=[place for place, tensor in ours.items() if internals.version(tensor) != versions[place]],
             sharded=stand_ins.sharded,
+            passed=passed,
         )
 
     def _run(self, line: Line, env: Env, ours: dict[int, Tensor]) -> None:
@@ -226,6 +230,13 @@ class _Recorder:
         slot = self._tape.slot(value) if isinstance(tensor._node, Storage) else self._tape.densified(value)
         specs[slot] = value.spec
         return slot
+
+    def _passed(self, tensor: object, specs: dict[int, Spec]) -> tuple[int, bool]:
+        if not isinstance(tensor, Tensor):
+            raise Uncapturable(f"it hands on a {type(tensor).__name__}")
+        value = tensor._node.current()
+        specs[slot := self._tape.slot(value)] = value.spec
+        return slot, not isinstance(tensor._node, Storage)
 
     def backward(self, forward: Forward, tangents: Sequence[Spec | None]) -> Backward:
         tape, specs, first_new = self._tape, dict[int, Spec](), len(self._tape.masks)

@@ -67,11 +67,17 @@ class SentPass:
     def run(self, held: dict[int, Handle], numbers: list[float], last: bool = False) -> list[float]:
         """Adds the outputs to `held`. Returns the numbers, with the keys that it has drawn."""
         pool = self._pool
-        numbers = numbers + [draw_key() for _ in range(self._keys)]
+        share_settings(pool)
+        numbers = self.send(held, numbers, last)
+        pool.stream.flush()
+        return numbers
+
+    def send(self, held: dict[int, Handle], numbers: list[float], last: bool = False) -> list[float]:
+        """`run`, for a caller that shares torch's settings first, and flushes the stream."""
+        if self._keys:
+            numbers = numbers + [draw_key() for _ in range(self._keys)]
         if self._sections:
-            share_settings(pool)
             self._sections.run(held, numbers, last)
-            pool.stream.flush()
             for open_profile in profiling.active:
                 open_profile.graphs[self._kind] += 1
                 open_profile.collectives.update(self._collectives)
@@ -92,20 +98,20 @@ class Compiled:
         self.case, self.forward, self._floats = case, forward, floats
         self.gathered = {slot: source for slot, source in forward.sources.items() if source.gathered}
         outputs = sorted({*forward.specs, *forward.saved}.difference(forward.sources))
-        self._sent = SentPass(case.pool, "forward", forward, outputs, forward.sharded, (), case.fusing)
+        self.sent = SentPass(case.pool, "forward", forward, outputs, forward.sharded, (), case.fusing)
         self.saved = forward.saved.difference(self.gathered)
-        needed = {*self._sent.inputs, *self.saved}.difference(outputs)
-        self._sources = {slot: forward.sources[slot] for slot in needed}
+        needed = {*self.sent.inputs, *self.saved}.difference(outputs)
+        self.sources = {slot: forward.sources[slot] for slot in needed}
         self.tracked = [place for place, given in enumerate(case.signature) if getattr(given, "tracked", 0)]
         self._uploads: dict[Source, tuple[np.ndarray, Handle]] = {}
         self._backwards: dict[object, tuple[Backward, SentPass] | str] = {}
 
     def run_forward(self, args: Sequence[Any], floats: list[float]) -> ForwardRun:
         forward = self.forward
-        self._sent.report()
-        held = {slot: self.pieces(source, args[source.place]) for slot, source in self._sources.items()}
+        self.sent.report()
+        held = {slot: self.pieces(source, args[source.place]) for slot, source in self.sources.items()}
         state = torch.get_rng_state() if forward.keys and any(forward.tracked) else None
-        numbers = self._sent.run(held, floats if self._floats is None else [])
+        numbers = self.sent.run(held, floats if self._floats is None else [])
         for place, slot in forward.reduced.items():
             args[place]._node.drop_views()
             args[place]._node.value = held[slot]
@@ -148,7 +154,9 @@ class Compiled:
             # Workers may free a saved slot after its last use, if nothing else holds it.
             spent = recorded.spent.difference(forward.sources, forward.specs)
             outputs = list(recorded.specs)
-            sent = SentPass(self.case.pool, "backward", recorded, outputs, forward.sharded, spent, self.case.fusing)
+            sent = SentPass(
+                self.case.pool, "backward", recorded, outputs, forward.sharded, spent, self.case.fusing
+            )
             if not forward.saved.union(recorded.tangents).issuperset(sent.inputs):
                 raise Uncapturable("its backward pass needs a value that was not saved")
             found = recorded, sent

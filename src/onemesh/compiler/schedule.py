@@ -150,7 +150,11 @@ def inputs_of(entries: Sequence[Entry]) -> list[int]:
 
 
 def graphs_of(
-    entries: Sequence[Entry], inputs: Sequence[int], outputs: Sequence[int], spent: Collection[int] = (), fusing: int = 1
+    entries: Sequence[Entry],
+    inputs: Sequence[int],
+    outputs: Sequence[int],
+    spent: Collection[int] = (),
+    fusing: int = 1,
 ) -> Graphs:
     names = {slot: place for place, slot in enumerate([*inputs, *outputs])}
     instructions = []

@@ -1,9 +1,7 @@
 """Cuts a graph into what the controller computes, what workers run as a whole, and what runs op by op."""
 
 import functools
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.fx import Node
@@ -11,11 +9,12 @@ from torch.fx import Node
 from onemesh.compiler import sizes
 from onemesh.compiler.backward import with_autograd
 from onemesh.compiler.cases import Cases
+from onemesh.compiler.chains import Chain
 from onemesh.compiler.lines import Env, Line, OneByOne, inputs_of, outputs_of
 from onemesh.compiler.recording import Case, record
 from onemesh.compiler.results import tensors_in
 from onemesh.compiler.runs import Compiled, for_any_floats
-from onemesh.compiler.stand_ins import GlobalState, InputSpec, MeshInput, Source, StandIns, global_state, signature_of
+from onemesh.compiler.stand_ins import InputSpec, MeshInput, Source, StandIns, global_state, signature_of
 from onemesh.compiler.tape import Tape, Uncapturable, isolated
 from onemesh.nested import leaves
 from onemesh.runtime.controller.api import current_pool
@@ -57,7 +56,7 @@ class Segment:
         # Plain tensors come first: they may have changed, and the workers need them.
         here = [line for line in lines if line not in on_mesh]
         there = [line for line in lines if line in on_mesh]
-        return [*[OneByOne(here)] * bool(here), *(_captures(there, self._cuts) if there else ())]
+        return [OneByOne(here)] * bool(here) + [_Capture(there, self._cuts)] * bool(there)
 
 
 def _cut(lines: Sequence[Line], error: Uncapturable, cuts: int) -> list[Part]:
@@ -77,11 +76,14 @@ def _around(lines: Sequence[Line], first: int, last: int, reason: str, cuts: int
     return [*before, _Uncaptured(lines[first : last + 1], reason), *after]
 
 
+def _where(line: Line) -> str:
+    return "{}:{}".format(*line.site) if line.site else "a library's line"
+
+
 class _Uncaptured:
     def __init__(self, lines: Sequence[Line], reason: str, whole: bool = False) -> None:
         self._run, self._inputs = OneByOne(lines), inputs_of(lines)
-        where = "{}:{}".format(*lines[0].site) if lines[0].site else "a library's line"
-        self._reason = f"{'a graph' if whole else lines[0].name} at {where}: {reason}"
+        self._reason = f"{'a graph' if whole else lines[0].name} at {_where(lines[0])}: {reason}"
 
     def __call__(self, env: Env) -> None:
         if tensors_in([env[node] for node in self._inputs]):
@@ -149,90 +151,70 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not isinstance(value, Tensor)
 
 
-def _captures(lines: Sequence[Line], cuts: int) -> list[Part]:
-    runs = sizes.runs_of(lines)
-    if len(runs) == 1:
-        return [_Capture(lines, cuts, 1)]
-    outlines = list(map(sizes.outline, runs))
-    copies, shared, calls = Counter(outlines), dict[Hashable, _Capture](), []
-    for run, outline in zip(runs, outlines):
-        shared[outline] = shared.get(outline) or _Capture(run, cuts, copies[outline])
-        calls.append((shared[outline], inputs_of(run), outputs_of(run)))
-    return [_Runs(calls, set(outputs_of(lines)))]
-
-
-class _Runs:
-    """Each call is a capture, which may be that of an earlier run of like lines, with its inputs and outputs."""
-
-    def __init__(self, calls: Sequence[tuple["_Capture", list[Node], list[Node]]], wanted: set[Node]) -> None:
-        inner = {node for _, _, outputs in calls for node in outputs} - wanted
-        last = {node: place for place, (_, inputs, _) in enumerate(calls) for node in inputs if node in inner}
-        self._calls = [
-            (capture, inputs, outputs, [node for node in inputs if last.get(node) == place])
-            for place, (capture, inputs, outputs) in enumerate(calls)
-        ]
-
-    def __call__(self, env: Env) -> None:
-        now = global_state()
-        for capture, inputs, outputs, dead in self._calls:
-            env.update(zip(outputs, capture.run([env[node] for node in inputs], now)))
-            for node in dead:
-                del env[node]
-
-
 class _Capture:
-    """Lines that all use our tensors, with their recordings. They run `copies` times in a call."""
+    """Lines that all use our tensors, with the recordings of the cases that they meet."""
 
-    def __init__(self, lines: Sequence[Line], cuts: int, copies: int) -> None:
-        self._lines, self._cuts, self._copies = lines, cuts, copies
+    def __init__(self, lines: Sequence[Line], cuts: int) -> None:
+        self._lines, self._cuts = lines, cuts
         self._inputs, self._outputs = inputs_of(lines), outputs_of(lines)
         self._symbolic = sizes.is_symbolic(lines)
+        self._runs = sizes.runs_of(lines) if self._symbolic else [lines]
+        self._needs_floats = (
+            False  # whether its last recording held only for the floats that it was made with
+        )
 
     def __call__(self, env: Env) -> None:
-        env.update(zip(self._outputs, self.run([env[node] for node in self._inputs], global_state())))
-
-    def run(self, args: list[Any], now: GlobalState) -> Sequence[object]:
-        found = self._find(args, floats := [arg for arg in args if type(arg) is float], now)
+        args = [env[node] for node in self._inputs]
+        found = self._find(args, floats := [arg for arg in args if type(arg) is float])
         if not isinstance(found, Compiled):
-            env = dict(zip(self._inputs, args))
             for part in found:
                 part(env)
-            return [env[node] for node in self._outputs]
-        forward = found.forward
-        if forward.written and writes.prepare([args[place]._node for place in forward.written]):
-            return self.run(args, now)  # A view has got another layout, so that a write can go back through it.
-        made = with_autograd(found, found.run_forward(args, floats), args, floats)
-        if forward.results.made == self._outputs:
-            return made
-        env = dict(zip(self._inputs, args))
-        forward.results.fill(env, made)
-        return [env[node] for node in self._outputs]
+        elif found.forward.written and writes.prepare([args[place]._node for place in found.forward.written]):
+            self(env)  # A view has got another layout, so that a write can go back through it.
+        else:
+            run = found.run_forward(args, floats)
+            found.forward.results.fill(env, with_autograd(found, run, args, floats))
 
-    def _find(self, args: list[object], floats: list[float], now: GlobalState) -> Recording:
+    def _find(self, args: list[object], floats: list[float]) -> Recording:
         try:
             if internals.transforms_active():
                 raise Uncapturable("it is inside a torch.func transform")
-            signature = signature_of(args)
+            signature, now = signature_of(args), global_state()
         except Uncapturable as error:
             return _cut(self._lines, error, self._cuts)
         pool = _pool_of(signature) or current_pool()
         # Among the pool's plans, so that they are dropped with those when a worker is lost.
-        cases: Cases[Recording] | None = pool.plans.find(self)
-        if cases is None:
+        known: tuple[Cases[Recording], Chain | None] | None = pool.plans.find(self)
+        if known is None:
             pool.require_open()
-            cases = pool.plans.add(self, Cases(len(self._lines), self._copies, self._symbolic))
-        key = (signature, now, None)
-        kept = cases.find(key) or cases.find(key := (signature, now, repr(floats)))  # type: ignore[assignment]
-        # A checkpoint runs its function twice, and both runs must save the same tensors.
-        checkpointed = not kept and internals.saved_tensors_are_hooked()
-        if kept and (kept.fused or not cases.deserves_fusing(kept) or internals.saved_tensors_are_hooked()):
+            chain = Chain(self._runs, self._inputs, self._outputs) if len(self._runs) > 1 else None
+            chain = chain if chain and chain.repeats else None
+            known = pool.plans.add(self, (Cases(len(self._lines), self._symbolic), chain))
+        cases, chain = known
+        key = general_key = (signature, now, "")
+        kept = cases.find(key)
+        if floats and not kept:
+            kept = cases.find(key := (signature, now, repr(floats)))
+        if kept and kept.fused:
             return kept.recording
-        if not (kept or checkpointed or cases.deserves_recording(key)):
-            return self._unrecorded
-        fused = bool(kept) or not self._symbolic
+        seen = cases.count(key if self._needs_floats else general_key)
+        # A checkpoint runs its function twice, and both runs must save the same tensors.
+        checkpointed = internals.saved_tensors_are_hooked()
+        fused = not self._symbolic or (cases.deserves_fusing(seen) and not checkpointed)
+        if kept and not fused:
+            return kept.recording
+        reason = "its sizes, layouts or numbers are new"
+        if chain and not fused:
+            try:
+                return [functools.partial(chain.run, chain.find(signature, now, pool), pool)]
+            except Uncapturable as error:
+                reason += f", and a part of it cannot be recorded alone ({error})"
+        if not (checkpointed or cases.deserves_recording(seen)):
+            return [functools.partial(self._run_unrecorded, reason)]
         case = Case(self._lines, self._inputs, self._outputs, signature, now, pool, int(fused))
         recording, general = self._record(case, floats)
-        return cases.add((signature, now, None) if general else key, recording, fused).recording
+        self._needs_floats = not general
+        return cases.add(general_key if general else key, recording, fused)
 
     def _record(self, case: Case, floats: list[float]) -> tuple[Recording, bool]:
         """Also says whether the recording holds for any floats."""
@@ -244,16 +226,15 @@ class _Capture:
             return _cut(self._lines, error, self._cuts), not floats
         return compiled, bool(general) or not floats
 
+    def _run_unrecorded(self, reason: str, env: Env) -> None:
+        note_uncaptured(f"a graph at {_where(self._lines[0])}: {reason}")
+        # A graph has none of the hooks that tell a model's sharded parameters of its call.
+        with sharded_parameters.passing([x._node.storage for x in env.values() if isinstance(x, Tensor)]):
+            self._one_by_one(env)
+
     @functools.cached_property
-    def _unrecorded(self) -> list[Part]:
-        run = _Uncaptured(self._lines, "its sizes, layouts or numbers are new", whole=True)
-
-        def part(env: Env) -> None:
-            # A graph has none of the hooks that tell a model's sharded parameters of its call.
-            with sharded_parameters.passing([x._node.storage for x in env.values() if isinstance(x, Tensor)]):
-                run(env)
-
-        return [part]
+    def _one_by_one(self) -> OneByOne:
+        return OneByOne(self._lines)
 
 
 def _require_backward(compiled: Compiled, floats: list[float]) -> None:

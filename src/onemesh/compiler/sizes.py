@@ -5,19 +5,31 @@ recorded for the shapes that it really gets.
 """
 
 import itertools
+import re
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch.fx import Node
 
-from onemesh.compiler.lines import Line, inputs_of, outputs_of
+from onemesh.compiler.lines import Line, inputs_of
 from onemesh.nested import leaves
 from onemesh.torch_compat import capture
 
 # A size that fewer of the lines depend on than this is kept apart from the rest.
 _LOCAL_SHARE = 1 / 3
-_PLAIN_VALUES = (int, float, complex, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
+_NUMBERED = re.compile(r"[.'\[]\d+['\])]*$")  # as Dynamo writes the path of a module in a list
+_PLAIN_VALUES = (
+    int,
+    float,
+    complex,
+    str,
+    type(None),
+    type(...),
+    torch.dtype,
+    torch.device,
+    torch.memory_format,
+)
 
 
 def is_symbolic(lines: Sequence[Line]) -> bool:
@@ -25,7 +37,9 @@ def is_symbolic(lines: Sequence[Line]) -> bool:
 
 
 def _symbols(line: Line) -> set[Hashable]:
-    return {symbol for node in (line.node, *line.node.all_input_nodes) for symbol in capture.size_symbols(node)}
+    return {
+        symbol for node in (line.node, *line.node.all_input_nodes) for symbol in capture.size_symbols(node)
+    }
 
 
 def runs_of(lines: Sequence[Line]) -> list[list[Line]]:
@@ -36,14 +50,28 @@ def runs_of(lines: Sequence[Line]) -> list[list[Line]]:
     symbols = {line: _symbols(line) for line in lines}
     users = Counter(symbol for own in symbols.values() for symbol in own)
     local = {symbol for symbol, count in users.items() if count < _LOCAL_SHARE * len(lines)}
-    apart: dict[Node, bool] = {}
+    runs = []
+    for run in _grouped(lines, lambda line: local.isdisjoint(symbols[line])):
+        layers = _grouped(run, _layer)
+        runs += layers if len(layers) > 3 and is_symbolic(run) else [run]
+    return runs
+
+
+def _layer(line: Line) -> str | None:
+    """The outermost of the line's modules that is one of a list."""
+    paths = (path for path, _ in (line.node.meta.get("nn_module_stack") or {}).values())
+    return next(filter(_NUMBERED.search, paths), None)
+
+
+def _grouped(lines: Sequence[Line], key: Callable[[Line], Hashable]) -> list[list[Line]]:
+    """The results of an op that has several stay with it."""
+    keys: dict[object, Hashable] = {}
     for line in lines:
-        own = not local.isdisjoint(symbols[line])
-        apart[line.node] = apart.get(line.node.args[0], own) if line.is_getitem else own  # type: ignore[arg-type]
-    return [list(run) for _, run in itertools.groupby(lines, lambda line: apart[line.node])]
+        keys[line.node] = keys.get(line.node.args[0], key(line)) if line.is_getitem else key(line)
+    return [list(run) for _, run in itertools.groupby(lines, lambda line: keys[line.node])]
 
 
-def outline(lines: Sequence[Line]) -> Hashable:
+def outline(lines: Sequence[Line], *results: Sequence[Node]) -> Hashable:
     """Equal for runs that do the same to their inputs, as those of a model's layers do."""
     names = {node: place for place, node in enumerate([*inputs_of(lines), *(line.node for line in lines)])}
 
@@ -60,4 +88,4 @@ def outline(lines: Sequence[Line]) -> Hashable:
 
     calls = [(line.node.op, line.node.target, line.node.args, line.node.kwargs) for line in lines]
     modes = [(line.site, line.grad, line.autocasts, line.attention) for line in lines]
-    return frozen([calls, modes, outputs_of(lines)])
+    return frozen([calls, modes, results])

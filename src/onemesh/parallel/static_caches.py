@@ -29,7 +29,10 @@ def _adapt(module: ModuleType) -> None:
         length, self.max_cache_len = self.max_cache_len, 0  # so that the controller never holds a whole cache
         usual(self, key_states, *args, **kwargs)
         self.max_cache_len = length
-        self.keys, self.values = _zeros(self.keys, key_states, length), _zeros(self.values, key_states, length)
+        self.keys, self.values = (
+            _zeros(self.keys, key_states, length),
+            _zeros(self.values, key_states, length),
+        )
         if isinstance(getattr(self, "cumulative_length", None), torch.Tensor):
             count = self.cumulative_length
             self.cumulative_length = key_states.new_zeros(count.shape, dtype=count.dtype) + count

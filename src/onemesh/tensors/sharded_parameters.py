@@ -162,7 +162,9 @@ class PrefetchOrder:
 def passing(storages: Sequence[Storage]) -> Iterator[None]:
     """Ops inside are a forward pass of the models whose parameters are among `storages`."""
     outermost = not forward.depth and internals.backward_id() < 0
-    orders = dict.fromkeys(s.parameter.unit.order for s in storages if outermost and s.value.spec.gathered_on_use)
+    orders = dict.fromkeys(
+        s.parameter.unit.order for s in storages if outermost and s.value.spec.gathered_on_use
+    )
     for order in orders:
         order.begin_pass()
     forward.depth += 1

@@ -139,7 +139,8 @@ class Chain:
             self._links.append(_Link(shared[key], own, leaving, registers))
         self.repeats = len(shared) < len(runs)  # If not, to record it costs more than to run it op by op.
         self._spare = [None] * (len(numbers) - len(inputs))
-        for register, link in {r: link for link in self._links for r in link.registers}.items():
+        last = {register: link for link in self._links for register in link.registers}
+        for register, link in last.items():
             if register >= len(inputs):
                 link.dead.append(register)
 

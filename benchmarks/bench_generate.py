@@ -98,7 +98,9 @@ def main(peer):
     peers = {"one process": peer.job(plain_answers), "torch.compile": peer.job(compiled_answers)}
     seconds, first = compared({"ours": answers(model, text), **peers}, len(PROMPTS) - 2, 2)
     for name, target in zip(peers, (1.25, None)):
-        report("a token of SmolLM2-135M, tp=2", name, seconds["ours"] / TOKENS, seconds[name] / TOKENS, target)
+        report(
+            "a token of SmolLM2-135M, tp=2", name, seconds["ours"] / TOKENS, seconds[name] / TOKENS, target
+        )
     report(f"the first {TOKENS} tokens", "torch.compile", first["ours"], first["torch.compile"], 1)
     seconds, _ = compared({"ours": continuations(model, text), "theirs": peer.job(plain_continuations)}, 5, 1)
     case = "a token at a length that is new"

@@ -1,6 +1,7 @@
 """Stands in for the command stream while a graph is recorded, and keeps the commands instead of sending them."""
 
 import contextlib
+import functools
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -64,7 +65,7 @@ class Entry:
     bundle: Hashable = None
     kinds: tuple[str, ...] = ()  # of a move's stages that reach other workers
 
-    @property
+    @functools.cached_property
     def step(self) -> Step | None:
         return self.parts[0].first if self.kind is Run else None
 

@@ -8,7 +8,8 @@
 
 #if defined(__x86_64__)
 
-enum { STREAMS = 8, AHEAD = 1536 /* bytes */ };
+/* Bytes to prefetch ahead. What is read only once passes the second-level cache by, and leaves the interpreter there. */
+enum { STREAMS = 8, NEAR = 512, FAR = 1536 };
 
 typedef struct {
     float *out;
@@ -35,7 +36,8 @@ typedef struct {
                 for (; i + lanes <= inputs; i += lanes) {                                                 \
                     vector values = *(const vector *)(x + i);                                             \
                     UNROLLED for (int s = 0; s < STREAMS; s++) {                                          \
-                        __builtin_prefetch((const char *)(w[s] + i) + AHEAD, 0, 2);                       \
+                        if (p->rows == 1) __builtin_prefetch((const char *)(w[s] + i) + NEAR, 0, 0);      \
+                        else __builtin_prefetch((const char *)(w[s] + i) + FAR, 0, 2);                    \
                         sums[s] += values * *(const vector *)(w[s] + i);                                  \
                     }                                                                                     \
                 }                                                                                         \

@@ -122,14 +122,17 @@ def compute_sizes(graph: GraphModule) -> None:
             symbols = sorted(size.free_symbols, key=str)
             node.op, node.args, node.kwargs = "call_function", tuple(given[symbol] for symbol in symbols), {}
             node.target = _function(", ".join(map(str, symbols)), PythonPrinter().doprint(size))
-    for node in nodes:
-        if node.target == "size" and node.op == "call_method" and not node.users:
+    for node in reversed(nodes):
+        computed = node.op == "call_function" and formula(node) is not None
+        if (computed or (node.op, node.target) == ("call_method", "size")) and not node.users:
             graph.graph.erase_node(node)
 
 
 @functools.cache
 def _function(parameters: str, formula: str) -> Callable[..., int]:
-    return eval(f"lambda {parameters}: {formula}", {"math": math, "torch": torch})
+    function = eval(f"lambda {parameters}: {formula}", {"math": math, "torch": torch})
+    function.__name__ = "size"
+    return function
 
 
 def never_trace(paths: Sequence[str]) -> None:

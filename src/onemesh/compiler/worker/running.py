@@ -49,10 +49,14 @@ class Interpreter:
         kinds = {step.device_type for step in steps}
         items: Sequence[Instruction | Stretch] = graph.instructions
         if len(kinds) == 1 and graph.fusing:
-            items = fused(graph.instructions, set(range(given)), wide=devices.get(kinds.pop()).fuses_products)
+            wide = devices.get(kinds.pop()).fuses_products
+            items = fused(graph.instructions, set(range(given)), wide, graph.fusing)
         runners: dict[int, Runner] = {}
         actions = [self._action(item, runners) for item in items]
         self._plan_frees(actions, items, range(given, given + graph.temporaries), set(graph.spent))
+        for before, item, after, action in zip(items, items[1:], items[2:], actions[1:]):
+            if isinstance(item, Instruction) and item.kind is Move and item.outputs[0] in after.inputs:
+                self._wait_at_once(action, item, before)
 
         def run(
             inputs: Sequence[int], outputs: Sequence[int], numbers: Sequence[object], last: bool, site: Site
@@ -146,6 +150,19 @@ class Interpreter:
                     values.finish_move(flight)
 
         return act
+
+    def _wait_at_once(self, action: _Action, move: Instruction, before: Instruction | Stretch) -> None:
+        """Nothing can run while this move is under way. It may use up a source that has only just been made."""
+        source, result, start = move.inputs[0], move.outputs[0], action.act
+        fresh = isinstance(before, Stretch) or (before.kind is Run and not before.is_view)
+        in_place = fresh and source in before.outputs and source in action.frees
+        if len(move.parts) == 1 and (reduce := self._mover.reducer(move.parts[0], in_place)):
+
+            def act(run: _Run) -> None:
+                if not reduce(run.handles[source], run.handles[result], move.site or run.site):
+                    start(run)
+
+            action.act = act
 
     def _stretch(self, stretch: Stretch, runners: dict[int, Runner]) -> Callable[[_Run], str | None]:
         values, first = self._values, stretch.instructions[0]

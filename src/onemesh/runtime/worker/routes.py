@@ -10,7 +10,7 @@ from onemesh import devices
 from onemesh.comm.failure import CommError
 from onemesh.comm.transports.cpu import CPU
 from onemesh.comm.work import Work
-from onemesh.layout.moves import Exchange, Neutral, Stage
+from onemesh.layout.moves import AllReduce, Exchange, Neutral, Stage
 from onemesh.runtime.protocol.commands import Failure, Route, Site
 from onemesh.runtime.worker import moves
 from onemesh.runtime.worker.moves import Tensors
@@ -20,6 +20,8 @@ from onemesh.runtime.worker.values import PendingMove, Poisoned, Values, allocat
 
 # Sends whose results are on other workers only. Past this many, the oldest is waited for.
 _MOST_SENDS = 64
+# A larger all-reduce takes so long that the way to start it does not matter.
+_MOST_WAITED_BYTES = 1 << 18
 
 
 class Mover:
@@ -70,6 +72,34 @@ class Mover:
             values.finish_move(move)
         elif routes[0].target is None:
             self._sends.append((work, move))
+
+    def reducer(self, route: Route, in_place: bool) -> Callable[[int, int, Site], bool] | None:
+        """For a small all-reduce on CPUs whose result is needed at once: what runs it to its end, in a tenth of the
+        time. That says False, with nothing done, where a failure or a profile needs `start`.
+        """
+        stage, piece, values = route.stages[0] if len(route.stages) == 1 else None, route.target, self._values
+        if not isinstance(stage, AllReduce) or route.device_types != ("cpu", "cpu") or route.leaving:
+            return None
+        if (
+            piece is None
+            or piece != route.source
+            or piece.nbytes > _MOST_WAITED_BYTES
+            or len(stage.group) < 2
+        ):
+            return None
+
+        def reduce(source: int, result: int, site: Site) -> bool:
+            if source not in values or values.checks.masks or self._recorder.active:
+                return False
+            total = values[source] if in_place else values[source].clone()
+            try:
+                self._peers.group(stage.group, CPU).all_reduce(total, stage.op)
+                values[result] = total if in_place else conformed(total, piece)
+            except CommError as error:
+                values.fail([result], values.failure(error, "a move", site))
+            return True
+
+        return reduce
 
     def _source(self, route: Route, handle: int) -> tuple[torch.Tensor, Failure | None]:
         """The piece to move. A failed one still takes part, as zeros, so that no other worker is left waiting."""

@@ -356,3 +356,45 @@ def test_code_that_reads_an_arguments_layout_sees_it_change(make_mesh):
         result = compiled(x, like)
         assert result.tolist() == [expected] * 6
         assert (result.device_mesh, result.placements) == (like.device_mesh, like.placements)
+
+
+def ends_at_once(x):
+    print(end="")
+    return x.sin()
+
+
+def ends_in_a_loop(x):
+    for _ in range(2):
+        x = x.sin()
+        print(end="")
+    return x
+
+
+@pytest.mark.parametrize(("function", "line"), [(ends_at_once, 1), (ends_in_a_loop, 3)])
+def test_an_end_that_leaves_no_graph_is_named_at_every_call(mesh, function, line):
+    compiled, x = om.compile(function), split(torch.randn(4), mesh)
+    compiled(x)
+    with om.profile() as profile:
+        assert_same(compiled(x), function(x.to_torch()))
+    place = f"{__file__}:{function.__code__.co_firstlineno + line}"
+    assert any(place in reason and "builtin" in reason for reason in profile.not_captured), (
+        profile.not_captured
+    )
+
+
+def test_an_error_in_tracing_is_named_at_every_call(mesh, monkeypatch):
+    monkeypatch.setattr("onemesh.compiler.dynamo.lines_of", lambda graph: 1 / 0)
+    compiled, x = om.compile(lambda x: x + 1), split(torch.zeros(3), mesh)
+    for _ in range(5):
+        with om.profile() as profile:
+            assert compiled(x).tolist() == [1, 1, 1]
+        assert "ZeroDivisionError" in profile.not_captured[0]
+
+
+def test_a_function_that_has_been_traced_too_often_says_so(mesh, monkeypatch):
+    monkeypatch.setattr("onemesh.torch_compat.capture._MOST_TRACES", 2)
+    compiled, x = om.compile(lambda x, name: getattr(x, name)()), split(torch.ones(3), mesh)
+    for name, whole in [("sin", True), ("cos", True), ("exp", False), ("exp", False), ("sin", True)]:
+        with om.profile() as profile:
+            assert_same(compiled(x, name), getattr(torch.ones(3), name)())
+        assert profile.not_captured == [] if whole else "traced 2 times" in profile.not_captured[0]

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from onemesh.compiler import sizes
@@ -18,6 +19,7 @@ from onemesh.compiler.recording import Case, record
 from onemesh.compiler.runs import Compiled
 from onemesh.compiler.stand_ins import UNTRACKED, GlobalState, InputSpec, MeshInput, Source
 from onemesh.compiler.tape import Uncapturable
+from onemesh.nested import leaves
 from onemesh.runtime.controller.pool import Pool
 from onemesh.tensors.settings import share_settings
 from onemesh.tensors.storage import Storage, lock
@@ -111,6 +113,23 @@ def _alone(given: Sequence[InputSpec]) -> tuple[InputSpec, ...]:
     return tuple(signature)
 
 
+def _with_bases(results: Sequence[Node]) -> set[Node]:
+    """With the nodes that they are views of, as far as Dynamo's examples tell."""
+
+    def memory(node: Node) -> list[torch.UntypedStorage]:
+        examples = leaves(node.meta.get("example_value"))
+        return [x.untyped_storage() for x in examples if torch.is_tensor(x) and x.layout == torch.strided]
+
+    found, pending = set(results), list(results)
+    while pending:
+        node = pending.pop()
+        for other in node.all_input_nodes:
+            if other not in found and any(a is b for a in memory(node) for b in memory(other)):
+                found.add(other)
+                pending.append(other)
+    return found
+
+
 class _Link:
     """One place in the chain. `registers` are the numbers of its inputs, and then of its passed nodes."""
 
@@ -126,7 +145,7 @@ class Chain:
     def __init__(
         self, runs: Sequence[Sequence[Line]], inputs: Sequence[Node], outputs: Sequence[Node]
     ) -> None:
-        wanted, used = set(outputs), {node for run in runs for node in inputs_of(run)}
+        wanted, used = _with_bases(outputs), {node for run in runs for node in inputs_of(run)}
         numbers = {node: number for number, node in enumerate(inputs)}
         self._inputs, self._links = inputs, list[_Link]()
         self._tensors = wanted.union(inputs)  # the nodes that the controller has
@@ -165,7 +184,7 @@ class Chain:
         if any(link.registers[place] < arguments for place in recording.compiled.forward.reduced):
             raise Uncapturable("an argument has a pending reduction")
         if not self._tensors.issuperset([link.inputs[place] for place in recording.rereads]):
-            raise Uncapturable("a result is a view of a tensor that is none")
+            raise Uncapturable("a result is a view of what an earlier part hands on")
         return recording
 
     def run(self, recordings: Sequence[_Recording], pool: Pool, env: Env) -> None:

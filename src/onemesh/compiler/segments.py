@@ -76,14 +76,14 @@ def _around(lines: Sequence[Line], first: int, last: int, reason: str, cuts: int
     return [*before, _Uncaptured(lines[first : last + 1], reason), *after]
 
 
-def _where(line: Line) -> str:
-    return "{}:{}".format(*line.site) if line.site else "a library's line"
+def _where(lines: Sequence[Line]) -> str:
+    return next(("{}:{}".format(*line.site) for line in lines if line.site), "a library's line")
 
 
 class _Uncaptured:
     def __init__(self, lines: Sequence[Line], reason: str, whole: bool = False) -> None:
         self._run, self._inputs = OneByOne(lines), inputs_of(lines)
-        self._reason = f"{'a graph' if whole else lines[0].name} at {_where(lines[0])}: {reason}"
+        self._reason = f"{'a graph' if whole else lines[0].name} at {_where(lines)}: {reason}"
 
     def __call__(self, env: Env) -> None:
         if tensors_in([env[node] for node in self._inputs]):
@@ -227,7 +227,7 @@ class _Capture:
         return compiled, bool(general) or not floats
 
     def _run_unrecorded(self, reason: str, env: Env) -> None:
-        note_uncaptured(f"a graph at {_where(self._lines[0])}: {reason}")
+        note_uncaptured(f"a graph at {_where(self._lines)}: {reason}")
         # A graph has none of the hooks that tell a model's sharded parameters of its call.
         with sharded_parameters.passing([x._node.storage for x in env.values() if isinstance(x, Tensor)]):
             self._one_by_one(env)

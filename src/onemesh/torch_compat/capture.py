@@ -188,7 +188,8 @@ class Dynamo:
             result, reason = self._trace(frame, args, kwargs)
         except Exception as error:
             result = ConvertFrameReturn(apply_to_code=False)
-            reason = f"{_named(code)}: Dynamo cannot trace it ({type(error).__name__}: {_headline(error)})"
+            cause = getattr(error, "inner_exception", error)  # of the backend's
+            reason = f"{_named(code)}: Dynamo cannot trace it ({type(cause).__name__}: {_headline(cause)})"
             self._failures[code] = self._failures.get(code, 0) + 1
             if self._failures[code] >= _MOST_FAILURES:
                 self._given_up[code] = result, reason

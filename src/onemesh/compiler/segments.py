@@ -1,26 +1,31 @@
 """Cuts a graph into what the controller computes, what workers run as a whole, and what runs op by op."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch.fx import Node
 
+from onemesh.compiler import sizes
 from onemesh.compiler.backward import with_autograd
+from onemesh.compiler.cases import Cases
+from onemesh.compiler.chains import Chain
 from onemesh.compiler.lines import Env, Line, OneByOne, inputs_of, outputs_of
 from onemesh.compiler.recording import Case, record
 from onemesh.compiler.results import tensors_in
-from onemesh.compiler.runs import MOST_CASES, Compiled, for_any_floats
+from onemesh.compiler.runs import Compiled, for_any_floats
 from onemesh.compiler.stand_ins import InputSpec, MeshInput, Source, StandIns, global_state, signature_of
 from onemesh.compiler.tape import Tape, Uncapturable, isolated
 from onemesh.nested import leaves
 from onemesh.runtime.controller.api import current_pool
 from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.controller.profiling import note_uncaptured
-from onemesh.tensors import writes
+from onemesh.tensors import sharded_parameters, writes
 from onemesh.tensors.tensor import Tensor
 from onemesh.torch_compat import internals
 
 Part = Callable[[Env], None]
+Recording = Compiled | list[Part]  # or what runs in its place
 
 # Each cut records what comes before it again. Past this many in one graph, the rest runs op by op.
 _MOST_CUTS = 24
@@ -71,11 +76,14 @@ def _around(lines: Sequence[Line], first: int, last: int, reason: str, cuts: int
     return [*before, _Uncaptured(lines[first : last + 1], reason), *after]
 
 
+def _where(lines: Sequence[Line]) -> str:
+    return next(("{}:{}".format(*line.site) for line in lines if line.site), "a library's line")
+
+
 class _Uncaptured:
     def __init__(self, lines: Sequence[Line], reason: str, whole: bool = False) -> None:
         self._run, self._inputs = OneByOne(lines), inputs_of(lines)
-        where = "{}:{}".format(*lines[0].site) if lines[0].site else "a library's line"
-        self._reason = f"{'a graph' if whole else lines[0].name} at {where}: {reason}"
+        self._reason = f"{'a graph' if whole else lines[0].name} at {_where(lines)}: {reason}"
 
     def __call__(self, env: Env) -> None:
         if tensors_in([env[node] for node in self._inputs]):
@@ -144,11 +152,16 @@ def _is_plain(value: object) -> bool:
 
 
 class _Capture:
-    """Lines that all use our tensors. They are recorded once for each case that they meet."""
+    """Lines that all use our tensors, with the recordings of the cases that they meet."""
 
     def __init__(self, lines: Sequence[Line], cuts: int) -> None:
         self._lines, self._cuts = lines, cuts
         self._inputs, self._outputs = inputs_of(lines), outputs_of(lines)
+        self._symbolic = sizes.is_symbolic(lines)
+        self._runs = sizes.runs_of(lines) if self._symbolic else [lines]
+        self._needs_floats = (
+            False  # whether its last recording held only for the floats that it was made with
+        )
 
     def __call__(self, env: Env) -> None:
         args = [env[node] for node in self._inputs]
@@ -162,7 +175,7 @@ class _Capture:
             run = found.run_forward(args, floats)
             found.forward.results.fill(env, with_autograd(found, run, args, floats))
 
-    def _find(self, args: list[object], floats: list[float]) -> Compiled | list[Part]:
+    def _find(self, args: list[object], floats: list[float]) -> Recording:
         try:
             if internals.transforms_active():
                 raise Uncapturable("it is inside a torch.func transform")
@@ -171,25 +184,57 @@ class _Capture:
             return _cut(self._lines, error, self._cuts)
         pool = _pool_of(signature) or current_pool()
         # Among the pool's plans, so that they are dropped with those when a worker is lost.
-        cases = pool.plans.find(self)
-        if cases is None:
+        known: tuple[Cases[Recording], Chain | None] | None = pool.plans.find(self)
+        if known is None:
             pool.require_open()
-            cases = pool.plans.add(self, {})
-        found = cases.get((signature, now, None)) or cases.get(key := (signature, now, repr(floats)))
-        if found:
-            return found
-        if len(cases) >= MOST_CASES:
-            too_many = Uncapturable("its layouts or numbers have changed too often")
-            return _cut(self._lines, too_many, self._cuts)
-        case = Case(self._lines, self._inputs, self._outputs, signature, now, pool)
+            chain = Chain(self._runs, self._inputs, self._outputs) if len(self._runs) > 1 else None
+            chain = chain if chain and chain.repeats else None
+            known = pool.plans.add(self, (Cases(len(self._lines), self._symbolic), chain))
+        cases, chain = known
+        key = general_key = (signature, now, "")
+        kept = cases.find(key)
+        if floats and not kept:
+            kept = cases.find(key := (signature, now, repr(floats)))
+        if kept and kept.fused:
+            return kept.recording
+        seen = cases.count(key if self._needs_floats else general_key)
+        # A checkpoint runs its function twice, and both runs must save the same tensors.
+        checkpointed = internals.saved_tensors_are_hooked()
+        fused = not self._symbolic or (cases.deserves_fusing(seen) and not checkpointed)
+        if kept and not fused:
+            return kept.recording
+        reason = "its sizes, layouts or numbers are new"
+        if chain and not fused:
+            try:
+                return [functools.partial(chain.run, chain.find(signature, now, pool), pool)]
+            except Uncapturable as error:
+                reason += f", and a part of it cannot be recorded alone ({error})"
+        if not (checkpointed or cases.deserves_recording(seen)):
+            return [functools.partial(self._run_unrecorded, reason)]
+        case = Case(self._lines, self._inputs, self._outputs, signature, now, pool, int(fused))
+        recording, general = self._record(case, floats)
+        self._needs_floats = not general
+        return cases.add(general_key if general else key, recording, fused)
+
+    def _record(self, case: Case, floats: list[float]) -> tuple[Recording, bool]:
+        """Also says whether the recording holds for any floats."""
         general = for_any_floats(lambda near: record(case, near, near)[0], floats) if floats else None
         try:
-            found = Compiled(case, general or record(case, floats, ())[0], None if general else floats)
-            _require_backward(found, floats)
+            compiled = Compiled(case, general or record(case, floats, ())[0], None if general else floats)
+            _require_backward(compiled, floats)
         except Uncapturable as error:
-            found, general = _cut(self._lines, error, self._cuts), None
-        cases[(signature, now, None) if general or not floats else key] = found
-        return found
+            return _cut(self._lines, error, self._cuts), not floats
+        return compiled, bool(general) or not floats
+
+    def _run_unrecorded(self, reason: str, env: Env) -> None:
+        note_uncaptured(f"a graph at {_where(self._lines)}: {reason}")
+        # A graph has none of the hooks that tell a model's sharded parameters of its call.
+        with sharded_parameters.passing([x._node.storage for x in env.values() if isinstance(x, Tensor)]):
+            self._one_by_one(env)
+
+    @functools.cached_property
+    def _one_by_one(self) -> OneByOne:
+        return OneByOne(self._lines)
 
 
 def _require_backward(compiled: Compiled, floats: list[float]) -> None:

@@ -1,6 +1,6 @@
 """Runs an op on our tensors. `run` is the whole way, and the functions below it are its steps, in order:
 
-1. `find_plan` looks the plan up by the operands' layouts. On a miss, `planning.make_plan` asks the op's rule.
+1. `find_plan` looks the plan up by the operands' layouts. On a miss, `planning.plan_for` makes one.
 2. `_bring` moves and uploads the operands that are not where the plan wants them.
 3. `_queue` puts one command on the stream, and makes the result's tensors without waiting for it.
 """
@@ -13,16 +13,17 @@ import torch
 
 from onemesh.layout.layout import Layout
 from onemesh.layout.strides import fresh_strides, same_strides
+from onemesh.native._lib import handles_of
 from onemesh.nested import leaves, mapped
 from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.protocol.commands import Run
 from onemesh.runtime.protocol.sites import user_site
-from onemesh.sharding.calls import Call
+from onemesh.sharding.calls import Operand
 from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.tensors import fallback, repeated, sharded_parameters, spmd, writes
 from onemesh.tensors.data_dependent import Dense, run_and_describe
 from onemesh.tensors.fallback import run_on_controller
-from onemesh.tensors.planning import Plan, assembled, make_plan
+from onemesh.tensors.planning import Plan, assembled, plan_for
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.settings import share_settings
 from onemesh.tensors.sharded_parameters import computing
@@ -40,19 +41,25 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
         plan, tensors, scalars = find_plan(op, args, kwargs)
     except NeedsController:
         return run_on_controller(op, args, kwargs)
+    if op.is_random and plan.composite is None:
+        generator = next((a for a in leaves(args, kwargs) if isinstance(a, torch.Generator)), None)
+        scalars = (*scalars, draw_key(generator))
+    if plan.is_direct and (sent := plan.sent):
+        # Most ops end here. It is `_queue`, written out for operands that need no move.
+        inputs = handles_of(tensors)
+        if plan.is_simple:
+            value = Value(plan.outputs[0])
+            plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, (value.handle,), scalars, user_site()))
+            return wrap(Storage(value))
+        if plan.writes and not plan.outputs and (written := writes.plain_storages(tensors, plan.writes)):
+            plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, (), scalars, user_site()))
+            for storage in written:
+                storage.drop_views()
+            result = plan.result
+            return tensors[result.index] if type(result) is Operand else assembled(plan, (), tensors)
     if plan.composite is not None:
         return _compose(plan, args, kwargs, tensors)
-    if op.is_random:
-        scalars[-1] = draw_key(
-            next((a for a in leaves(args, kwargs) if isinstance(a, torch.Generator)), None)
-        )
-    if plan.is_simple and (sent := plan.sent):
-        # Most ops end here. It is `_queue`, written out for one result, and operands that need no move.
-        value = Value(plan.outputs[0])
-        inputs = [tensor._node.value.handle for tensor in tensors]
-        plan.pool.stream.emit(Run(sent.mask, sent.handle, inputs, (value.handle,), scalars, user_site()))
-        return wrap(Storage(value))
-    if any(not isinstance(tensors[index], Tensor) for index in plan.writes):
+    if plan.uploads and any(not isinstance(tensors[index], Tensor) for index in plan.writes):
         return run_on_controller(op, args, kwargs)
     if plan.whole_product and (layout := repeated.batch_layout(plan.whole_product, op.name, tensors)):
         return run(op, _with_rows_split(args, plan.whole_product.left, layout, plan.pool), kwargs)
@@ -63,29 +70,28 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], list[object]]:
+def find_plan(op: Op, args: Args, kwargs: Kwargs) -> tuple[Plan, list[Any], Sequence[object]]:
     """The call's plan, its tensors, and its scalars that change no plan.
 
     Gathering a parameter, reducing a pending sum and preparing a write all change layouts, so after each of them
     the call is looked up again.
     """
-    key, tensors, scalars = take_apart(op, args, kwargs)
-    for tensor in tensors:
-        if isinstance(tensor, Tensor):
-            pool = tensor._node.value.pool  # type: ignore[union-attr]
-            break
+    key, tensors, scalars, pool = take_apart(op, args, kwargs)
     # Of torch's settings, only the default dtype bears on every op. It is in the key, and first among those sent.
     if op.reads_settings or key[1] is not pool.torch_settings[0]:
         share_settings(pool)
     plan = pool.plans.find(key)
     if plan is None:
         specs = specs_of(tensors)
-        call = call_of(op, args, kwargs, specs, scalars)
-        plan = pool.plans.add(key, _gather_choice(call, specs) or make_plan(call, specs, pool))
+        plan = _gather_choice(op, args, kwargs, specs, scalars) or plan_for(
+            op, args, kwargs, key, specs, scalars, pool
+        )
+        pool.plans.add(key, plan)
     if type(plan) is _GatherChoice:
-        if plan.gathers(tensors):
-            return find_plan(op, *mapped((args, kwargs), gathered))
-        plan.sharded_plan = plan.sharded_plan or make_plan(plan.call, specs_of(tensors), pool)
+        if not plan.like_an_update or computing(tensors):
+            return find_plan(op, mapped(args, gathered), mapped(kwargs, gathered))
+        if plan.sharded_plan is None:
+            plan.sharded_plan = plan_for(op, args, kwargs, key, specs_of(tensors), scalars, pool)
         plan = plan.sharded_plan
     if plan.reductions:
         places, targets = zip(*plan.reductions)
@@ -117,7 +123,7 @@ def _with_rows_split(args: Args, place: int, layout: Layout, pool: Pool) -> Args
 def _bring(plan: Plan, tensors: list[Any]) -> list[Handle]:
     """Each operand's pieces as the plan wants them."""
     one_write = len(plan.writes) == 1
-    overlapped = writes.overlapping(tensors[plan.writes[0]], tensors, plan.call.op) if one_write else ()
+    overlapped = writes.overlapping(tensors[plan.writes[0]], tensors, plan.op) if one_write else ()
     if plan.fallback:
         fallback.report(plan.fallback)
     operands = [tensor._node.value if isinstance(tensor, Tensor) else None for tensor in tensors]
@@ -140,7 +146,9 @@ def _bring(plan: Plan, tensors: list[Any]) -> list[Handle]:
     return operands  # type: ignore[return-value]
 
 
-def _queue(plan: Plan, operands: list[Handle], tensors: list[torch.Tensor], scalars: list[object]) -> object:
+def _queue(
+    plan: Plan, operands: list[Handle], tensors: list[torch.Tensor], scalars: Sequence[object]
+) -> object:
     if (sent := plan.sent) is None:
         return _wait_for_shapes(plan, operands, scalars)
     values = [Value(spec) for spec in plan.outputs]
@@ -158,11 +166,11 @@ def _write_back(plan: Plan, operands: list[Handle], tensors: list[Any]) -> None:
     writes.finish(nodes)
 
 
-def _wait_for_shapes(plan: Plan, operands: list[Handle], scalars: list[object]) -> object:
+def _wait_for_shapes(plan: Plan, operands: list[Handle], scalars: Sequence[object]) -> object:
     """For an op whose results' shapes depend on the data, so that the workers must report them."""
-    mesh = plan.call.mesh
+    mesh = plan.mesh
     kept, replies = spmd.keep_and_collect(
-        run_and_describe, mesh, plan.data_dependent, scalars, *operands, name=plan.call.op.name
+        run_and_describe, mesh, plan.data_dependent, scalars, *operands, name=plan.op.name
     )
     outline, descriptions = replies[0]
     dense = [description for description in descriptions if isinstance(description, Dense)]
@@ -180,7 +188,7 @@ def _wait_for_shapes(plan: Plan, operands: list[Handle], scalars: list[object]) 
 def _compose(plan: Plan, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]) -> object:
     """For an op whose rule is written in other ops, each of which goes through `run`."""
     assert plan.composite is not None
-    op = plan.call.op
+    op = plan.op
     for tensor in tensors:
         if not isinstance(tensor, Tensor) and tensor.requires_grad:
             keep_gradient_plain(tensor)
@@ -218,20 +226,18 @@ def _like(
 class _GatherChoice:
     """Stands in the plan cache for a call with sharded parameters, which needs them gathered or as stored."""
 
-    call: Call
     like_an_update: bool  # all operands but scalars have one shape, as in an optimizer's step
     sharded_plan: Plan | None = None  # for the stored pieces
 
-    def gathers(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return not self.like_an_update or computing(tensors)
 
-
-def _gather_choice(call: Call, specs: Sequence[Spec | None]) -> _GatherChoice | None:
-    if (
-        not any(spec and spec.gathered_on_use for spec in specs)
-        or call.op.is_view
-        or call.written
-        or call.op.name.startswith("aten._foreach")
+def _gather_choice(
+    op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec | None], scalars: Sequence[object]
+) -> _GatherChoice | None:
+    if op.is_view or not any(spec and spec.gathered_on_use for spec in specs):
+        return None
+    if op.name.startswith("aten._foreach") or (
+        op.writes and call_of(op, args, kwargs, specs, scalars).written
     ):
         return None
-    return _GatherChoice(call, len({x.shape for x in call.operands if x.ndim}) == 1)
+    shapes = {x.shape for x in leaves(args, kwargs) if isinstance(x, torch.Tensor) and x.ndim}
+    return _GatherChoice(len(shapes) == 1)

@@ -6,9 +6,8 @@ Kernels, which workers run, come first, and rules after. A user's call enters at
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +31,7 @@ from onemesh.torch_compat.attention import FusedAttention, Problem, chosen_backe
 from onemesh.torch_compat.settings import attention_backends
 
 Mask = Tensor | None
-Causal = Span | Literal[False]  # under a causal mask, the global indices of a worker's queries
+Causal = Span | bool  # under a causal mask, the global indices of a worker's queries, or True if it has all
 
 
 def attend(
@@ -72,7 +71,7 @@ def attend_backward(
 
 
 def _problem(q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: Causal, scale: float) -> Problem:
-    if causal and causal != ((0, q.shape[-2]),):
+    if isinstance(causal, tuple) and causal and causal != ((0, q.shape[-2]),):
         seen = min(causal[-1][1], k.shape[-2])
         mask = indices(causal, q.device)[:, None] >= torch.arange(seen, device=q.device)
         return Problem(q, k[..., :seen, :], v[..., :seen, :], mask, False, scale)
@@ -138,15 +137,20 @@ def _rule(
     batch: list[int | str | None] = list(range(q.ndim - 2))
     if k.shape[:-2] != q.shape[:-2]:
         batch[-1] = None  # grouped heads
-    queries, keys = [*batch, "q", None], [*batch, None, None]
+    queries, keys = [*batch, "q", None], [*batch, "k", None]
     inputs: dict[Operand, Labels] = {x: keys if x in (k, v) else queries for x in call.operands}
     if mask is not None:
-        inputs[mask] = aligned(mask.ndim, queries)
+        inputs[mask] = aligned(mask.ndim, [*batch, "q", "k"])
 
     def kernel(place: Place) -> Kernel:
-        return Kernel(call.op.function, q, k, v, mask, causal and place.spans["q"], *rest)
+        return Kernel(call.op.function, q, k, v, mask, causal and _own(place.spans["q"], q), *rest)
 
-    return Factors(inputs, [queries, keys, keys] if rest[2:] else [queries, queries], kernel=kernel)
+    outputs = [queries, keys, keys] if rest[2:] else [queries, queries]
+    return Factors(inputs, outputs, whole="k", kernel=kernel, placed="q", any_length="qk")
+
+
+def _own(queries: Span, q: Operand) -> Causal:
+    return queries == ((0, q.shape[-2]),) or queries
 
 
 @lru_cache(maxsize=256)
@@ -174,12 +178,12 @@ def _by_groups(
     inputs = [keys.get(x) or like_queries(x.shape) for x in call.operands]
     outputs = [like_queries(result.shape) for result in call.outputs]
     if call.op.function is attend_backward:
-        outputs[1:] = [replace(layout, partial=splits[-2].axes) for layout in keys.values()]
+        outputs[1:] = [Layout(call.mesh, layout.splits, splits[-2].axes) for layout in keys.values()]
 
     def kernel(rank: int) -> Kernel:
-        return Kernel(call.op.function, q, k, v, mask, causal and q.layout.box(rank)[-2], *rest)
+        return Kernel(call.op.function, q, k, v, mask, causal and _own(q.layout.box(rank)[-2], q), *rest)
 
-    return Local(inputs, outputs, kernel)
+    return Local(inputs, outputs, kernel if causal and splits[-2].axes else kernel(0))
 
 
 def _meta_result(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> Tensor:

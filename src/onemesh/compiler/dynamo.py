@@ -17,7 +17,9 @@ from torch.fx import GraphModule, map_arg
 
 from onemesh.compiler import inlined
 from onemesh.compiler.lines import Env, lines_of
-from onemesh.compiler.segments import Segment
+from onemesh.compiler.steps import markers
+from onemesh.compiler.steps.calls import as_one_step
+from onemesh.compiler.steps.step import part_for
 from onemesh.runtime.controller import profiling
 from onemesh.runtime.controller.api import current_pool
 from onemesh.runtime.controller.pool import Pool
@@ -26,20 +28,23 @@ from onemesh.runtime.protocol.commands import Command, Fetch, Run, RunSpmd
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors.tensor import Tensor
 from onemesh.torch_compat import capture, higher_order
+from onemesh.torch_compat.step_tracing import StepTracer
 
 T = TypeVar("T")
 
 _PACKAGE = Path(inlined.__file__).parents[1]
-# The files of ours that Dynamo may trace into: for placements, `om.autocast`, and what `parallelize` adds to a model.
+# The files of ours that Dynamo may trace into: placements, `om.autocast`, what `parallelize` adds, and the demo.
 _TRACED = (
     "layout/placements.py",
     "tensors/autocast.py",
     "compiler/inlined.py",
     "parallel/traced_hooks.py",
     "parallel/static_caches.py",
+    "cli/demo.py",
 )
 # An optimizer's step is few commands already, and tracing one takes longer than tracing its model.
 _NEVER_COMPILED = (f"{_PACKAGE}{os.sep}", os.path.dirname(torch.optim.__file__) + os.sep)
+_CALLS_THE_USER = str(_PACKAGE / "parallel" / "pipeline" / "schedule.py")
 
 _callers = itertools.count()
 
@@ -50,8 +55,8 @@ def captured(fn: Callable[..., T]) -> Callable[..., T]:
     def call(*args: object, **kwargs: object) -> T:
         if profiling.active:
             with _watched(current_pool()):
-                return traced(*args, **kwargs)
-        return traced(*args, **kwargs)
+                return as_one_step(traced, *args, **kwargs)
+        return as_one_step(traced, *args, **kwargs)
 
     capture.trace_instead(call, fn)
     return call
@@ -87,9 +92,12 @@ def _dynamo() -> capture.Dynamo:
     for name in ("Partial", "Replicate", "Shard", "Tensor", "autocast"):
         getattr(import_module("onemesh"), name)
     methods = {"redistribute": inlined.redistribute}
-    return capture.Dynamo(
-        _backend, Tensor, methods, lambda file: file.startswith(_NEVER_COMPILED), note_uncaptured
-    )
+    steps = StepTracer(Tensor, markers.backward, markers.marker_of, markers.containers_of, inlined.STAND_INS)
+    return capture.Dynamo(_backend, Tensor, methods, steps, _is_never_compiled, note_uncaptured)
+
+
+def _is_never_compiled(file: str) -> bool:
+    return file.startswith(_NEVER_COMPILED) and file != _CALLS_THE_USER
 
 
 def _backend(graph: GraphModule, examples: Sequence[object]) -> Callable[..., object]:
@@ -98,7 +106,7 @@ def _backend(graph: GraphModule, examples: Sequence[object]) -> Callable[..., ob
     capture.compute_sizes(graph)
     nodes = graph.graph.nodes
     lines, grad = lines_of(graph)
-    segment, inputs = Segment(lines), [node for node in nodes if node.op == "placeholder"]
+    segment, inputs = part_for(lines), [node for node in nodes if node.op == "placeholder"]
     attributes = {node: operator.attrgetter(node.target)(graph) for node in nodes if node.op == "get_attr"}
     results = next(node for node in nodes if node.op == "output").args[0]
 

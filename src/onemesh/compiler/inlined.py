@@ -4,13 +4,15 @@ The rest of onemesh ends a graph. Traced code must stay simple enough for Dynamo
 the functions of `IN_GRAPH`.
 """
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from onemesh.compiler.steps import markers
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.placements import Partial, Placement, Replicate, Shard
 from onemesh.tensors.tensor import Tensor
@@ -122,4 +124,30 @@ def _redistributed(
     return tensor.redistribute(device_mesh, placements)
 
 
-IN_GRAPH = [_placed, _redistributed]
+def clip_grad_norm_(
+    parameters: torch.Tensor | Iterable[torch.Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    if error_if_nonfinite or not listed:
+        end_graph()
+    return markers.clip(listed, max_norm, norm_type)
+
+
+def zero_grad(module: torch.nn.Module, set_to_none: bool = True) -> None:
+    listed = list(module.parameters())
+    if not set_to_none or not listed:
+        end_graph()
+    markers.clear(listed)
+
+
+def end_graph() -> None:
+    """Dynamo cannot trace this, so it leaves to the caller the function that it was tracing in place of another."""
+    threading.get_native_id()
+
+
+IN_GRAPH = [_placed, _redistributed, markers.clip, markers.clear]
+STAND_INS = {torch.nn.utils.clip_grad_norm_: clip_grad_norm_, torch.nn.Module.zero_grad: zero_grad}

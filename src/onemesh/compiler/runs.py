@@ -69,7 +69,7 @@ class SentPass:
         pool = self._pool
         share_settings(pool)
         numbers = self.send(held, numbers, last)
-        pool.stream.flush()
+        pool.stream.hurry()
         return numbers
 
     def send(self, held: dict[int, Handle], numbers: list[float], last: bool = False) -> list[float]:

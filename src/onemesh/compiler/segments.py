@@ -10,6 +10,7 @@ from onemesh.compiler import sizes
 from onemesh.compiler.backward import with_autograd
 from onemesh.compiler.cases import Cases
 from onemesh.compiler.chains import Chain
+from onemesh.compiler.constants import OnController
 from onemesh.compiler.lines import Env, Line, OneByOne, inputs_of, outputs_of
 from onemesh.compiler.recording import Case, record
 from onemesh.compiler.results import tensors_in
@@ -50,13 +51,13 @@ class Segment:
         if opaque := [place for place, line in enumerate(lines) if line.opaque]:
             return _around(lines, opaque[0], opaque[-1], "it changes torch's own state", self._cuts)
         try:
-            on_mesh = _lines_on_mesh(lines, dict(zip(self._inputs, args)))
+            on_mesh = lines_on_mesh(lines, dict(zip(self._inputs, args)))
         except Uncapturable as error:
             return _cut(lines, error, self._cuts)
         # Plain tensors come first: they may have changed, and the workers need them.
         here = [line for line in lines if line not in on_mesh]
         there = [line for line in lines if line in on_mesh]
-        return [OneByOne(here)] * bool(here) + [_Capture(there, self._cuts)] * bool(there)
+        return [*[OnController(here, there)] * bool(here), *[_Capture(there, self._cuts)] * bool(there)]
 
 
 def _cut(lines: Sequence[Line], error: Uncapturable, cuts: int) -> list[Part]:
@@ -91,7 +92,7 @@ class _Uncaptured:
         self._run(env)
 
 
-def _lines_on_mesh(lines: Sequence[Line], inputs: Env) -> set[Line]:
+def lines_on_mesh(lines: Sequence[Line], inputs: Env) -> set[Line]:
     """The lines that use our tensors, from a dry run. It also shows whether the others can all come first."""
     plain = [node for node, arg in inputs.items() if _is_plain(arg)]
     reached = {node for node, arg in inputs.items() if isinstance(arg, Tensor)}

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import operator
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
@@ -14,6 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from onemesh.torch_compat import settings
+from onemesh.torch_compat.step_tracing import StepTracer
 
 if TYPE_CHECKING:  # To import Dynamo takes a second.
     from torch._dynamo.types import ConvertFrameReturn
@@ -23,6 +25,9 @@ T = TypeVar("T")
 _MOST_TRACES = 32  # of one function
 # Dynamo fails where a call's own arguments are bad, which says nothing of the next call.
 _MOST_FAILURES = 3
+
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 class _Traced(threading.local):
@@ -155,14 +160,20 @@ class Dynamo:
         backend: Callable[..., object],
         ours: type[torch.Tensor],
         methods: Mapping[str, Callable[..., object]],
+        steps: StepTracer,
         skipped: Callable[[str], bool],
         report: Callable[[str], None],
     ) -> None:
         from torch._dynamo import optimize
         from torch._dynamo.utils import ExactWeakKeyDictionary
 
-        self._context: Any = optimize(backend)
-        self._convert, self._patches = self._context.callback, _as_plain(ours, methods)
+        def checked(*graph: object) -> object:
+            steps.check()
+            return backend(*graph)
+
+        self._context: Any = optimize(checked)
+        self._convert, self._patches = self._context.callback, _as_plain(ours, methods, steps.patch())
+        self._steps = steps
         self._skipped, self._report = skipped, report
         self._given_up, self._failures = ExactWeakKeyDictionary(), ExactWeakKeyDictionary()  # by code
         self._convert.traces_ours = True  # see `higher_order.redirect_compiling`
@@ -179,13 +190,14 @@ class Dynamo:
         code = frame.f_code
         if self._skipped(code.co_filename):
             wholly = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-            return ConvertFrameReturn(wholly, apply_to_code=False)
+            # torch's own files must stay open to a user's `torch.compile`.
+            return ConvertFrameReturn(wholly, apply_to_code=not code.co_filename.startswith(_TORCH))
         # Left to Dynamo, such a frame would be skipped for good, and in silence.
         if known := self._given_up.get(code):
             self._report(known[1])
             return known[0]
         try:
-            result, reason = self._trace(frame, args, kwargs)
+            (result, reason), guard = self._steps.traced(lambda: self._trace(frame, args, kwargs))
         except Exception as error:
             result = ConvertFrameReturn(apply_to_code=False)
             cause = getattr(error, "inner_exception", error)  # of the backend's
@@ -194,8 +206,11 @@ class Dynamo:
             if self._failures[code] >= _MOST_FAILURES:
                 self._given_up[code] = result, reason
         else:
+            if guard and result.guarded_code:
+                _add_guard(result.guarded_code, guard)
             if reason and result.guarded_code:
-                _when_chosen(result.guarded_code, functools.partial(self._report, reason))
+                # As the last guard, it runs whenever this trace is chosen, though that may have no graph.
+                _add_guard(result.guarded_code, lambda: self._report(reason) or True)
             elif reason:
                 result.apply_to_code, self._given_up[code] = False, (result, reason)
         if reason:
@@ -235,17 +250,17 @@ def _headline(cause: object) -> str:
     return str(cause).strip().partition("\n")[0]
 
 
-def _when_chosen(guarded: Any, action: Callable[[], None]) -> None:
-    """Call `action` whenever this trace runs, though it may have no graph. It joins the guards, as the last one."""
-    add, guard = guarded.guard_manager.root.add_epilogue_lambda_guard, lambda scope: action() or True
+def _add_guard(guarded: Any, holds: Callable[[], object]) -> None:
+    """It comes after the trace's other guards."""
+    add = guarded.guard_manager.root.add_epilogue_lambda_guard
     try:
-        add(guard, ["a report"], None)
+        add(lambda scope: holds(), ["onemesh"], None)
     except TypeError:  # An older torch takes no stack.
-        add(guard, ["a report"])
+        add(lambda scope: holds(), ["onemesh"])
 
 
 def _as_plain(
-    ours: type[torch.Tensor], methods: Mapping[str, Callable[..., object]]
+    ours: type[torch.Tensor], methods: Mapping[str, Callable[..., object]], *more: tuple[object, str, object]
 ) -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Patches under which Dynamo traces our tensors as plain ones, and stops where code could tell them apart.
 
@@ -315,6 +330,7 @@ def _as_plain(
         (side_effects.SideEffects, "store_attr", stored),
         (Logger, "call_method", logged),
         (traced, "tensor", None),
+        *more,
     ]
 
     @contextlib.contextmanager

@@ -331,6 +331,48 @@ def set_own_gradient_hooks(
     leaf.requires_grad = wanted
 
 
+def are_unhooked_leaves(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether all are leaves, and have no gradient hooks but our own."""
+    for tensor in tensors:
+        before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+        if (before and len(before) > (_OWN_HOOK in before)) or (after and len(after) > (_OWN_HOOK in after)):
+            return False
+    return all(tensor.is_leaf for tensor in tensors)
+
+
+def has_accumulator_hooks(leaf: torch.Tensor) -> bool:
+    """Whether the node of autograd that sets a leaf's gradient has hooks. They show only by adding one."""
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
+
+
+def saves_tensors(node: object) -> bool:
+    """Whether a node of autograd keeps tensors, which its backward pass frees."""
+    return any(name.startswith("_raw_saved_") for name in dir(node))
+
+
+def has_foreign_step_hooks(optimizer: Any) -> bool:
+    module = sys.modules[Optimizer.__module__]
+    shared = (*module._global_optimizer_pre_hooks.values(), *module._global_optimizer_post_hooks.values())
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own) or not all(
+        str(getattr(hook, "__module__", "")).startswith("onemesh.") for hook in shared
+    )
+
+
+def only_counts_steps(step: Any) -> bool:
+    """Whether this is the wrapper by which a scheduler sees its optimizer's steps, and not one round that."""
+    code = getattr(step, "__code__", None)
+    return code is not None and code.co_filename == torch.optim.lr_scheduler.__file__
+
+
+def note_step(optimizer: Any) -> None:
+    """What that wrapper does."""
+    if "step" in vars(optimizer):
+        optimizer._opt_called = True
+
+
 def convert_given_gradients(convert: Callable[[object, torch.Tensor], torch.Tensor]) -> None:
     """Patch `backward` and `grad` to use `convert(output, gradient)`. No hook runs early enough for that."""
     usual = torch.autograd._make_grads

@@ -4,13 +4,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 
 from onemesh import devices
+from onemesh.compiler.worker.blocks import Block, Member, has_numbers, with_numbers
 from onemesh.compiler.worker.fusion import Compiler, Fused
 from onemesh.compiler.worker.stretches import Stretch, fused
-from onemesh.runtime.protocol.commands import Graph, Instruction, Move, Run, Scalar, Site
+from onemesh.runtime.protocol.commands import Graph, Instruction, Move, Run, Site
 from onemesh.runtime.worker.loop import Worker
 from onemesh.runtime.worker.steps import Runner
 from onemesh.runtime.worker.values import Poisoned
@@ -36,6 +39,13 @@ class _Action:
     frees_if_last: list[int] = field(default_factory=list)  # those that stay if the graph is retained
 
 
+class _Part(NamedTuple):
+    """Actions in a row. If they are a block, it runs as many of them as it can."""
+
+    actions: list[_Action]
+    block: Block | None
+
+
 class Interpreter:
     def __init__(self, worker: Worker) -> None:
         self._values, self._peers = worker.values, worker.peers
@@ -57,17 +67,41 @@ class Interpreter:
         for before, item, after, action in zip(items, items[1:], items[2:], actions[1:]):
             if isinstance(item, Instruction) and item.kind is Move and item.outputs[0] in after.inputs:
                 self._wait_at_once(action, item, before)
+        parts = self._parts(actions, items, runners)
 
         def run(
             inputs: Sequence[int], outputs: Sequence[int], numbers: Sequence[object], last: bool, site: Site
         ) -> None:
             self._lowest -= graph.temporaries
             temporaries = range(self._lowest, self._lowest + graph.temporaries)
-            self._run(actions, _Run([*inputs, *outputs, *temporaries], numbers, site), last)
+            self._run(parts, _Run([*inputs, *outputs, *temporaries], numbers, site), last)
 
         return run
 
-    def _run(self, actions: list[_Action], run: _Run, last: bool) -> None:
+    def _parts(
+        self, actions: list[_Action], items: Sequence[Instruction | Stretch], runners: dict[int, Runner]
+    ) -> list[_Part]:
+        def member(action: _Action, item: Instruction | Stretch) -> Member | None:
+            if isinstance(item, Stretch) or item.kind is not Run:
+                return None
+            step = item.parts[0]
+            # On other devices a step may begin a check, which its results must inherit.
+            plain = not step.writes and devices.get(step.device_type).is_host
+            return Member(item, runners[id(step)], action.frees, action.frees_if_last) if plain else None
+
+        parts = []
+        for _, group in groupby(zip(actions, map(member, actions, items)), key=lambda pair: pair[1] is None):
+            own, members = zip(*group)
+            parts.append(_Part(list(own), members[0] and Block(members, self._values)))
+        return parts
+
+    def _run(self, parts: list[_Part], run: _Run, last: bool) -> None:
+        for actions, block in parts:
+            done = block.run(run.handles, run.numbers, last) if block and not self._recorder.active else 0
+            if done < len(actions):
+                self._run_actions(actions[done:], run, last)
+
+    def _run_actions(self, actions: list[_Action], run: _Run, last: bool) -> None:
         free, handles, recorder = self._values.free, run.handles, self._recorder
         for action in actions:
             if recorder.active:
@@ -119,15 +153,13 @@ class Interpreter:
     def _step(self, instruction: Instruction, runners: dict[int, Runner]) -> Callable[[_Run], None]:
         step, values, scalars = instruction.parts[0], self._values, instruction.scalars
         runner = runners.get(id(step)) or runners.setdefault(id(step), Runner(step, self._peers.device))
-        varies = any(isinstance(scalar, Scalar) for scalar in scalars)
+        varies = has_numbers(instruction)
 
         def act(run: _Run) -> None:
             handles = run.handles
             inputs = [handles[slot] for slot in instruction.inputs]
             outputs = [handles[slot] for slot in instruction.outputs]
-            now = scalars
-            if varies:
-                now = [run.numbers[s.index] if isinstance(s, Scalar) else s for s in scalars]
+            now = with_numbers(scalars, run.numbers) if varies else scalars
             runner(values, inputs, outputs, now, instruction.site or run.site)
 
         return act

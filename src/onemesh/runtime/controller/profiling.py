@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,6 +41,8 @@ class Profile:
 
     def __init__(self) -> None:
         self.bytes_moved = 0
+        self.commands = 0  # that the controller sent, frees aside
+        self.controller_seconds = 0.0  # of processor time, in the controller's process
         self.fallbacks: list[str] = []
         self.collectives: Counter[str] = Counter()  # tensors moved, by the kind of move
         self.graphs: Counter[str] = Counter()  # runs of compiled graphs, forward and backward
@@ -102,6 +105,7 @@ class Profile:
             )
         kinds = ", ".join(f"{count} {kind}" for kind, count in self.collectives.most_common())
         lines.append(f"moved: {self.bytes_moved:,} bytes" + (f" ({kinds})" if kinds else ""))
+        lines.append(f"controller: {self.commands:,} commands, {self.controller_seconds * 1e3:.1f} ms")
         lines.append(f"fallbacks: {', '.join(self.fallbacks) or 'none'}")
         if self.graphs or self.not_captured:
             lines.append(f"graphs: {self.graphs['forward']} forward, {self.graphs['backward']} backward")
@@ -131,11 +135,15 @@ def profile() -> Iterator[Profile]:
     """Measure the work asked for inside the block. Entering and leaving both wait for the workers."""
     result = Profile()
     result._sent = _collect(recording=True)
+    stream = current_pool().stream
+    sent, start = stream.sent, time.process_time()
     active.append(result)
     try:
         yield result
     finally:
         try:
+            stream.drain()
+            result.commands, result.controller_seconds = stream.sent - sent, time.process_time() - start
             _collect(recording=len(active) > 1)
         finally:
             active.remove(result)
@@ -146,6 +154,15 @@ def note_drain(command: Command) -> None:
     for open_profile in active:
         name = command.call.name if isinstance(command, RunSpmd) else "reading a value"
         open_profile._drains["{} at {}:{}".format(name, *user_site())] += 1
+
+
+@contextlib.contextmanager
+def unlisted() -> Iterator[None]:
+    """Ops given inside prepare for a graph, and are not among what it has left out."""
+    counts = [(open_profile, len(open_profile.not_captured)) for open_profile in active]
+    yield
+    for open_profile, count in counts:
+        del open_profile.not_captured[count:]
 
 
 def note_uncaptured(reason: str) -> None:

@@ -1,7 +1,7 @@
 """Queues the controller's commands, within a bound, and sends them to the workers in batches from a thread.
 
 But for a lone fetch, the user's thread only appends to a deque, so neither Ctrl-C nor a finaliser can cut a
-message in half. The sender also does the reordering of a pipeline's micro-batches.
+message in half. The sender also reorders a pipeline's micro-batches, and makes one command of a compiled call's.
 """
 
 import contextlib
@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from onemesh.runtime.controller.interleaving import Interleaver, Parts
+from onemesh.runtime.controller.replaying import Replayer
 from onemesh.runtime.controller.tree import Tree
 from onemesh.runtime.protocol.channel import Channel, encode, size_of
-from onemesh.runtime.protocol.commands import Ask, Command, Fetch, RunSpmd, to_batch
+from onemesh.runtime.protocol.commands import Ask, Command, Fetch, Forget, Free, RunSpmd, to_batch
 
 _MOST_COMMANDS = 4096
 _MOST_BYTES = 32 << 20
@@ -31,6 +32,12 @@ class _Boundary(Command):
     last: bool
 
 
+class _CallMark(Command):
+    """Comes before and after a compiled call. It too is for the sender alone."""
+
+    begins: bool
+
+
 def _masks(batch: Sequence[Command]) -> set[int]:
     """Hashing a mask takes time in proportion to the workers, and most are the very same as the one before."""
     return {mask for mask, _ in itertools.groupby(batch, attrgetter("mask"))}
@@ -44,6 +51,9 @@ class Stream:
         self._channels, self._plans, self._tree = channels, plans, tree
         self._interleaver: Interleaver | None = None  # the sender's
         self._on_drain: dict[int, Callable[[Command], None]] = {}  # by the threads that run micro-batches
+        self._replayer = Replayer()  # the sender's
+        self._in_call: set[int] = set()  # the threads that are in a compiled call
+        self.sent = 0  # how many commands, frees aside
         self._commands: deque[Command] = deque()
         # For the sender. False: gather a batch. True: send now. A function: send now, and then call it.
         self._wakeups: queue.SimpleQueue[Callable[[], None] | bool] = queue.SimpleQueue()
@@ -76,13 +86,20 @@ class Stream:
 
     def _sent_at_once(self, fetch: Command) -> bool:
         """With nothing ahead of it, a fetch need not wake the sender. Half sent, it would change nothing."""
-        if self._commands or self._sending or self._interleaver or not self._channels:
+        if (
+            self._commands
+            or self._sending
+            or self._interleaver
+            or self._replayer.in_call
+            or not self._channels
+        ):
             return False
         (message,), unsent = encode(to_batch([fetch])), 0
         for worker, channel in list(self._channels.items()):
             if fetch.mask >> worker & 1 and not channel.offer(message):
                 unsent |= 1 << worker
         fetch.mask = unsent
+        self.sent += not unsent
         return not unsent
 
     @contextlib.contextmanager
@@ -103,6 +120,23 @@ class Stream:
     def _mark(self, last: bool) -> None:
         self.append(_Boundary(0, last))
         self.flush()
+
+    def hold(self) -> None:
+        """Until `release`, commands are a compiled call's. Within a micro-batch they must stay apart."""
+        if (thread := threading.get_ident()) not in self._on_drain:
+            self._in_call.add(thread)
+            self.append(_CallMark(0, True))
+
+    def release(self) -> None:
+        if (thread := threading.get_ident()) in self._in_call:
+            self.append(_CallMark(0, False))
+            self._in_call.discard(thread)
+        self.flush()
+
+    def hurry(self) -> None:
+        """`flush`, unless the commands would only be held."""
+        if not self._in_call:
+            self.flush()
 
     def carried(self, size: int) -> None:
         """Count tensor bytes that have just been queued, and wait if there are many."""
@@ -156,9 +190,11 @@ class Stream:
     def _send(self) -> bool:
         batch = [self._commands.popleft() for _ in range(len(self._commands))]
         busy, masks = bool(batch), _masks(batch)
-        if self._interleaver or 0 in masks:
-            batch = self._reordered(batch)
+        if self._interleaver or self._replayer.in_call or 0 in masks:
+            batch = self._rewritten(batch)
             masks = _masks(batch)
+        kinds = list(map(type, batch))
+        self.sent += len(kinds) - kinds.count(Free) - kinds.count(Forget)
         if batch and self._tree and self._tree.nodes:
             self._tree.send(batch)
         encoded = {}
@@ -173,18 +209,22 @@ class Stream:
             channel.post(encoded[mine])
         return busy
 
-    def _reordered(self, commands: list[Command]) -> list[Command]:
+    def _rewritten(self, commands: list[Command]) -> list[Command]:
         """What can be sent now, of these and of the commands that have been held."""
-        ready: list[Command] = []
+        replayer = self._replayer
         for command in commands:
-            if not isinstance(command, _Boundary):
-                (self._interleaver.add if self._interleaver else ready.append)(command)
+            if type(command) is _CallMark:
+                replayer.mark(command.begins)
+            elif type(command) is not _Boundary:
+                (self._interleaver or replayer).add(command)
             elif self._interleaver is None:
                 self._interleaver = None if command.last else Interleaver(self._plans)
             elif command.last:
                 self._interleaver.finish()
-                ready += self._interleaver.take()
+                replayer.extend(self._interleaver.take())
                 self._interleaver = None
             else:
                 self._interleaver.next_micro_batch()
-        return ready + self._interleaver.take() if self._interleaver else ready
+        if self._interleaver:
+            replayer.extend(self._interleaver.take())
+        return replayer.take()

@@ -79,6 +79,15 @@ class RunGraph(Command):
     site: Site
 
 
+class Replay(Command):
+    """Run a sequence of commands that workers keep under this `number`: see `replays.py`."""
+
+    number: int
+    patterns: Sequence[Any] | None  # given the first time
+    handles: Sequence[int]
+    arguments: Sequence[Any]
+
+
 class RunSpmd(Command):
     request: int | None  # None if no reply is wanted
     call: SpmdCall

@@ -3,7 +3,7 @@
 import functools
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from onemesh import devices
 from onemesh.comm.endpoint import Endpoint
 from onemesh.devices import inventory
-from onemesh.runtime.protocol import commands
+from onemesh.runtime.protocol import commands, replays
 from onemesh.runtime.protocol.channel import Channel
 from onemesh.runtime.protocol.commands import Command, Failure, Graph, Record, Reply, Step
 from onemesh.runtime.protocol.packing import pack, unpack
@@ -44,6 +44,7 @@ class Worker:
         self._spmd = SpmdRunner(self.values, self.peers)
         # A plan is a `Runner`, a `Route`, or a `Graph`, which becomes a function at its first run.
         self.plans: dict[int, Any] = {}
+        self._sequences: dict[int, Sequence[replays.Pattern]] = {}
         self._interpreter = functools.cache(lambda kind: kind(self))
         self.handlers: dict[type[Command], Callable[..., object]] = {
             commands.Define: self._define,
@@ -51,6 +52,7 @@ class Worker:
             commands.Run: self._run,
             commands.Move: self._move,
             commands.RunGraph: self._run_graph,
+            commands.Replay: self._replay,
             commands.RunSpmd: self._run_spmd,
             commands.Upload: self._upload,
             commands.Fetch: self._fetch,
@@ -76,7 +78,7 @@ class Worker:
             if recorder.active:
                 recorder.ran("wait for commands", "wait", start)
             for kind, fields in zip(*batch):
-                if recorder.active:
+                if recorder.active and kind is not commands.Replay:
                     self._run_recorded(kind(*fields))
                 elif kind is run:  # These two are nearly all commands, so they are not even built.
                     _, plan, inputs, outputs, scalars, site = fields
@@ -124,6 +126,18 @@ class Worker:
             given = len(run.inputs) + len(run.outputs)
             self.plans[run.plan] = self._interpreter(graph.interpreter).prepared(graph, given)
         self.plans[run.plan](run.inputs, run.outputs, run.numbers, run.last, run.site)
+
+    def _replay(self, replay: commands.Replay) -> None:
+        if replay.patterns is not None:
+            self._sequences[replay.number] = replay.patterns
+        for command in replays.joined(self._sequences[replay.number], replay, self.id):
+            if isinstance(command, list):
+                for handle in command:
+                    self.values.free(handle)
+            elif self.recorder.active:
+                self._run_recorded(command)
+            else:
+                self.handlers[type(command)](command)
 
     def _run_spmd(self, run: commands.RunSpmd) -> None:
         with watched(self.recorder, self.peers.wait_for_device):

@@ -123,6 +123,10 @@ class Runner:
 
     __call__ = run
 
+    @property
+    def has_run(self) -> bool:
+        return self._call is not None
+
     def compute(
         self, pieces: dict[int, Any], inputs: Handles, outputs: Handles, scalars: Sequence[object]
     ) -> None:

@@ -32,8 +32,6 @@ _MOST_KEPT = 1024
 
 class _Recording(NamedTuple):
     compiled: Compiled
-    own: list[tuple[int, int]]  # a slot, and the input whose pieces it takes as they are
-    others: list[tuple[int, Source]]  # the slots of gathered and uploaded inputs
     # What it gives later links, by place among its inputs and then its passed nodes: a slot, and its description.
     gives: list[tuple[int, int, MeshInput]]
     same: list[tuple[int, int]]  # passed nodes that are inputs, by those places
@@ -83,11 +81,8 @@ class _Run:
                 raise Uncapturable("it hands on a gathered parameter")
         derived = forward.results.derived.values()
         read = {node for x in derived for node in (x.node.all_input_nodes if isinstance(x, Line) else [x])}
-        sources = compiled.sources.items()
         return _Recording(
             compiled,
-            own=[(slot, source.place) for slot, source in sources if source == Source(source.place)],
-            others=[(slot, source) for slot, source in sources if source != Source(source.place)],
             gives=[
                 (place, slot, MeshInput(forward.specs[slot], UNTRACKED, view, 0, None))
                 for place, slot, view in gives
@@ -194,13 +189,13 @@ class Chain:
         # An argument stays as it is until a link needs its pieces.
         values: list[Any] = [*map(env.__getitem__, self._inputs), *self._spare]
         fetched: dict[object, Handle] = {}
-        for link, (compiled, own, others, gives, same, _) in zip(self._links, recordings):
+        for link, (compiled, gives, same, _) in zip(self._links, recordings):
             registers, held = link.registers, {}
             with lock:
-                for slot, place in own:
+                for slot, place in compiled.own:
                     value = values[registers[place]]
                     held[slot] = value if type(value) is Value else value._node.value or value._node.current()
-            for slot, source in others:
+            for slot, source in compiled.others:
                 key = registers[source.place], source.upload
                 held[slot] = fetched[key] = fetched.get(key) or compiled.pieces(source, values[key[0]])
             compiled.sent.send(held, [])
@@ -212,7 +207,7 @@ class Chain:
                 values[register] = None
             if link.outputs:
                 self._fill(env, link, compiled, [wrap(Storage(held[slot])) for slot in compiled.forward.made])
-        pool.stream.flush()
+        pool.stream.hurry()
 
     @staticmethod
     def _fill(env: Env, link: _Link, compiled: Compiled, made: list[Any]) -> None:

@@ -67,7 +67,7 @@ def _constant(lines: Sequence[Line], readers: Collection[Node]) -> set[Node]:
 
 
 def _is_torchs(node: Node) -> bool:
-    """Whether it is one of torch's or Python's own functions, and makes no tensor on a GPU, which has its own generator."""
+    """Whether it is torch's or Python's own function, and keeps off the GPUs, whose generators are not watched."""
     value = node.meta.get("example_value")
     if any(isinstance(x, torch.Tensor) and (not x.is_cpu or x.requires_grad) for x in leaves(value)):
         return False

@@ -101,7 +101,10 @@ class Compiled:
         self.sent = SentPass(case.pool, "forward", forward, outputs, forward.sharded, (), case.fusing)
         self.saved = forward.saved.difference(self.gathered)
         needed = {*self.sent.inputs, *self.saved}.difference(outputs)
-        self.sources = {slot: forward.sources[slot] for slot in needed}
+        sources = [(slot, forward.sources[slot]) for slot in sorted(needed)]
+        # The slots that take an input's pieces as they are, and those of gathered and uploaded inputs.
+        self.own = [(slot, source.place) for slot, source in sources if source == Source(source.place)]
+        self.others = [(slot, source) for slot, source in sources if source != Source(source.place)]
         self.tracked = [place for place, given in enumerate(case.signature) if getattr(given, "tracked", 0)]
         self._uploads: dict[Source, tuple[np.ndarray, Handle]] = {}
         self._backwards: dict[object, tuple[Backward, SentPass] | str] = {}
@@ -109,7 +112,10 @@ class Compiled:
     def run_forward(self, args: Sequence[Any], floats: list[float]) -> ForwardRun:
         forward = self.forward
         self.sent.report()
-        held = {slot: self.pieces(source, args[source.place]) for slot, source in self.sources.items()}
+        with lock:
+            held = {slot: args[place]._node.value or args[place]._node.current() for slot, place in self.own}
+        for slot, source in self.others:
+            held[slot] = self.pieces(source, args[source.place])
         state = torch.get_rng_state() if forward.keys and any(forward.tracked) else None
         numbers = self.sent.run(held, floats if self._floats is None else [])
         for place, slot in forward.reduced.items():
@@ -122,6 +128,7 @@ class Compiled:
         return ForwardRun(made, {slot: held[slot] for slot in self.saved}, numbers, state)
 
     def pieces(self, source: Source, tensor: Any) -> Handle:
+        """Of an input that is uploaded or gathered."""
         if source.upload:
             # Masks and positions are mostly as they were the last time. Only their bytes can tell.
             data = pack(tensor).data
@@ -131,8 +138,6 @@ class Compiled:
             return self._uploads[source][1]
         node = tensor._node
         with lock:
-            if not source.gathered:
-                return node.value or node.current()
             if node.gathered is None:
                 node.parameter.unit.gather()
             return node.gathered

@@ -163,32 +163,32 @@ class _Whole:
         arguments, pool = Arguments(inputs, self._optimizers, self._updated), current_pool()
         key = (arguments.signature(), global_state(), arguments.structure)
         cases: Cases[_Recording | str] = pool.plans.find(self) or pool.plans.add(
-            self, Cases(len(self._lines), 1, self._symbolic)
+            self, Cases(len(self._lines), self._symbolic)
         )
         kept = cases.find(key)
-        if not (kept or cases.deserves_recording(key)):
-            raise Uncapturable("its sizes or layouts are new")
-        if not kept or (not kept.fused and cases.deserves_fusing(kept)):
-            fused = bool(kept) or not self._symbolic
-            try:
-                if any(map(internals.has_accumulator_hooks, tracked)):
-                    raise Uncapturable("its backward pass reaches a hook")
-                recording = self._record(arguments, fused)
-            except Uncapturable as error:
-                kept = cases.add(key, str(error), True)
-            else:
-                if recording is None:
-                    return self._find(inputs)
-                kept = cases.add(key, recording, fused)
-        if isinstance(kept.recording, str):
-            raise Uncapturable(kept.recording)
-        if writes.prepare(
-            [arguments.values[place]._node for place in kept.recording.compiled.forward.written]
-        ):
+        found = kept.recording if kept else None
+        if not (kept and kept.fused):
+            seen = cases.count(key)
+            fused = not self._symbolic or cases.deserves_fusing(seen)
+            if not (kept or cases.deserves_recording(seen)):
+                raise Uncapturable("its sizes or layouts are new")
+            if fused or not kept:
+                try:
+                    if any(map(internals.has_accumulator_hooks, tracked)):
+                        raise Uncapturable("its backward pass reaches a hook")
+                    while (found := self._record(arguments, fused)) is None:
+                        arguments = Arguments(inputs, self._optimizers, self._updated)
+                        key = (arguments.signature(), global_state(), arguments.structure)
+                except Uncapturable as error:
+                    found, fused = str(error), True
+                cases.add(key, found, fused)
+        if not isinstance(found, _Recording):
+            raise Uncapturable(str(found))
+        if writes.prepare([arguments.values[place]._node for place in found.compiled.forward.written]):
             return self._find(
                 inputs
             )  # A view has got another layout, so that a write can go back through it.
-        return arguments, kept.recording
+        return arguments, found
 
     def _record(self, arguments: Arguments, fused: bool) -> _Recording | None:
         """None if an optimizer lacked some state, which it has now."""

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import pickle
 import time
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -250,6 +250,22 @@ def test_a_hook_that_is_added_later_runs_in_its_place(make_mesh, kind):
     compare(make_mesh, script, calls=2)
 
 
+def test_a_scaler_skips_the_step_that_overflows(make_mesh):
+    def script(model, seen):
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        scaler, scale = torch.amp.GradScaler("cpu"), torch.ones(())
+
+        def step(x):
+            optimizer.zero_grad()
+            scaler.scale(model(x).square().mean() * scale).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        return optimizer, step, lambda number: scale.fill_(torch.inf if number == 0 else 1)
+
+    compare(make_mesh, script)
+
+
 def test_a_result_can_be_differentiated_again_only_where_torch_allows_it(make_mesh):
     model = Net()
     ours, x = om.parallelize(copy.deepcopy(model), make_mesh((2,), ["dp"])), torch.randn(4, 3)

@@ -361,14 +361,8 @@ def has_foreign_step_hooks(optimizer: Any) -> bool:
     )
 
 
-def only_counts_steps(step: Any) -> bool:
-    """Whether this is the wrapper by which a scheduler sees its optimizer's steps, and not one round that."""
-    code = getattr(step, "__code__", None)
-    return code is not None and code.co_filename == torch.optim.lr_scheduler.__file__
-
-
 def note_step(optimizer: Any) -> None:
-    """What that wrapper does."""
+    """Tell an optimizer's schedulers that it has taken a step."""
     if "step" in vars(optimizer):
         optimizer._opt_called = True
 

@@ -167,6 +167,9 @@ class StepTracer:
         return bool(
             effects.tensor_hooks
             or any(not names.isdisjoint(stored) for stored in effects.store_attr_mutations.values())
+            or any(
+                getattr(v, "value", None) is owner for v in effects.store_attr_mutations for owner in owners
+            )
             or any(guard.name.rpartition(".")[2] in names for guard in output.guards if guard.name)
             or any(
                 id(thing) in effects.id_to_variable

@@ -4,6 +4,7 @@ Each does the real thing when it is run, so a graph may always be cut at them.
 """
 
 import functools
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from torch.optim import Adam, AdamW, Optimizer, lr_scheduler
 from onemesh.tensors.tensor import Tensor
 from onemesh.torch_compat import internals
 
+_OPTIM = os.path.dirname(torch.optim.__file__) + os.sep
 # Optimizers and schedulers by `id`, since a graph can hold only numbers.
 owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -79,11 +81,10 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def is_torchs(owner: object, method: str) -> bool:
-    """Whether its class is torch's own, and nobody but a scheduler has replaced the method."""
-    own = vars(owner).get(method)
-    return type(owner).__module__.startswith("torch.optim.") and (
-        own is None or internals.only_counts_steps(own)
-    )
+    """Whether its class and the method are torch's own. A scheduler wraps its optimizer's step, to count the calls."""
+    code = getattr(getattr(owner, method), "__code__", None)
+    is_own = code is not None and code.co_filename.startswith(_OPTIM)
+    return is_own and type(owner).__module__.startswith("torch.optim.")
 
 
 def has_plain_zero_grad(optimizer: Optimizer) -> bool:

@@ -76,8 +76,10 @@ def test_a_new_length_of_the_cache_records_one_layers_attention(make_mesh, kinds
         assert profile.not_captured == []
         if length > 6:
             assert traces() == before
-            assert 0 < sum(len(case.lines) for case in recorded) <= (10 if "pp" in kinds else 5)
-            assert all(case.fusing == 0 for case in recorded)
+            names = [line.name for case in recorded for line in case.lines]
+            assert "linear" not in names
+            assert names.count("scaled_dot_product_attention") == (2 if "pp" in kinds else 1)
+            assert not any(case.fusing for case in recorded)
 
 
 @torch.no_grad()
@@ -111,10 +113,10 @@ def test_training_needs_no_trace_for_a_new_length_and_records_one_that_comes_aga
     before, first = traces(), step(7)
     assert not recorded and not first.graphs and "sizes" in first.not_captured[0]
     assert_whole(step(7))
-    assert [case.fusing for case in recorded] == [0]
+    assert [case.fusing for case in recorded] == [False]
     for _ in range(cases._FUSING_CALLS - 2):
         step(7)
-    assert [case.fusing for case in recorded] == [1]
+    assert [case.fusing for case in recorded] == [True]
     assert traces() == before
 
 

@@ -7,11 +7,15 @@ from typing import Generic, NamedTuple, TypeVar
 T = TypeVar("T")
 
 # A graph keeps as many recordings as hold this many lines in all, within bounds.
-_KEPT_LINES, _LEAST_KEPT, _MOST_KEPT = 8192, 32, 256
+_KEPT_LINES, _LEAST_KEPT, _MOST_KEPT = 4096, 32, 1024
 # Recording costs a few runs op by op, so a case must have come this often. More is asked if another must go for it.
 _CALLS, _CALLS_WHEN_FULL = 2, 4
 # Fusing takes seconds, so particular sizes must have come this often, and in this share of all calls.
 _FUSING_CALLS, _FUSING_SHARE = 32, 0.1
+
+
+def room_for(lines: int) -> int:
+    return min(max(_KEPT_LINES // lines, _LEAST_KEPT), _MOST_KEPT)
 
 
 class Kept(NamedTuple, Generic[T]):
@@ -23,7 +27,7 @@ class Cases(Generic[T]):
     """`symbolic` says whether the graph's sizes are known to change. What was used longest ago goes first."""
 
     def __init__(self, lines: int, symbolic: bool) -> None:
-        self._room = min(max(_KEPT_LINES // lines, _LEAST_KEPT), _MOST_KEPT)
+        self._room = room_for(lines)
         self._symbolic, self._calls = symbolic, 0
         self._kept: OrderedDict[Hashable, Kept[T]] = OrderedDict()
         self._counts: OrderedDict[int, int] = OrderedDict()  # by a case's hash

@@ -14,6 +14,7 @@ import torch
 from torch.fx import Node
 
 from onemesh.compiler import sizes
+from onemesh.compiler.cases import room_for
 from onemesh.compiler.lines import Env, Line, inputs_of, outputs_of
 from onemesh.compiler.recording import Case, record
 from onemesh.compiler.runs import Compiled
@@ -24,10 +25,8 @@ from onemesh.runtime.controller.pool import Pool
 from onemesh.tensors.settings import share_settings
 from onemesh.tensors.storage import Storage, lock
 from onemesh.tensors.tensor import wrap
+from onemesh.tensors.transfers import upload
 from onemesh.tensors.values import Handle, Value
-
-# Recordings of one run of lines that are kept: in decoding there is one for each length of the cache.
-_MOST_KEPT = 1024
 
 
 class _Recording(NamedTuple):
@@ -45,22 +44,21 @@ class _Run:
 
     def __init__(self, lines: Sequence[Line], outputs: list[Node], passed: list[Node]) -> None:
         self.inputs, self.outputs, self._passed, self._lines = inputs_of(lines), outputs, passed, lines
-        self.copies, self._symbolic = 0, sizes.is_symbolic(lines)
+        self._fusing = not sizes.is_symbolic(lines)
         self._kept: OrderedDict[Hashable, _Recording | str] = OrderedDict()
 
     def find(self, given: Sequence[InputSpec], now: GlobalState, pool: Pool) -> _Recording:
         key = _alone(given), now
         found = self._kept.pop(key, None)
         if found is None:
-            fusing = 0 if self._symbolic else self.copies
             try:
                 found = self._record(
-                    Case(self._lines, self.inputs, self.outputs, *key, pool, fusing, self._passed)
+                    Case(self._lines, self.inputs, self.outputs, *key, pool, self._fusing, self._passed)
                 )
             except Uncapturable as error:
                 found = str(error)
         self._kept[key] = found
-        if len(self._kept) > _MOST_KEPT:
+        if len(self._kept) > room_for(len(self._lines)):
             self._kept.popitem(last=False)
         if isinstance(found, str):
             raise Uncapturable(found)
@@ -130,6 +128,12 @@ def _with_bases(results: Sequence[Node]) -> set[Node]:
     return found
 
 
+def _pieces(compiled: Compiled, source: Source, tensor: torch.Tensor) -> Handle:
+    """A recording would keep an upload for its next run, and there are too many of them for that."""
+    spec = source.upload
+    return upload(tensor.detach(), spec, spec.layout) if spec else compiled.pieces(source, tensor)
+
+
 class _Link:
     """One place in the chain. `registers` are the numbers of its inputs, and then of its passed nodes."""
 
@@ -155,7 +159,6 @@ class Chain:
             leaving, passed = [x for x in results if x in wanted], [x for x in results if x in used]
             key = sizes.outline(lines, leaving, passed)
             shared[key] = shared.get(key) or _Run(lines, leaving, passed)
-            shared[key].copies += 1
             registers = [numbers.setdefault(node, len(numbers)) for node in (*own, *passed)]
             self._links.append(_Link(shared[key], own, leaving, registers))
         self.repeats = len(shared) < len(runs)  # If not, to record it costs more than to run it op by op.
@@ -202,7 +205,7 @@ class Chain:
                     held[slot] = value if type(value) is Value else value._node.value or value._node.current()
             for slot, source in others:
                 key = registers[source.place], source.upload
-                held[slot] = fetched[key] = fetched.get(key) or compiled.pieces(source, values[key[0]])
+                held[slot] = fetched[key] = fetched.get(key) or _pieces(compiled, source, values[key[0]])
             compiled.sent.send(held, [])
             for place, slot, _ in gives:
                 values[registers[place]] = held[slot]

@@ -22,7 +22,7 @@ def compile(fn: F) -> F:
     if isinstance(fn, CompiledModule):
         return fn
     if isinstance(fn, nn.Module):
-        compiled: F = object.__new__(_compiled_class(type(fn)))
+        compiled: F = object.__new__(_compiled_class(type(fn)))  # type: ignore[arg-type]
         state = {"__dict__": fn.__dict__, "_own_module": fn, "_own_call": captured(fn), "_own_forward": None}
         for name, value in state.items():
             object.__setattr__(compiled, name, value)

@@ -60,7 +60,7 @@ class _Saved:
         token = saved()[-1:] if recorded.reads_results or self.held is None else ()
         maker, kept = compiled, self.held
         if kept is None:
-            maker, kept = getattr(token[0].untyped_storage(), "held", (None, None))
+            maker, kept = getattr(token[0].untyped_storage(), "held", (compiled, None))
         if kept is None or maker is not compiled:  # Another recording numbers its slots in another way.
             return self._recompute(gradients, "a hook has replaced what it saved")
         self._check_unchanged(recorded.read_inputs)

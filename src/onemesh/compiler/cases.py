@@ -1,7 +1,6 @@
 """Decides which cases of a graph are recorded, kept and fused. A case is the shapes, layouts and modes of a call."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
 from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -29,17 +28,17 @@ class Cases(Generic[T]):
     def __init__(self, lines: int, symbolic: bool) -> None:
         self._room = room_for(lines)
         self._symbolic, self._calls = symbolic, 0
-        self._kept: OrderedDict[Hashable, Kept[T]] = OrderedDict()
+        self._kept: OrderedDict[object, Kept[T]] = OrderedDict()
         self._counts: OrderedDict[int, int] = OrderedDict()  # by a case's hash
 
-    def find(self, key: Hashable) -> Kept[T] | None:
+    def find(self, key: object) -> Kept[T] | None:
         if (kept := self._kept.get(key)) is not None:
             self._calls += kept.fused
             if len(self._kept) > 1:
                 self._kept.move_to_end(key)
         return kept
 
-    def count(self, key: Hashable) -> int:
+    def count(self, key: object) -> int:
         """Notes a call whose case has no fused recording. Says how many of those it has had of late."""
         self._calls += 1
         seen = self._counts[name] = self._counts.pop(name := hash(key), 0) + 1
@@ -56,7 +55,7 @@ class Cases(Generic[T]):
     def deserves_fusing(self, seen: int) -> bool:
         return seen >= _FUSING_CALLS and seen >= _FUSING_SHARE * self._calls
 
-    def add(self, key: Hashable, recording: T, fused: bool) -> T:
+    def add(self, key: object, recording: T, fused: bool) -> T:
         self._kept[key] = Kept(recording, fused)
         if len(self._kept) > self._room:
             old, _ = self._kept.popitem(last=False)

@@ -45,7 +45,7 @@ class _Run:
     def __init__(self, lines: Sequence[Line], outputs: list[Node], passed: list[Node]) -> None:
         self.inputs, self.outputs, self._passed, self._lines = inputs_of(lines), outputs, passed, lines
         self._fusing = not sizes.is_symbolic(lines)
-        self._kept: OrderedDict[Hashable, _Recording | str] = OrderedDict()
+        self._kept: OrderedDict[object, _Recording | str] = OrderedDict()
 
     def find(self, given: Sequence[InputSpec], now: GlobalState, pool: Pool) -> _Recording:
         key = _alone(given), now
@@ -209,8 +209,8 @@ class Chain:
             compiled.sent.send(held, [])
             for place, slot, _ in gives:
                 values[registers[place]] = held[slot]
-            for place, source in same:
-                values[registers[place]] = values[registers[source]]
+            for place, origin in same:
+                values[registers[place]] = values[registers[origin]]
             for register in link.dead:
                 values[register] = None
             if link.outputs:

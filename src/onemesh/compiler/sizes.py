@@ -8,6 +8,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -75,7 +76,7 @@ def outline(lines: Sequence[Line], *results: Sequence[Node]) -> Hashable:
     """Equal for runs that do the same to their inputs, as those of a model's layers do."""
     names = {node: place for place, node in enumerate([*inputs_of(lines), *(line.node for line in lines)])}
 
-    def frozen(argument: object) -> Hashable:
+    def frozen(argument: Any) -> Any:
         if isinstance(argument, Node):
             return names[argument]
         if isinstance(argument, slice):

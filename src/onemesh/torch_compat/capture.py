@@ -161,12 +161,12 @@ class Dynamo:
         from torch._dynamo import optimize
         from torch._dynamo.utils import ExactWeakKeyDictionary
 
-        self._context: Any = optimize(backend)
-        self._convert, self._patches = self._context.callback, _as_plain(ours, methods)
+        context: Any = optimize(backend)
+        self._context, self._convert, self._patches = context, context.callback, _as_plain(ours, methods)
         self._skipped, self._report = skipped, report
         self._given_up, self._failures = ExactWeakKeyDictionary(), ExactWeakKeyDictionary()  # by code
         self._convert.traces_ours = True  # see `higher_order.redirect_compiling`
-        self._context.callback = callback = functools.partial(self.convert)
+        context.callback = callback = functools.partial(self.convert)
         callback._torchdynamo_orig_backend = self._convert  # type: ignore[attr-defined]
 
     def __call__(self, function: Callable[..., T]) -> Callable[..., T]:
@@ -237,7 +237,12 @@ def _headline(cause: object) -> str:
 
 def _when_chosen(guarded: Any, action: Callable[[], None]) -> None:
     """Call `action` whenever this trace runs, though it may have no graph. It joins the guards, as the last one."""
-    add, guard = guarded.guard_manager.root.add_epilogue_lambda_guard, lambda scope: action() or True
+
+    def guard(scope: object) -> bool:
+        action()
+        return True
+
+    add = guarded.guard_manager.root.add_epilogue_lambda_guard
     try:
         add(guard, ["a report"], None)
     except TypeError:  # An older torch takes no stack.

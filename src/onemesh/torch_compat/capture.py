@@ -171,13 +171,13 @@ class Dynamo:
             steps.check()
             return backend(*graph)
 
-        self._context: Any = optimize(checked)
-        self._convert, self._patches = self._context.callback, _as_plain(ours, methods, steps.patch())
-        self._steps = steps
+        context: Any = optimize(checked)
+        self._context, self._convert, self._steps = context, context.callback, steps
+        self._patches = _as_plain(ours, methods, steps.patch())
         self._skipped, self._report = skipped, report
         self._given_up, self._failures = ExactWeakKeyDictionary(), ExactWeakKeyDictionary()  # by code
         self._convert.traces_ours = True  # see `higher_order.redirect_compiling`
-        self._context.callback = callback = functools.partial(self.convert)
+        context.callback = callback = functools.partial(self.convert)
         callback._torchdynamo_orig_backend = self._convert  # type: ignore[attr-defined]
 
     def __call__(self, function: Callable[..., T]) -> Callable[..., T]:
@@ -210,12 +210,16 @@ class Dynamo:
                 _add_guard(result.guarded_code, guard)
             if reason and result.guarded_code:
                 # As the last guard, it runs whenever this trace is chosen, though that may have no graph.
-                _add_guard(result.guarded_code, lambda: self._report(reason) or True)
+                _add_guard(result.guarded_code, functools.partial(self._reported, reason))
             elif reason:
                 result.apply_to_code, self._given_up[code] = False, (result, reason)
         if reason:
             self._report(reason)
         return result
+
+    def _reported(self, reason: str) -> bool:
+        self._report(reason)
+        return True
 
     def _trace(
         self, frame: FrameType, args: Sequence[object], kwargs: Mapping[str, object]

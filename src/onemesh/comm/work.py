@@ -51,10 +51,14 @@ class Work:
         if self._error is not None:
             raise self._error
 
+    def in_flight(self) -> bool:
+        """Unlike `done`, this changes nothing: the call keeps its tensors until it is waited for."""
+        poll = self._poll
+        return poll is not None and not poll()
+
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        poll = self._poll
-        if poll is not None and not poll():
+        if self.in_flight():
             return False
         with suppress(CommError):
             self.wait()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from onemesh.devices.device import Device, Event, Kernel, Stream
 from onemesh.topology.detect import memory_bytes
-from onemesh.torch_compat import attention
+from onemesh.torch_compat import allocations, attention
 
 
 class _Finished:
@@ -80,6 +80,9 @@ class Cpu(Device):
 
     def check(self, values: Tensor, validate: Callable[[Any], None]) -> None:
         validate(values.tolist())
+
+    def watching_memory(self, report: Callable[[int], None]) -> contextlib.AbstractContextManager[None]:
+        return allocations.watched(report)
 
     def keep_for_current_stream(self, tensor: Tensor) -> None:
         pass

@@ -1,7 +1,7 @@
 """A GPU as a device: NVIDIA's through CUDA, or AMD's through the same calls."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -83,6 +83,13 @@ class Cuda(Device):
             validate(copy.tolist())
 
         begun_checks.append(Check(arrival.query, verify))
+
+    @contextlib.contextmanager
+    def watching_memory(self, report: Callable[[int], None]) -> Iterator[None]:
+        torch.cuda.reset_peak_memory_stats(self.where)
+        before = torch.cuda.memory_allocated(self.where)
+        yield
+        report(torch.cuda.max_memory_allocated(self.where) - before)
 
     def keep_for_current_stream(self, tensor: Tensor) -> None:
         tensor.record_stream(torch.cuda.current_stream(self.where))

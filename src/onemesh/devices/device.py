@@ -122,6 +122,10 @@ class Device(ABC):
         """Have `validate(values.tolist())` called, which may raise: now, or else by way of `begun_checks`."""
 
     @abstractmethod
+    def watching_memory(self, report: Callable[[int], None]) -> contextlib.AbstractContextManager[None]:
+        """At the end of the block, `report` gets the most by which allocated bytes rose in it."""
+
+    @abstractmethod
     def keep_for_current_stream(self, tensor: Tensor) -> None:
         """Keep a tensor's memory from reuse until the current stream has run what it has been given."""
 

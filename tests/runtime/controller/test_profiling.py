@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import torch
 
 import onemesh as om
@@ -21,6 +22,19 @@ def test_a_profile_has_each_workers_times_and_a_trace(make_mesh, tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     products = [event for event in events if event["name"] == "aten.mm.default"]
     assert [(event["pid"], event["ph"]) for event in products] == [(0, "X"), (1, "X")]
+
+
+def test_the_peak_has_a_kernels_temporaries_and_values_that_are_soon_freed():
+    x = om.zeros(2, device_mesh=om.init_device_mesh("cpu", (2,)), placements=[om.Shard(0)])
+    held = [worker.memory_bytes for worker in om.workers()[:2]]
+    with om.profile() as outer:
+        with om.profile() as first:
+            om.local_map(lambda t: t + t.new_ones(1 << 20).neg().sum(), [om.Shard(0)])(x)
+        with om.profile() as second:
+            x[:, None].expand(2, 1 << 18).exp()
+    for profile, expected in ((first, 8 << 20), (second, 1 << 20), (outer, 8 << 20)):
+        for row, before in zip(profile.workers, held):
+            assert row.peak_memory_bytes - before == pytest.approx(expected, rel=0.01)
 
 
 def test_the_straggler_is_named():

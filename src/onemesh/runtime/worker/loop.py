@@ -86,6 +86,14 @@ class Worker:
             batch = fields = None
 
     def _run_recorded(self, command: Command) -> None:
+        allocates = not isinstance(command, commands.Free) or command.handle in self.values.arriving
+        if allocates and self.recorder.memory:
+            with self.recorder.memory.watching():
+                self._run_timed(command)
+        else:
+            self._run_timed(command)
+
+    def _run_timed(self, command: Command) -> None:
         start = time.time()
         self.handlers[type(command)](command)
         if isinstance(command, commands.Run | commands.RunSpmd):

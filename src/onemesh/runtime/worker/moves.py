@@ -13,8 +13,8 @@ from onemesh.layout.strides import dense_strides
 from onemesh.runtime.protocol.packing import is_block, put, take
 
 Tensors = Sequence[torch.Tensor]
-# The communication under way, if any, and what gives the results once it is done.
-Started = tuple[Work | None, Callable[[], Tensors]]
+# The communication under way, if any, what gives the results once it is done, and the memory that it uses.
+Started = tuple[Work | None, Callable[[], Tensors], Tensors]
 
 
 def _count(box: Box) -> int:
@@ -39,7 +39,7 @@ def _own(buffer: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Te
     return parts if len(parts) == 1 else [part.clone() for part in parts]
 
 
-def _consecutive(shape: Sequence[int], boxes: Sequence[Box]) -> bool:
+def consecutive(shape: Sequence[int], boxes: Sequence[Box]) -> bool:
     """Whether the boxes, in order, are the runs that make up a row-major tensor."""
     strides, place = dense_strides(shape), 0
     for box in boxes:
@@ -54,24 +54,24 @@ def _consecutive(shape: Sequence[int], boxes: Sequence[Box]) -> bool:
 
 def all_reduce(comm: Communicator, stages: Sequence[AllReduce], pieces: Tensors, mine: bool) -> Started:
     if mine and len(pieces) == 1:
-        return comm.all_reduce(pieces[0], stages[0].op, async_op=True), lambda: pieces
+        return comm.all_reduce(pieces[0], stages[0].op, async_op=True), lambda: pieces, pieces
     if len(pieces) == 1:
         return all_reduce(comm, stages, [pieces[0].clone(memory_format=torch.contiguous_format)], True)
     buffer, shapes = _flat(pieces), [piece.shape for piece in pieces]
-    return comm.all_reduce(buffer, stages[0].op, async_op=True), lambda: _own(buffer, shapes)
+    return comm.all_reduce(buffer, stages[0].op, async_op=True), lambda: _own(buffer, shapes), [buffer]
 
 
 def reduce_scatter(comm: Communicator, stages: Sequence[ReduceScatter], pieces: Tensors, _: bool) -> Started:
     ranks = range(comm.size)
     counts = [sum(_count(stage.boxes[rank]) for stage in stages) for rank in ranks]
-    if len(pieces) == 1 and _consecutive(pieces[0].shape, stages[0].boxes):
+    if len(pieces) == 1 and consecutive(pieces[0].shape, stages[0].boxes):
         buffer = pieces[0].reshape(-1)
     else:
         buffer = _flat([take(piece, stage.boxes[r]) for r in ranks for stage, piece in zip(stages, pieces)])
     result = buffer.new_empty(counts[comm.rank])
     shapes = [box_shape(stage.boxes[comm.rank]) for stage in stages]
     work = comm.reduce_scatter(result, buffer, stages[0].op, counts, async_op=True)
-    return work, lambda: _own(result, shapes)
+    return work, lambda: _own(result, shapes), [buffer, result]
 
 
 def all_gather(comm: Communicator, stages: Sequence[AllGather], pieces: Tensors, _: bool) -> Started:
@@ -81,7 +81,7 @@ def all_gather(comm: Communicator, stages: Sequence[AllGather], pieces: Tensors,
     own = pieces[0].reshape(-1) if len(pieces) == 1 else _flat(pieces)
 
     def finish() -> Tensors:
-        if len(stages) == 1 and _consecutive(stages[0].shape, stages[0].boxes):
+        if len(stages) == 1 and consecutive(stages[0].shape, stages[0].boxes):
             return [buffer.view(stages[0].shape)]
         results = [buffer.new_empty(stage.shape) for stage in stages]
         places = [(result, stage.boxes[rank]) for rank in ranks for stage, result in zip(stages, results)]
@@ -89,7 +89,7 @@ def all_gather(comm: Communicator, stages: Sequence[AllGather], pieces: Tensors,
             put(result, box, part)
         return results
 
-    return comm.all_gather(buffer, own, counts, async_op=True), finish
+    return comm.all_gather(buffer, own, counts, async_op=True), finish, [buffer, own]
 
 
 def exchange(
@@ -117,7 +117,7 @@ def exchange(
             put(result, box, room)
         return [result]
 
-    return work, finish
+    return work, finish, [result, *(tensor for _, tensor in (*sends, *receives))]
 
 
 def neutral(stage: Neutral, piece: torch.Tensor) -> torch.Tensor:

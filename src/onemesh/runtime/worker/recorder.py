@@ -1,14 +1,64 @@
-"""Records what a worker does, and when, while a profile is open."""
+"""Records what a worker does, and when, and the most memory that it uses, while a profile is open."""
 
+import contextlib
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 
+import torch
+
+from onemesh import devices
 from onemesh.comm.work import Work
 from onemesh.runtime.protocol.commands import Event, Record
 from onemesh.runtime.worker.values import Values
 
-# Counting memory walks every value, so it waits for this much other work.
-_MEMORY_INTERVAL = 1e-3
+
+class HighWater:
+    """Between commands, a worker holds its values and its moves' buffers. During one, the allocator is asked."""
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+        self._storages: dict[weakref.ref[torch.UntypedStorage], int] = {}  # with their bytes
+        self._in_storages = 0
+        self._seen: set[int] = set()
+        self._residents: list[int] = []  # the handles of values that are no tensors
+        self.peak = self._held()
+
+    def hold(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Count their memory until it is freed."""
+        for storage in (tensor.untyped_storage() for tensor in tensors):
+            if weakref.ref(storage) not in self._storages:
+                self._storages[weakref.ref(storage, self._freed)] = storage.nbytes()
+                self._in_storages += storage.nbytes()
+
+    def _freed(self, storage: weakref.ref[torch.UntypedStorage]) -> None:
+        self._in_storages -= self._storages.pop(storage)
+
+    def _held(self) -> int:
+        values = self._values
+        for handle in reversed(values):  # New ones are at the end.
+            if handle in self._seen:
+                break
+            self._seen.add(handle)
+            if isinstance(values[handle], torch.Tensor):
+                self.hold([values[handle]])
+            else:
+                self._residents.append(handle)
+        self._residents = [handle for handle in self._residents if handle in values]
+        return self._in_storages + sum(getattr(values[handle], "nbytes", 0) for handle in self._residents)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        levels = [self._held()]
+        with contextlib.ExitStack() as stack:
+            for device in devices.in_use():
+                stack.enter_context(device.watching_memory(levels.append))
+            yield
+        self.peak = max(self.peak, sum(levels), self._held())
+
+    def take_peak(self) -> int:
+        peak, self.peak = self.peak, self._held()
+        return max(peak, self.peak)
 
 
 class Recorder:
@@ -18,20 +68,22 @@ class Recorder:
         self._events: list[Event] = []
         self._under_way: set[Work] = set()
         self._stalls: list[Event] = []
-        self._peak = 0
-        self._counted = 0.0
+        self.memory: HighWater | None = None
 
     def collect(self, stop: bool) -> Record:
-        record = Record(self._events, max(self._peak, self._values.ready_bytes()))
-        self.active, self._events, self._peak = not stop, [], 0
+        memory = self.memory or HighWater(self._values)
+        record = Record(self._events, memory.take_peak())
+        self.active, self._events, self.memory = not stop, [], None if stop else memory
+        self._under_way.clear()
         return record
 
-    def started(self, work: Work | None) -> Callable[[], None]:
+    def started(self, work: Work | None, buffers: Iterable[torch.Tensor]) -> Callable[[], None]:
         """Note communication that has begun. Returns what waits for it."""
         if work is None:
             return lambda: None
-        if not self.active:
+        if self.memory is None:
             return work.wait
+        self.memory.hold(buffers)
         self._under_way.add(work)
 
         def wait() -> None:
@@ -56,9 +108,6 @@ class Recorder:
         self._events.append(Event(name, kind, start, stop))
         if self._under_way and kind == "compute":
             # A move that is still under way has been hidden behind this command.
-            self._under_way = {work for work in self._under_way if not work.done()}
+            self._under_way = {work for work in self._under_way if work.in_flight()}
             if self._under_way:
                 self._events.append(Event("move", "hidden", start, stop))
-        if stop - self._counted > _MEMORY_INTERVAL:
-            self._peak = max(self._peak, self._values.ready_bytes())
-            self._counted = time.time()

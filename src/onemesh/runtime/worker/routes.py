@@ -10,7 +10,7 @@ from onemesh import devices
 from onemesh.comm.failure import CommError
 from onemesh.comm.transports.cpu import CPU
 from onemesh.comm.work import Work
-from onemesh.layout.moves import Exchange, Neutral, Stage
+from onemesh.layout.moves import Exchange, Neutral, ReduceScatter, Stage
 from onemesh.runtime.protocol.commands import Failure, Route, Site
 from onemesh.runtime.worker import moves
 from onemesh.runtime.worker.moves import Tensors
@@ -20,12 +20,15 @@ from onemesh.runtime.worker.values import PendingMove, Poisoned, Values, allocat
 
 # Sends whose results are on other workers only. Past this many, the oldest is waited for.
 _MOST_SENDS = 64
+# A reduce-scatter keeps its whole input until it is waited for, and a gradient's first use is the optimizer's step.
+MOST_SCATTERS = 8
 
 
 class Mover:
     def __init__(self, values: Values, peers: Peers, recorder: Recorder) -> None:
         self._values, self._peers, self._recorder = values, peers, recorder
         self._sends: deque[tuple[Work, PendingMove]] = deque()
+        self._scatters: deque[int] = deque()  # a result of each of the latest
 
     def start(
         self, routes: Sequence[Route], inputs: Sequence[int], outputs: Sequence[int], share: bool, site: Site
@@ -70,6 +73,10 @@ class Mover:
             values.finish_move(move)
         elif routes[0].target is None:
             self._sends.append((work, move))
+        elif isinstance(routes[0].stages[-1], ReduceScatter):
+            self._scatters.append(outputs[0])
+            if len(self._scatters) > MOST_SCATTERS and (old := values.arriving.get(self._scatters.popleft())):
+                values.finish_move(old)
 
     def _source(self, route: Route, handle: int) -> tuple[torch.Tensor, Failure | None]:
         """The piece to move. A failed one still takes part, as zeros, so that no other worker is left waiting."""
@@ -100,8 +107,8 @@ class Mover:
         arrive: Callable[[], Tensors] = lambda: pieces  # noqa: E731
         for stages in zip(*(route.stages for route in routes)):
             if isinstance(stages[0], Exchange | Neutral) or len(stages[0].group) > 1:
-                work, results = self._stage(routes[0], stages, arrive(), mine)
-                arrive, mine = functools.partial(_after, self._recorder.started(work), results), True
+                work, results, buffers = self._stage(routes[0], stages, arrive(), mine)
+                arrive, mine = functools.partial(_after, self._recorder.started(work, buffers), results), True
                 works += [work] if work else []
         return works, arrive
 
@@ -109,7 +116,7 @@ class Mover:
         stage = stages[0]
         if isinstance(stage, Neutral):
             results = [moves.neutral(stage, pieces[0])]
-            return None, lambda: results
+            return None, lambda: results, results
         if isinstance(stage, Exchange):
             wire = self._wire(route)
             comm = self._peers.group(stage.group, wire) if stage.group else None

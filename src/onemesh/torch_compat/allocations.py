@@ -1,0 +1,41 @@
+"""Watches torch's CPU allocator, which keeps no statistics but reports to the profiler."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+from torch._C import _autograd
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+
+_ERRORS_ONLY = 2
+
+
+@functools.cache
+def _log_level() -> ctypes.c_int:
+    try:
+        return ctypes.c_int.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_log_level")
+    except (OSError, ValueError):
+        return ctypes.c_int()
+
+
+@contextlib.contextmanager
+def watched(report: Callable[[int], None]) -> Iterator[None]:
+    """At the end, `report` gets the most by which this thread's allocations exceeded its frees."""
+    # Only the older profiler starts quickly enough to be started for each op.
+    if _autograd._profiler_enabled() or not hasattr(_autograd, "_enable_profiler_legacy"):
+        yield
+        return
+    # The allocator logs a warning for a block that is older than the profile.
+    level = _log_level()
+    before, level.value = level.value, max(level.value, _ERRORS_ONLY)
+    _autograd._enable_profiler_legacy(
+        ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())  # type: ignore[call-arg]
+    )
+    try:
+        yield
+    finally:
+        threads, level.value = _autograd._disable_profiler_legacy(), before
+        changes = (event.cpu_memory_usage() for events in threads for event in events)  # type: ignore[attr-defined]
+        report(max(itertools.accumulate(changes, initial=0)))

@@ -1,5 +1,7 @@
 """How a batch lies on a mesh whose dimensions are named for kinds of parallelism."""
 
+from collections.abc import Collection
+
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh, count_along, real_axes
 
@@ -9,6 +11,11 @@ DATA_KINDS = ("dp", "fsdp", "cp")
 def axes_named(mesh: DeviceMesh, *names: str) -> tuple[int, ...]:
     """Those of more than one worker."""
     return real_axes(mesh, (axis for axis, name in enumerate(mesh.mesh_dim_names or ()) if name in names))
+
+
+def are_data_axes(mesh: DeviceMesh, axes: Collection[int]) -> bool:
+    """Whether there are some, and all split the batch. A sum that is pending along them is mostly a weight's gradient."""
+    return bool(axes) and set(axes) <= set(axes_named(mesh, *DATA_KINDS))
 
 
 def as_batch(layout: Layout) -> Layout:

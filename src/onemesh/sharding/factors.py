@@ -53,6 +53,7 @@ class Factors:
     addends: Collection[object] = ()  # operands that are added after the reduction, so by one worker only
     small: bool = False  # the operands are summaries, which cost little to gather
     linear: bool = False  # pending sums pass through, where every operand has them
+    indices: Collection[Operand] = ()  # operands that only choose among the others' elements: they need none
     kernel: Callable[[Place], Kernel] | None = None
     probe: bool = False  # take dtypes and strides from the real op on tiny tensors, not from its meta kernel
     sizes: dict[Hashable, int] = field(default_factory=dict)
@@ -213,7 +214,7 @@ def solve(call: Call, factors: Factors) -> Local:
         # A GPU has kernels for dtypes that the CPU lacks. For those the meta kernel has to do.
         with contextlib.suppress(*[] if call.device.is_host else [NotImplementedError]):
             call.result = _probed(call, factors, labels)
-    layouts = [operand.layout for operand in call.operands]
+    layouts = [operand.layout for operand in call.operands if operand not in factors.indices]
     passing = [
         axis
         for axis in range(mesh.ndim)
@@ -221,7 +222,8 @@ def solve(call: Call, factors: Factors) -> Local:
     ]
     assignment = _cheapest(call, factors, labels, [axis for axis in range(mesh.ndim) if axis not in passing])
     inputs = [
-        _layout(call, assignment, own, x.shape, passing, "sum") for x, own in zip(call.operands, labels)
+        _layout(call, assignment, own, x.shape, () if x in factors.indices else passing, "sum")
+        for x, own in zip(call.operands, labels)
     ]
     outputs: list[Layout | None] = []
     reduced: set[Hashable] = set()

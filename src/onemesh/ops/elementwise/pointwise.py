@@ -2,7 +2,9 @@
 
 import torch
 
+from onemesh.layout.batches import are_data_axes
 from onemesh.ops.registry import rule
+from onemesh.ops.results import HALVES
 from onemesh.sharding.calls import Call, Composite, Operand
 from onemesh.sharding.factors import Factors, aligned
 from onemesh.sharding.op_table import aten, base_name
@@ -21,6 +23,10 @@ def pointwise(call: Call, *args: object, **kwargs: object) -> Factors:
     labels = range(max(x.ndim for x in operands))
     one_dtype = len({x.dtype for x in operands}) == 1
     linear = one_dtype and _LINEAR.get(base_name(call.op.func).removesuffix("_")) == len(operands)
+    if call.op.func is aten._to_copy.default and operands[0].dtype in HALVES:
+        # Autocast widens a weight's gradient before it is known where that should go.
+        widens = call.kwargs.get("dtype") == torch.float32
+        linear = widens and are_data_axes(call.mesh, operands[0].layout.partial)
     results = max(1, len(internals.schema(call.op.func).returns))
     return Factors(
         {x: aligned(x.ndim, labels) for x in operands}, [labels] * results, linear=linear, probe=True

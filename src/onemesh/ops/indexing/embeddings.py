@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onemesh.layout.batches import are_data_axes
 from onemesh.ops.indexing import lookup
 from onemesh.ops.registry import composite, rule
 from onemesh.ops.results import widened
 from onemesh.ops.shares import beside, positions, replicated, required
 from onemesh.sharding.calls import Call, Composite, Kernel, Operand
-from onemesh.sharding.factors import Factors, Place
+from onemesh.sharding.factors import Factors, Labels, Place
 from onemesh.sharding.op_table import UNTRUSTED_META, aten
 from onemesh.torch_compat import internals
 
@@ -40,7 +41,10 @@ def _embedding_backward(
     labels = range(indices.ndim)
     if scaled and (indices.is_split() or gradient.is_split()):
         return Composite(by_frequency)
-    return Factors({gradient: [*labels, "d"], indices: labels}, [[None, "d"]], labels if scaled else ())
+    inputs: dict[Operand, Labels] = {gradient: [*labels, "d"], indices: labels}
+    # Positions that all rows share have a gradient that is summed over the batch already.
+    linear = are_data_axes(call.mesh, gradient.layout.partial)
+    return Factors(inputs, [[None, "d"]], labels if scaled else (), linear=linear, indices=[indices])
 
 
 def _refuse_sparse(name: str, flag: str) -> None:

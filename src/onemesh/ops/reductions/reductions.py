@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
+from onemesh.layout.batches import are_data_axes
 from onemesh.layout.spans import Box
 from onemesh.layout.strides import dense_strides
 from onemesh.ops.registry import composite, define, dims_of, rule
@@ -17,12 +18,17 @@ from onemesh.ops.shares import indices, summarised
 from onemesh.sharding.calls import Call, Composite, Operand
 from onemesh.sharding.factors import Factors
 from onemesh.sharding.op_table import aten
+from onemesh.torch_compat import internals
 
 Answer = Factors | Composite
 Dim = int | Sequence[int] | None  # a `dim` argument as the user gave it
 Dims = list[int]  # the same, counted from zero
 DType = torch.dtype | None
 Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def share_sum(x: torch.Tensor, dims: Dims, keepdim: bool) -> torch.Tensor:
+    return x.sum(dims, keepdim)
 
 
 def power_sum(x: torch.Tensor, order: float, dims: Dims, keepdim: bool, dtype: torch.dtype) -> torch.Tensor:
@@ -76,8 +82,19 @@ def _sum(call: Call, x: Operand, dim: Dim = None, keepdim: bool = False, dtype: 
     dims, result = dims_of(x.ndim, dim), call.result.dtype
     add = torch.nansum if call.op.func is aten.nansum.default else torch.sum
     if result in HALVES and crosses(x, dims):
-        return Composite(lambda x, *args, **kwargs: add(x.to(result), dims, keepdim, dtype=torch.float32))
+        over_batch = are_data_axes(call.mesh, [axis for dim in dims for axis in x.layout.splits[dim].axes])
+
+        def of_halves(x: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
+            if over_batch and add is torch.sum and internals.backward_id() >= 0:
+                # A bias's gradient stays pending, as its weight's does: each worker rounds its own share.
+                return _share_sum(x.to(result), dims, keepdim)
+            return add(x.to(result), dims, keepdim, dtype=torch.float32)
+
+        return Composite(of_halves)
     return reduction(call, x, dims, keepdim, "sum", linear=add is torch.sum and result == x.dtype)
+
+
+_share_sum = define(share_sum, lambda call, x, dims, keepdim: reduction(call, x, dims, keepdim, "sum"))
 
 
 @rule([aten.mean.default, aten.mean.dim])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from onemesh.parallel.containers import with_tensors
+from onemesh.parallel.data import gradients
 from onemesh.runtime.controller import profiling
 from onemesh.runtime.controller.api import current_pool
 
@@ -43,7 +44,8 @@ def pipeline_step(
         return loss.detach()
 
     losses: list[torch.Tensor] = []
-    with current_pool().stream.interleaved(profiling.note_drain) as next_micro_batch:
+    interleaved = current_pool().stream.interleaved(profiling.note_drain)
+    with interleaved as next_micro_batch, gradients.accumulating(count > 1):
         for part in parts:
             if sum(shares[part]):
                 if losses:
@@ -78,8 +80,8 @@ class _Batch:
         return with_tensors(self._arguments, rows_of)
 
     def backward(self) -> None:
-        if gradients := {key: leaf.grad for key, leaf in self._leaves.items() if leaf.grad is not None}:
-            torch.autograd.backward([self._tensors[key] for key in gradients], list(gradients.values()))
+        if found := {key: leaf.grad for key, leaf in self._leaves.items() if leaf.grad is not None}:
+            torch.autograd.backward([self._tensors[key] for key in found], list(found.values()))
 
 
 class _Writable(torch.autograd.Function):

@@ -31,6 +31,42 @@ def test_micro_batches_give_the_whole_batchs_gradients(name, kinds, make_mesh):
     assert_same_gradients(ours, model)
 
 
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_under_dp_gradients_are_reduced_once_for_all_micro_batches(dtype, make_mesh):
+    model, batch = MODELS["gpt2"][0]().eval(), MODELS["gpt2"][1]()["input_ids"].repeat(3, 1)
+    ours = om.parallelize(copy.deepcopy(model), make_mesh((2,), ["dp"]))
+
+    def loss(model, rows):
+        with om.autocast(dtype or torch.bfloat16, enabled=bool(dtype)):
+            return model(rows).logits.float().square().sum() / len(rows)
+
+    loss(ours, batch)  # This gathers the weights.
+    with om.profile() as profile:
+        om.pipeline_step(lambda rows: loss(ours, rows), batch, microbatches=3)
+    loss(model, batch).backward()
+    assert_same_gradients(ours, model, tolerance=2e-2 if dtype else 1e-4)
+    assert profile.collectives["reduce_scatter"] == len(list(model.parameters()))
+    assert profile.bytes_moved < 1.01 * sum(p.nbytes for p in model.parameters())
+
+
+def test_a_large_activation_goes_to_the_next_stage_in_shares(make_mesh):
+    model, x = layers(2), torch.randn(1 << 16, 4)
+    ours = om.parallelize(copy.deepcopy(model), make_mesh((2, 2), ["pp", "tp"]), {"*": [om.Replicate()] * 2})
+    with om.profile() as profile:
+        ours(x).square().mean().backward()
+    model(x).square().mean().backward()
+    assert_same_gradients(ours, model)
+    assert (
+        dict(profile.collectives) == {"exchange": 2, "all_gather": 2} and profile.bytes_moved == 4 * x.nbytes
+    )
+
+
+def test_the_bias_of_a_tied_layer_is_on_its_weights_stage():
+    plan = om.parallel_plan(MODELS["bert"][0](), om.DeviceMesh("cpu", [0, 1], ["pp"]))
+    names = ("decoder.weight", "decoder.bias", "transform.dense.bias")
+    assert [plan.homes[f"cls.predictions.{name}"].stage for name in names] == [0, 0, 1]
+
+
 def layers(count=3):
     return nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(count)))
 
@@ -91,8 +127,8 @@ def test_a_tied_output_layer_keeps_the_stages_busy(make_mesh, tmp_path):
     om.parallelize(model, make_mesh((2,), ["pp"]))
     ids = torch.randint(2, (5, 2))
     order, _ = passes(lambda: om.pipeline_step(lambda x: model(x).mean(), ids, microbatches=5), tmp_path)
-    # The first stage runs the output layer too, and still holds only two micro-batches.
-    assert order == ["FFBFBFBFBB", "FFBBFFBBFB"]
+    # The first stage runs the output layer too, so one more micro-batch is under way.
+    assert order == ["FFFBFBFBBB", "FFBFBFBFBB"]
 
 
 def looped(loss_fn, x, count):

@@ -14,6 +14,8 @@ from onemesh.layout.volumes import missing_elements
 
 Shape = tuple[int, ...]
 Axes = tuple[int, ...]
+# A piece of so many bytes goes to another stage's `tp` workers in shares, which is worth one more collective.
+SHARED_FROM = 1 << 20
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import fnmatch
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from onemesh.layout.batches import DATA_KINDS, axes_named
@@ -84,10 +85,14 @@ def _plan(
             raise ValueError(f"{name} has no shape yet: run the model once before parallelize.")
     cuts = cuts_of(model, count_along(stages[0], tp)) if tp else {}
     by_id = dict(settled)
-    for part in parts_of(model):
-        for _, parameter in part.parameters():
+    for part in sorted(parts_of(model), key=lambda part: not part.whole):
+        parameters, stage = [parameter for _, parameter in part.parameters()], part_stages[part.name]
+        # A layer whose weight is tied to an earlier one's runs where that weight is, so its bias goes there too.
+        if part.whole and parameters and (tied := by_id.get(id(max(parameters, key=torch.numel)))):
+            stage = tied.stage
+        for parameter in parameters:
             if (key := id(parameter)) not in by_id:
-                stage, shape = part_stages[part.name], tuple(parameter.shape)
+                shape = tuple(parameter.shape)
                 by_id[key] = _home(shape, stage, stages[stage], cuts.get(key), chosen.get(key))
     homes = {name: by_id[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
     return Plan(mesh, stages, part_stages, homes)

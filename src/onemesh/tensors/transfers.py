@@ -1,13 +1,16 @@
 """Moves between workers, uploads to them and fetches from them."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from onemesh.layout.batches import axes_named
 from onemesh.layout.layout import Layout, Region
-from onemesh.layout.moves import plan_move
+from onemesh.layout.mesh import count_along, mesh_mask
+from onemesh.layout.moves import SHARED_FROM, plan_move
 from onemesh.layout.spans import Box
 from onemesh.layout.strides import dense_strides
 from onemesh.runtime.controller import profiling
@@ -72,7 +75,21 @@ def move_all(values: Sequence[Value], targets: Sequence[Layout | Region], share:
 
 
 def move(value: Value, target: Layout | Region) -> Any:
+    if not value.mask & mesh_mask(target.mesh) and (shares := _in_shares(target, value.spec.dtype)):
+        [value] = move_all([value], [shares])
     return move_all([value], [target])[0]
+
+
+def _in_shares(target: Layout | Region, dtype: torch.dtype) -> Layout | None:
+    """What all `tp` workers of another stage need crosses the network once: each gets a share, and they gather."""
+    if not isinstance(target, Layout) or math.prod(target.largest_shape) * dtype.itemsize < SHARED_FROM:
+        return None
+    axes = tuple(axis for axis in axes_named(target.mesh, "tp") if axis not in target.split_axes)
+    count = count_along(target.mesh, axes)
+    dims = [dim for dim, split in enumerate(target.splits) if split.size >= count and not split.axes]
+    if not (axes and dims) or target.partial:
+        return None
+    return target.with_split(dims[0], target.splits[dims[0]].over(target.mesh, axes))
 
 
 def upload(tensor: torch.Tensor, spec: Spec, target: Layout | Region) -> Handle:

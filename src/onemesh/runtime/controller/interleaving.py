@@ -116,8 +116,9 @@ class Interleaver:
     def next_micro_batch(self) -> None:
         """What follows belongs to another micro-batch."""
         self._ends.append(self._start + max((depth for depth, _ in self._stages.values()), default=0))
-        # No more are under way than there are stages, also where a model goes back, as to a tied output layer.
-        count = max(len(self._stages), 1)
+        # As many are under way as there are stages. A model that goes back, as to a tied output layer, gets one
+        # more, without which the stages would idle for a third of the time.
+        count = len(self._stages) + 1
         oldest_end = self._ends[-count] if count <= len(self._ends) else 0
         self._start = max(self._start + 2, oldest_end + 2, self._due[0] + 1)
         self._stages.clear()

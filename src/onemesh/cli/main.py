@@ -12,6 +12,7 @@ from onemesh.errors import InputError, MissingExtra, WorkerError, WorkerLost
 
 COMMANDS = {
     "demo": "train a small transformer on several workers",
+    "plan": "predict what fits on a cluster, and which mesh is fastest",
     "topo": "show the racks, hosts and devices in topology files, or of this host",
     "predict": "price a collective under each algorithm",
     "calibrate": "fit the cost model to nccl-tests logs, or to this machine",

@@ -355,6 +355,22 @@ def backward_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def submodules(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    """The module's own dictionary of its children."""
+    return module._modules
+
+
+def next_node_number() -> int:
+    """Autograd numbers this thread's nodes as it makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """That of the node which a backward pass is running."""
+    node = torch._C._current_autograd_node()
+    return node and node._sequence_nr()
+
+
 def keeps_graph() -> bool:
     """Inside a backward pass: whether it was given `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

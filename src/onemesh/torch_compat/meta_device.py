@@ -68,7 +68,8 @@ def is_plain_meta(leaf: object) -> bool:
     return leaf.layout == torch.strided and not (wraps or leaf.is_nested or leaf.is_quantized)
 
 
-def _unwatched() -> Any:
+def unwatched() -> Any:
+    """A block in which nothing is reported."""
     return torch._C._ExcludeDispatchKeyGuard(_KEYS)
 
 
@@ -82,7 +83,7 @@ def watch(tensor: torch.Tensor) -> None:
         return
     _watch_ops()
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        with torch.inference_mode(tensor.is_inference()), _unwatched():
+        with torch.inference_mode(tensor.is_inference()), unwatched():
             keyed = torch.Tensor._make_wrapper_subclass(
                 _Keyed, (0,), dtype=tensor.dtype, device=tensor.device, _extra_dispatch_keys=_KEYS
             )
@@ -125,7 +126,7 @@ def _watch_ops() -> None:
         packet, _, overload = name.partition(".")
         op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
         with torch._C.DisableTorchFunction():
-            with _unwatched():
+            with unwatched():
                 result = op(*args, **kwargs)
             with torch._C._DisableTorchDispatch():
                 _listeners[0].op(op, args, kwargs, result)

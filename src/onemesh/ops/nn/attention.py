@@ -6,6 +6,7 @@ Kernels, which workers run, come first, and rules after. A user's call enters at
 
 import contextlib
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Literal
@@ -33,6 +34,9 @@ from onemesh.torch_compat.settings import attention_backends
 
 Mask = Tensor | None
 Causal = Span | Literal[False]  # under a causal mask, the global indices of a worker's queries
+
+# The planner prices a GPU's attention as one kernel, with dropout or not. It sets this to collect the rates.
+fused_dropouts: ContextVar[list[float] | None] = ContextVar("fused_dropouts", default=None)
 
 
 def attend(
@@ -254,6 +258,9 @@ def _attention(
     autocasting = torch.is_autocast_enabled("cpu")
     with torch.autocast("cpu", enabled=False) if autocasting else contextlib.nullcontext():
         mask_needs_grad = mask is not None and mask.requires_grad and torch.is_grad_enabled()
+        if dropout and (rates := fused_dropouts.get()) is not None:
+            rates.append(dropout)
+            dropout = 0.0
         if dropout or mask_needs_grad or internals.forward_ad_active():
             return _decomposed(q, k, v, mask, dropout, causal, scale)
         if q.ndim > 2 and k.shape[-3] != q.shape[-3] and _cuts_groups(q, k, v):

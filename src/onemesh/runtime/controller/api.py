@@ -7,6 +7,7 @@ import numbers
 import operator
 import os
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,10 +23,14 @@ _File = str | os.PathLike[str]
 _DEFAULT_TIMEOUT = 30.0
 _LEAST_JOIN_TIMEOUT = 20.0
 _pool: Pool | None = None
+# While the planner runs a step, its thread has a pool without workers.
+stand_in: ContextVar[Pool | None] = ContextVar("stand_in", default=None)
 
 
 def current_pool() -> Pool:
     global _pool
+    if (pool := stand_in.get()) is not None:
+        return pool
     if _pool is None:
         settings = complete()  # first, since it may raise
         _pool = Pool(LocalLauncher(), _DEFAULT_TIMEOUT, settings)

@@ -1,0 +1,47 @@
+"""Predicted bytes and memory against those of `om.profile`."""
+
+import math
+
+import pytest
+import torch
+
+import onemesh as om
+from tests.planner.steps import MODELS, checkpointed, loss_in, measured, sizes_of
+
+KINDS = ["dp=2", "fsdp=2", "tp=2", "cp=2", "pp=2"]
+
+
+def check(model, kinds, microbatches, dtype=None, length=64):
+    sizes, loss, batch = sizes_of(kinds), loss_in(dtype), torch.randint(2, 512, (12, length))
+    rows = len(batch) // (microbatches * sizes.get("dp", 1) * sizes.get("fsdp", 1))
+    devices = math.prod(sizes.values())
+    prediction = om.plan(
+        model, loss, batch, device="cpu", devices_per_host=devices, mesh=sizes, microbatch=rows
+    )
+    [candidate] = prediction.candidates
+    moved, peak = measured(model, loss, batch, candidate)
+    assert candidate.bytes_moved == moved > 0
+    assert candidate.peak_bytes == pytest.approx(peak, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds", "microbatches"),
+    list(zip(["gpt2", "handwritten", "llama", "qwen", "gpt2"], KINDS, [3, 3, 1, 1, 3])),
+)
+def test_each_kind_of_parallelism(name, kinds, microbatches):
+    check(MODELS[name](2), kinds, microbatches)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kinds", KINDS)
+@pytest.mark.parametrize("name", MODELS)
+def test_each_model(name, kinds):
+    check(MODELS[name](3), kinds, microbatches=1, length=8)
+    check(MODELS[name](3), kinds, microbatches=3)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kinds", ["dp=3", "fsdp=3", "dp=2,tp=2", "pp=3", "pp=2,fsdp=2", "pp=2,tp=2"])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_deep_models_with_recomputation_and_mixed_precision(name, kinds):
+    check(checkpointed(MODELS[name](16)), kinds, 2 if "3" in kinds else 3, torch.bfloat16)

@@ -25,7 +25,25 @@ _PRODUCTS = {
 # Products of the scores' size. The backward pass forms the scores again.
 _ATTENTION = {"attend": 2, "attend_saving": 2, "attend_backward": 5}
 _ROW_WISE = frozenset(
-    ["native_layer_norm", "native_layer_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward", "_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data", "sum", "share_sum", "mean", "amax", "cat", "constant_pad_nd", "slice_backward", "nll_loss_forward", "nll_loss_backward"]
+    [
+        "native_layer_norm",
+        "native_layer_norm_backward",
+        "_fused_rms_norm",
+        "_fused_rms_norm_backward",
+        "_softmax",
+        "_log_softmax",
+        "_softmax_backward_data",
+        "_log_softmax_backward_data",
+        "sum",
+        "share_sum",
+        "mean",
+        "amax",
+        "cat",
+        "constant_pad_nd",
+        "slice_backward",
+        "nll_loss_forward",
+        "nll_loss_backward",
+    ]
 )
 # They read no more of their first operand than they give.
 LOOKUPS = frozenset({"embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward"})

@@ -118,6 +118,7 @@ class _Worker:
         self._commands: list[int] = []
         self._recorded = -1  # the recording's number for the present segment
         self._instants = [0]
+        self._last_free = -1
         self._values: dict[int, tuple[_Buffer, Piece]] = {}
         self._buffers: list[_Buffer] = []
         self._kernels: list[_Kernel] = []
@@ -214,7 +215,10 @@ class _Worker:
         del self._values[command.handle]
         buffer.handles -= 1
         if not buffer.handles:
-            buffer.freed = self._tick()
+            # Frees in a row share an instant, since their order differs from run to run.
+            if self._last_free != len(self._instants) - 1:
+                self._last_free = self._tick()
+            buffer.freed = self._last_free
             for pending in [pending for pending in buffer.moves if not pending.done][-1:]:
                 self._hold(pending, buffer.nbytes, buffer.part, buffer.shard)
 

@@ -30,6 +30,7 @@ from onemesh.topology.readers import read_topology, topology_files
 from onemesh.topology.units import format_duration, format_size, parse_rate
 
 _File = str | os.PathLike[str]
+_HOPELESS = 1.25  # Once a size of `tp` is so much slower than a smaller one, larger ones are not tried.
 _COMMAND_SECONDS = 40e-6  # of the controller, for an op outside `compile`
 
 
@@ -127,7 +128,11 @@ class Planner:
                 f"the batch's {self._job.rows:,} rows cannot be cut evenly into micro-batches of {microbatch:,}"
             )
         within = [tp for tp in divisors(devices) if per_host % tp == 0 and tp <= 16]
-        found = list(self._of_shapes([(tp, 1) for tp in within], rows, microbatch))
+        found: list[Candidate] = []
+        for tp in within:
+            found += (new := list(self._of_shapes([(tp, 1)], rows, microbatch)))
+            if _HOPELESS * _fastest(found) < _fastest(new) < math.inf:
+                break
         if rows < devices:
             least = {
                 tp: next(cp for cp in divisors(devices // tp) if tp * cp * rows >= devices) for tp in within
@@ -204,6 +209,10 @@ class Planner:
 
     def _traces_exist(self) -> bool:
         return any(self._traces.values())
+
+
+def _fastest(candidates: Iterable[Candidate]) -> float:
+    return min((candidate.seconds for candidate in candidates if candidate.fits), default=math.inf)
 
 
 def _advice(least: Candidate, usable: int, devices: int, searched: bool) -> Iterator[str]:

@@ -14,7 +14,7 @@ def axes_named(mesh: DeviceMesh, *names: str) -> tuple[int, ...]:
 
 
 def are_data_axes(mesh: DeviceMesh, axes: Collection[int]) -> bool:
-    """Whether there are some, and all split the batch. A sum that is pending along them is mostly a weight's gradient."""
+    """Whether there are some, and all split the batch. A sum along them is mostly a weight's gradient."""
     return bool(axes) and set(axes) <= set(axes_named(mesh, *DATA_KINDS))
 
 

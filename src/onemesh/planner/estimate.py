@@ -178,7 +178,7 @@ class Estimate:
         return visits, total
 
     def _spent(self, visit: _Visit) -> Floats:
-        """On compute, communication and launches. The device, each group's links and the processor work side by side."""
+        """On compute, communication and launches. The device, its links and the processor work side by side."""
         compute, exposed, host, *links = visit.costs.tolist()
         device = max([compute + exposed, *links])
         launches = host - (1 - self._card.serial) * min(host, device)

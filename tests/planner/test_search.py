@@ -1,6 +1,4 @@
-import subprocess
-import sys
-
+import psutil
 import pytest
 import torch
 
@@ -12,6 +10,7 @@ from onemesh.planner.cards import CARDS
 from onemesh.planner.dry_run import Job
 from onemesh.planner.links import Links
 from onemesh.planner.search import Planner
+from onemesh.runtime.controller import api
 from tests.planner.steps import Handwritten, loss_in, sizes_of
 
 CARD = CARDS["a100-80gb"]
@@ -32,13 +31,11 @@ def one(kinds, model=None, microbatch=1, **options):
     return planned(model or wide(), mesh=sizes_of(kinds), microbatch=microbatch, **options).candidates[0]
 
 
-def test_planning_starts_no_worker():
-    script = """if True:
-        import psutil, torch, onemesh as om
-        model, batch = torch.nn.Linear(4, 4), torch.ones(4, 4)
-        om.plan(model, lambda m, x: m(x).sum(), batch, device="cpu", devices_per_host=2, mesh={"dp": 2})
-        assert not psutil.Process().children() and type(model.weight) is torch.nn.Parameter"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_planning_starts_no_worker(monkeypatch):
+    monkeypatch.setattr(api, "_pool", None)
+    before = psutil.Process().children(recursive=True)
+    one("dp=2,tp=2")
+    assert api._pool is None and set(psutil.Process().children(recursive=True)) <= set(before)
 
 
 def test_the_generator_and_the_models_values_stay_as_they_were():
@@ -91,7 +88,7 @@ def test_a_search_shards_what_does_not_fit_and_prints_the_mesh():
 
 
 def test_if_nothing_fits_it_says_what_would_help():
-    text = str(planned(wide(256), mesh={"fsdp": 4}))
+    text = str(planned(wide(16, 16384), mesh={"fsdp": 4}))
     assert "Nothing here fits" in text and "devices or more" in text and "init_device_mesh" not in text
 
 

@@ -8,6 +8,7 @@ import torch
 
 from onemesh.ops.elementwise.pointwise import pointwise
 from onemesh.runtime.protocol.commands import Piece, Step
+from onemesh.sharding import wrappers
 from onemesh.sharding.op_table import RULES
 from onemesh.torch_compat import internals
 
@@ -67,7 +68,7 @@ def product_flops(step: Step, inputs: Sequence[Piece]) -> float:
 
 
 def attention_flops(step: Step, inputs: Sequence[Piece]) -> float:
-    if (products := _ATTENTION.get(short_name(step))) is None:
+    if (products := _ATTENTION.get(short_name(step))) is None or step.function is wrappers.neutral:
         return 0.0
     queries, keys = inputs[0].shape, inputs[1].shape
     # The mask of a split sequence is explicit, and its last worker sees all the keys.

@@ -23,7 +23,7 @@ from onemesh.planner.dry_run import (
     Segment,
 )
 from onemesh.planner.shortened import NO_STACK
-from onemesh.runtime.protocol.commands import Free, Input, Move, Piece, Route, Run, Step, Upload
+from onemesh.runtime.protocol.commands import Free, Input, Move, Piece, Route, Run, RunSpmd, Step, Upload
 from onemesh.runtime.protocol.plans import Routes
 from onemesh.runtime.worker.moves import consecutive
 from onemesh.runtime.worker.routes import MOST_SCATTERS
@@ -99,7 +99,13 @@ class _Pending:
 
 def counted(recording: Recording, microbatch: int) -> trace.Trace:
     worker = _Worker(recording)
-    handlers = {Run: worker.run, Move: worker.move, Upload: worker.upload, Free: worker.free}
+    handlers = {
+        Run: worker.run,
+        RunSpmd: worker.run_spmd,
+        Move: worker.move,
+        Upload: worker.upload,
+        Free: worker.free,
+    }
     for command, segment in recording.commands:
         worker.reach(segment, type(command) is not Free)
         handlers[type(command)](command)  # type: ignore[operator]
@@ -259,6 +265,12 @@ class _Worker:
                 [inputs[x.index] for x in items if every or x.index in step.writes] for every in (1, 0)
             )
             self._kernel(step, own, written, outputs[row : row + 1], launches and not row, False)
+
+    def run_spmd(self, command: RunSpmd) -> None:
+        call, inputs = command.call, list(map(self._read, command.call.inputs))
+        step = Step("an SPMD call", b"", (), {}, call.pieces, call.writes, call.device_type)
+        self._fusion, self._fusing = self._fusion + 1, False
+        self._kernel(step, inputs, [], list(zip(call.outputs, call.pieces)), True, None)
 
     def _kernel(
         self,

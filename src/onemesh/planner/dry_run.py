@@ -122,12 +122,13 @@ class _Stream:
     def emit(self, command: Command) -> None:
         if (recording := self.recording) is None:
             return
-        if isinstance(command, RunSpmd | RunGraph):
-            what = (
-                f"calls {command.call.name} on the workers" if isinstance(command, RunSpmd) else "is compiled"
-            )
-            _refuse(what)
-        if isinstance(command, Run | Move):
+        if isinstance(command, RunGraph):
+            _refuse("is compiled")
+        if isinstance(command, RunSpmd):
+            if not command.mask & 1:
+                return
+            recording.notes.append(f"The arithmetic and the messages of {command.call.name} are left out.")
+        elif isinstance(command, Run | Move):
             for plan in (command.plan,) if isinstance(command, Run) else command.plans:
                 recording.plans[plan] = recording.plans.get(plan) or self._pool.sent_plans[plan]
         elif not isinstance(command, Upload):
@@ -305,4 +306,4 @@ def _isolated(pool: Any, recording: Recording) -> Iterator[None]:
             "Attention is priced as one fused kernel. With dropout, onemesh runs it unfused, which takes more time "
             "and memory: set the attention's dropout to 0."
         )
-    recording.notes = notes
+    recording.notes += notes

@@ -417,10 +417,10 @@ class _Worker:
     ) -> None:
         routes = self._recording.plans[plan].parts
         if (plan, place) not in self._totals:
-            self._totals[plan, place] = sum(self._bytes(routes[w], place) for w in self._mesh.workers)  # type: ignore[arg-type]
+            self._totals[plan, place] = sum(self._bytes(routes[w], place) for w in self._mesh.workers)
         kind = self._kinds.setdefault((_COLLECTIVES.get(type(stage), "all_to_all"), axes), len(self._kinds))
         launches = not any(row.kind == kind for row in pending.rows)
-        nbytes, now = self._bytes(routes[0], place), len(self._kernels)  # type: ignore[arg-type]
+        nbytes, now = self._bytes(routes[0], place), len(self._kernels)
         shard &= not (isinstance(stage, AllGather) and _REPLICAS in axes)
         segment = len(self._segments) - 1
         self._moves.append(

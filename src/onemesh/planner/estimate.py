@@ -105,10 +105,10 @@ class Estimate:
 
         costs = np.zeros((len(trace.segments), self._counts.shape[1], _LINKS + len(trace.kinds)))
         by_kernel, by_move = (kernels["segment"], kernels["part"]), (moves["segment"], moves["part"])
-        np.add.at(costs, (*by_kernel, _COMPUTE), compute)
-        np.add.at(costs, (*by_kernel, _HOST), kernels["launches"] * card.launch)
-        np.add.at(costs, (*by_move, _EXPOSED), exposed)
-        np.add.at(costs, (*by_move, _HOST), moves["launches"] * card.launch)
+        np.add.at(costs[..., _COMPUTE], by_kernel, compute)
+        np.add.at(costs[..., _HOST], by_kernel, kernels["launches"] * card.launch)
+        np.add.at(costs[..., _EXPOSED], by_move, exposed)
+        np.add.at(costs[..., _HOST], by_move, moves["launches"] * card.launch)
         # Collectives along the same axes queue for one group.
         queues = np.array(
             [[axes for _, axes in trace.kinds].index(axes) for _, axes in trace.kinds], np.int64
@@ -135,7 +135,7 @@ class Estimate:
         """Those of one micro-batch, and the bytes that all workers send from stage to stage."""
         handovers: dict[int, list[tuple[int, int, bool, float, float]]] = {}
         for segment, *row in self._trace.handovers.tolist() if self._shape.pp > 1 else ():
-            handovers.setdefault(segment, []).append(tuple(row))  # type: ignore[arg-type]
+            handovers.setdefault(segment, []).append(tuple(row))
         visits: list[_Visit] = []
         stage_of: dict[int, int] = {}
         arrived: set[tuple[int, int]] = set()
@@ -198,8 +198,8 @@ class Estimate:
                 spent[visit.stage] += repeats * self._spent(visit)
         # The pipeline was played with later micro-batches alone.
         extra = spent.sum(1)
-        for visit in visits:
-            extra[visit.stage] -= self._microbatches * visit.seconds
+        for stage, played, _ in visits:
+            extra[stage] -= self._microbatches * played
         seconds = float(max(ends.get(stage, 0) + own for stage, own in enumerate(extra)))
         busiest = spent[spent.sum(1).argmax()].tolist()
         time = dict(zip(("compute", "communication", "launches"), busiest))

@@ -23,8 +23,6 @@ def model_named(name: str, recompute: bool) -> nn.Module:
     except Exception as error:
         raise InputError(f"cannot read the configuration of {name}: {first_line(error)}") from None
     config, kind = _language_model(transformers, config)
-    for part in (config, config.get_text_config()):
-        part.use_cache = False
     try:
         with meta_device.unwatched(), torch.device("meta"), no_init_weights():
             model = kind.from_config(config, dtype=torch.float32)

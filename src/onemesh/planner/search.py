@@ -220,11 +220,17 @@ def _advice(least: Candidate, usable: int, devices: int, searched: bool) -> Iter
     state = least.peak_bytes - activations
     if not searched:
         yield "Another mesh: name none, and all are searched."
-    if state < usable:
-        room = f"Activations take {format_size(activations)}, and {format_size(usable - state)} is left for them."
+    if state < usable or activations > usable / 2:
         smaller = "a smaller micro-batch, " * (least.microbatch > 1)
-        yield f"{room} Try {smaller}a shorter sequence, or recomputing the layers (--recompute) if you do not yet."
-    if activations < usable:
-        needed = math.ceil(devices * state / (usable - activations))
-        yield f"The model and its optimizer take {format_size(state)}. Shard them over {needed:,} devices or more."
+        yield (
+            f"Activations take {format_size(activations)}. Try {smaller}a shorter sequence, or recomputing the layers "
+            "(--recompute) if you do not yet."
+        )
+    room = usable - min(activations, usable / 2)
+    if state > room:
+        needed = math.ceil(devices * state / room)
+        yield (
+            f"Weights, gradients and the optimizer take {format_size(state)} on each device. Shard them over "
+            f"{needed:,} devices or more."
+        )
     yield f"A device with {format_size(least.peak_bytes)} to use."

@@ -31,11 +31,11 @@ def watched(report: Callable[[int], None]) -> Iterator[None]:
     level = _log_level()
     before, level.value = level.value, max(level.value, _ERRORS_ONLY)
     _autograd._enable_profiler_legacy(
-        ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())  # type: ignore[call-arg]
+        ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
     )
     try:
         yield
     finally:
         threads, level.value = _autograd._disable_profiler_legacy(), before
-        changes = (event.cpu_memory_usage() for events in threads for event in events)  # type: ignore[attr-defined]
+        changes = (event.cpu_memory_usage() for events in threads for event in events)
         report(max(itertools.accumulate(changes, initial=0)))

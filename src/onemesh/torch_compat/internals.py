@@ -368,7 +368,7 @@ def next_node_number() -> int:
 def running_node_number() -> int | None:
     """That of the node which a backward pass is running."""
     node = torch._C._current_autograd_node()
-    return node and node._sequence_nr()
+    return None if node is None else node._sequence_nr()
 
 
 def keeps_graph() -> bool:

@@ -8,6 +8,7 @@ FILE has their rows, separated by tabs, under the headings in `COLUMNS`. The mod
 """
 
 import csv
+import functools
 import os
 import statistics
 import tempfile
@@ -21,6 +22,7 @@ from onemesh.collectives.schedules.group import locate
 from onemesh.planner.cards import CARDS
 from onemesh.planner.hugging_face import job_for, model_named
 from onemesh.planner.links import Links
+from onemesh.planner.meshes import shape_of
 from onemesh.planner.search import Planner
 
 COLUMNS = ("hidden", "heads", "layers", "sequence", "gpus", "batch", "tp", "dp", "pp", "microbatch", "ms")
@@ -37,22 +39,26 @@ def jobs_in(path):
     return jobs
 
 
-def planner_for(hidden, heads, layers, sequence, gpus, batch):
+@functools.cache
+def planner_for(hidden, heads, layers, sequence, gpus):
     with tempfile.TemporaryDirectory() as folder:
         config = transformers.GPT2Config(n_embd=hidden, n_head=heads, n_layer=layers, n_positions=sequence)
         config.save_pretrained(folder)
         model = model_named(folder, recompute=True)
     cluster = locate([f"host{rank // PER_HOST}" for rank in range(gpus)], None)
     links = Links(cluster, Calibration(), CARD, NETWORK)
-    return Planner(model, job_for(model, batch, sequence, "bfloat16"), CARD, links)
+    return Planner(model, job_for(model, 1, sequence, "bfloat16"), CARD, links)
 
 
 def main(path):
     errors, losses = defaultdict(list), []
-    for job, runs in jobs_in(path).items():
-        planner = planner_for(*job)
-        found = [(planner.predict(mesh, rows).candidates[0], seconds) for mesh, rows, seconds in runs]
-        errors[job[4] > PER_HOST] += [abs(ours.seconds / seconds - 1) for ours, seconds in found]
+    for (*model, gpus, batch), runs in jobs_in(path).items():
+        planner = planner_for(*model, gpus)
+        found = [
+            (planner.price(shape_of(mesh, gpus, batch, rows), batch, rows), seconds)
+            for mesh, rows, seconds in sorted(runs, key=lambda run: run[1])
+        ]
+        errors[gpus > PER_HOST] += [abs(ours.seconds / seconds - 1) for ours, seconds in found]
         if len(found) > 1:
             _, chosen = min(found, key=lambda pair: (not pair[0].fits, pair[0].seconds))
             losses.append(chosen / min(seconds for _, seconds in found) - 1)

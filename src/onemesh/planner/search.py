@@ -159,13 +159,13 @@ class Planner:
         """Larger micro-batches need more memory, and past the best they only widen a pipeline's bubble."""
         best = math.inf
         for rows in [microbatch] if microbatch else divisors(self._job.rows // shape.replicas):
-            yield (found := self.price(shape, rows))
+            yield (found := self.price(shape, self._job.rows, rows))
             if not found.fits or (shape.pp > 1 and found.seconds > best):
                 return
             best = min(best, found.seconds)
 
-    def price(self, shape: MeshShape, microbatch: int) -> Candidate:
-        microbatches = shape.microbatches(self._job.rows, microbatch)
+    def price(self, shape: MeshShape, batch: int, microbatch: int) -> Candidate:
+        microbatches = shape.microbatches(batch, microbatch)
         # Only under `dp` is a lone micro-batch unlike the first of several: it reduces its gradients as it goes.
         alone = microbatches == 1 and not shape.sharded and shape.replicas * shape.cp > 1
         replicas = min(shape.replicas, 2) if self._shortcuts else shape.replicas

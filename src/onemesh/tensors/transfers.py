@@ -1,5 +1,6 @@
 """Moves between workers, uploads to them and fetches from them."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
@@ -15,10 +16,11 @@ from onemesh.layout.spans import Box
 from onemesh.layout.strides import dense_strides
 from onemesh.runtime.controller import profiling
 from onemesh.runtime.controller.answers import Future
-from onemesh.runtime.protocol.commands import Fetch, Move, Upload, mask_of
-from onemesh.runtime.protocol.packing import Packed, pack, put, take, unpack
+from onemesh.runtime.protocol.commands import Fetch, Move, Upload
+from onemesh.runtime.protocol.packing import pack, take
 from onemesh.runtime.protocol.plans import Routes
 from onemesh.runtime.protocol.sites import user_site
+from onemesh.tensors import assembly
 from onemesh.tensors.unset import Unset
 from onemesh.tensors.values import Handle, SentPlan, Spec, Value, spec_of
 
@@ -96,32 +98,36 @@ def upload(tensor: torch.Tensor, spec: Spec, target: Layout | Region) -> Handle:
     """Send each worker its box of a plain tensor, as the tensor is now."""
     pool, mesh = spec.pool, target.mesh
     result = Value(spec) if target is spec.layout else Handle(pool, spec.mask)
-    holders: dict[Box, list[int]] = {}
-    for worker, box in zip(mesh.workers, target.boxes):
-        holders.setdefault(box, []).append(worker)
-    for box, workers in holders.items():
+    for box, mask in _holders(target):
         packed = pack(take(tensor, box), copy=True)
-        pool.stream.emit(
-            Upload(mask_of(workers), result.handle, packed, spec.piece(packed.shape), mesh.device_type)
-        )
+        pool.stream.emit(Upload(mask, result.handle, packed, spec.piece(packed.shape), mesh.device_type))
         pool.stream.carried(packed.data.size)
     return result
 
 
+@functools.lru_cache(256)
+def _holders(target: Layout | Region) -> list[tuple[Box, int]]:
+    """Each distinct box, with the mask of the workers that get it."""
+    if isinstance(target, Layout) and not target.split_axes:
+        return [(target.box(0), mesh_mask(target.mesh))]
+    masks: dict[Box, int] = {}
+    for worker, box in zip(target.mesh.workers, target.boxes):
+        masks[box] = masks.get(box, 0) | 1 << worker
+    return list(masks.items())
+
+
 def fetch(value: Value, convert: Callable[[torch.Tensor], T]) -> Future[T]:
     """`convert` of the whole of a value that has no pending reduction, as a plain tensor."""
-    spec = value.spec
-    layout, owners = spec.layout, spec.layout.owners()
+    spec, layout = value.spec, value.spec.layout
+    senders = assembly.senders(layout)[0]
 
-    def assemble(pieces: list[Packed]) -> T:
+    def assemble(pieces: list[bytearray | memoryview]) -> T:
         whole = torch.empty_strided(
             spec.shape, dense_strides(spec.shape, spec.strides), dtype=spec.dtype, device="cpu"
         )
-        for rank in owners:
-            put(whole, layout.box(rank), unpack(pieces[rank]))
+        assembly.fill(whole, layout, pieces)
         return convert(whole)
 
-    senders = mask_of([layout.mesh.workers[rank] for rank in owners])
     return value.pool.request(
         layout.mesh.workers,
         lambda request: [Fetch(value.mask, request, value.handle, senders, False)],
@@ -132,8 +138,8 @@ def fetch(value: Value, convert: Callable[[torch.Tensor], T]) -> Future[T]:
 def fetch_number(value: Value) -> Any:
     """`fetch` for one element, with no tensor at either end: training loops wait for this at every step."""
     layout = value.spec.layout
-    rank = next(rank for rank, shape in enumerate(layout.local_shapes) if 0 not in shape)
-    fields = (value.handle, 1 << layout.mesh.workers[rank], True)
+    sender, (rank,) = assembly.senders(layout)
+    fields = (value.handle, sender, True)
     return value.pool.request(
         layout.mesh.workers, lambda request: [Fetch(value.mask, request, *fields)], itemgetter(rank)
     ).result()

@@ -92,7 +92,7 @@ class Upload(Command):
 
 
 class Fetch(Command):
-    """All workers reply, so that none's failure is missed, but only `senders` with their piece."""
+    """All workers reply, so that none's failure is missed, but only `senders` with their piece's bytes."""
 
     request: int
     handle: int
@@ -155,6 +155,11 @@ Batch = tuple[list[type[Command]], list[tuple[object, ...]]]
 def to_batch(commands: Sequence[Command]) -> Batch:
     """Classes and tuples, which pickle in half the time that the commands themselves would."""
     return list(map(type, commands)), list(map(astuple, commands))
+
+
+def to_unmasked_batch(commands: Sequence[Command]) -> Batch:
+    """For many workers, whose mask is longer than the rest of a command. A worker does not read it."""
+    return list(map(type, commands)), [(EVERY_WORKER,) + row[1:] for row in map(astuple, commands)]  # noqa: RUF005
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ def test_steps_that_cannot_be_planned(step, message):
 
 def test_a_value_that_is_read_is_noted():
     def step(model, rows):
-        return (loss := model(rows)) / loss.item()
+        return (loss := model(rows)) / loss.item() / model.head.bias.tolist()[0]
 
     prediction = om.plan(wide(1), step, TOKENS, device="cpu", devices_per_host=1, microbatch=32)
     assert f"read at {__file__}" in str(prediction)

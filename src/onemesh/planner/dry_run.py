@@ -41,7 +41,6 @@ from onemesh.runtime.protocol.commands import (
     RunSpmd,
     Upload,
 )
-from onemesh.runtime.protocol.packing import pack
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors import fallback
 from onemesh.tensors.tensor import Tensor
@@ -197,7 +196,7 @@ class StandInPool:
         if self.reads.total() > _MOST_READS:
             _refuse("keeps reading values")
         future = Future[T]()
-        future.set_result(combine([1 if command.as_number else pack(torch.ones(()))] * len(workers)))
+        future.set_result(combine([1] * len(workers) if command.as_number else []))
         return future
 
 

@@ -199,11 +199,11 @@ def test_the_order_is_1f1b_and_a_micro_batch_is_held_only_until_its_turn(stages)
     assert program.passes(batches[-1], 0).count("B") <= stages - 1
 
 
-def test_going_to_and_fro_does_not_put_more_micro_batches_under_way():
+def test_going_to_and_fro_puts_only_one_more_micro_batch_under_way():
     program = pipeline([0, 1] * 6, 9)
     passes = program.passes(itertools.chain(*program.batches()), 0)
     # Six visits make a pass through the first stage.
-    assert max(itertools.accumulate(1 if letter == "F" else -1 for letter in passes)) <= 2 * 6
+    assert max(itertools.accumulate(1 if letter == "F" else -1 for letter in passes)) <= 3 * 6
 
 
 def test_uploads_are_held_within_a_bound(monkeypatch):

@@ -1,5 +1,6 @@
 """Starts one stage of a move, as a collective or an exchange. Several moves of one kind share a buffer."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -16,34 +17,38 @@ Tensors = Sequence[torch.Tensor]
 # The communication under way, if any, what gives the results once it is done, and the memory that it uses.
 Started = tuple[Work | None, Callable[[], Tensors], Tensors]
 
+_KEPT = 1024  # sets of boxes. Every step asks about the same ones.
 
-def _count(box: Box) -> int:
-    return math.prod(box_shape(box))
+
+@functools.lru_cache(maxsize=_KEPT)
+def _counts(boxes: tuple[Box, ...]) -> tuple[int, ...]:
+    return tuple([math.prod(box_shape(box)) for box in boxes])
 
 
 def _flat(parts: Tensors) -> torch.Tensor:
-    buffer = parts[0].new_empty(sum(part.numel() for part in parts))
-    for part, room in zip(parts, _cut(buffer, [part.shape for part in parts])):
-        room.copy_(part)
+    """A part that is not contiguous is copied straight into its place, since it may be large."""
+    if all(part.is_contiguous() for part in parts):
+        return torch.cat([part if part.ndim == 1 else part.view(-1) for part in parts])
+    buffer = parts[0].new_empty(sum(counts := [part.numel() for part in parts]))
+    for part, room in zip(parts, buffer.split_with_sizes(counts)):
+        room.view(part.shape).copy_(part)
     return buffer
-
-
-def _cut(buffer: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
-    parts = buffer.split([math.prod(shape) for shape in shapes])
-    return [part.view(tuple(shape)) for part, shape in zip(parts, shapes)]
 
 
 def _own(buffer: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
     """Results with memory of their own, so that a small survivor does not keep a whole buffer alive."""
-    parts = _cut(buffer, shapes)
-    return parts if len(parts) == 1 else [part.clone() for part in parts]
+    if len(shapes) == 1:
+        return [buffer.view(tuple(shapes[0]))]
+    parts = buffer.split_with_sizes([math.prod(shape) for shape in shapes])
+    return [torch.view_copy(part, shape) for part, shape in zip(parts, shapes)]
 
 
-def consecutive(shape: Sequence[int], boxes: Sequence[Box]) -> bool:
+@functools.lru_cache(maxsize=_KEPT)
+def consecutive(shape: tuple[int, ...], boxes: tuple[Box, ...]) -> bool:
     """Whether the boxes, in order, are the runs that make up a row-major tensor."""
     strides, place = dense_strides(shape), 0
-    for box in boxes:
-        if count := _count(box):
+    for box, count in zip(boxes, _counts(boxes)):
+        if count:
             first = sum(span[0][0] * stride for span, stride in zip(box, strides))
             last = sum((span[-1][1] - 1) * stride for span, stride in zip(box, strides))
             if (first, last + 1) != (place, place + count):
@@ -62,34 +67,46 @@ def all_reduce(comm: Communicator, stages: Sequence[AllReduce], pieces: Tensors,
 
 
 def reduce_scatter(comm: Communicator, stages: Sequence[ReduceScatter], pieces: Tensors, _: bool) -> Started:
-    ranks = range(comm.size)
-    counts = [sum(_count(stage.boxes[rank]) for stage in stages) for rank in ranks]
+    counts = list(map(sum, zip(*[_counts(stage.boxes) for stage in stages])))
     if len(pieces) == 1 and consecutive(pieces[0].shape, stages[0].boxes):
         buffer = pieces[0].reshape(-1)
     else:
-        buffer = _flat([take(piece, stage.boxes[r]) for r in ranks for stage, piece in zip(stages, pieces)])
+        by_rank = zip(*[_parts(piece, stage.boxes) for piece, stage in zip(pieces, stages)])
+        buffer = _flat([part for parts in by_rank for part in parts])
     result = buffer.new_empty(counts[comm.rank])
     shapes = [box_shape(stage.boxes[comm.rank]) for stage in stages]
     work = comm.reduce_scatter(result, buffer, stages[0].op, counts, async_op=True)
     return work, lambda: _own(result, shapes), [buffer, result]
 
 
+def _parts(piece: torch.Tensor, boxes: tuple[Box, ...]) -> Tensors:
+    if consecutive(piece.shape, boxes):
+        return piece.reshape(-1).split_with_sizes(_counts(boxes))
+    return [take(piece, box) for box in boxes]
+
+
 def all_gather(comm: Communicator, stages: Sequence[AllGather], pieces: Tensors, _: bool) -> Started:
-    ranks = range(comm.size)
-    counts = [sum(_count(stage.boxes[rank]) for stage in stages) for rank in ranks]
+    by_rank = list(zip(*[_counts(stage.boxes) for stage in stages]))
+    counts = list(map(sum, by_rank))
     buffer = pieces[0].new_empty(sum(counts))
     own = pieces[0].reshape(-1) if len(pieces) == 1 else _flat(pieces)
 
     def finish() -> Tensors:
         if len(stages) == 1 and consecutive(stages[0].shape, stages[0].boxes):
             return [buffer.view(stages[0].shape)]
-        results = [buffer.new_empty(stage.shape) for stage in stages]
-        places = [(result, stage.boxes[rank]) for rank in ranks for stage, result in zip(stages, results)]
-        for (result, box), part in zip(places, _cut(buffer, [box_shape(box) for _, box in places])):
-            put(result, box, part)
-        return results
+        parts = buffer.split_with_sizes([count for row in by_rank for count in row])
+        return [_whole(parts[place :: len(stages)], stage) for place, stage in enumerate(stages)]
 
     return comm.all_gather(buffer, own, counts, async_op=True), finish, [buffer, own]
+
+
+def _whole(parts: Tensors, stage: AllGather) -> torch.Tensor:
+    if consecutive(stage.shape, stage.boxes):
+        return torch.cat(list(parts)).view(stage.shape)
+    result = parts[0].new_empty(stage.shape)
+    for part, box in zip(parts, stage.boxes):
+        put(result, box, part.view(box_shape(box)))
+    return result
 
 
 def exchange(

@@ -127,7 +127,7 @@ class Mover:
         device = self._peers.device(route.device_types[1])
         if result.device != device and result.is_cpu:
             return conformed(devices.get(device).upload(result), route.target)
-        if result.device != device or memory_of(result) == source:
+        if result.device != device or (source is not None and memory_of(result) == source):
             return allocate(route.target, device).copy_(result)
         return conformed(result, route.target)
 

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onemesh.torch_compat import attention, autocast, capture, internals, settings
 from onemesh.torch_compat.shape_functions import blank_operand, shape_function
+from onemesh.torch_compat.step_tracing import StepTracer
 
 aten = torch.ops.aten
 
@@ -207,7 +208,8 @@ def traced_graphs(function, x, report=pytest.fail):
         graphs.append(graph)
         return graph
 
-    capture.Dynamo(backend, Ours, {}, lambda file: False, report)(function)(x)
+    steps = StepTracer(Ours, print, lambda owner, method: None, lambda owner: [], {})
+    capture.Dynamo(backend, Ours, {}, steps, lambda file: False, report)(function)(x)
     return graphs
 
 

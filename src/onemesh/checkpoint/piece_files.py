@@ -18,6 +18,7 @@ from onemesh.runtime.controller.api import current_pool
 from onemesh.runtime.protocol.commands import PerRank
 from onemesh.runtime.protocol.packing import put, take
 from onemesh.tensors import spmd
+from onemesh.torch_compat import allocations
 
 _BLOCK = 1 << 22
 
@@ -78,18 +79,23 @@ def write(path: str, pieces: Mapping[str, torch.Tensor]) -> Fingerprint:
 def read(box: Box, dtype: torch.dtype, sources: Sequence[Source], device: torch.device) -> torch.Tensor:
     """Files are mapped, so only the parts that the box overlaps are read."""
     result = torch.empty(spans.box_shape(box), dtype=dtype, device=device)
-    for source in sources:
-        common = [spans.overlap(held, wanted) for held, wanted in zip(source.box, box)]
-        if all(held for held, _ in common):
-            stored = _mapped(source.file, source.key)
-            # As pairs of reals: in the file they may not be aligned as complex numbers must be.
-            target = torch.view_as_real(result) if stored.ndim > len(box) else result
-            there, here = (tuple(pair[side] for pair in common) for side in (0, 1))
-            values = take(stored, there)
-            if source.scale:
-                values = values.float() * _factors(source.scale, stored.shape, there)
-            put(target, here, values)
+    with allocations.unwatched():
+        for source in sources:
+            _read_into(result, box, source)
     return result
+
+
+def _read_into(result: torch.Tensor, box: Box, source: Source) -> None:
+    common = [spans.overlap(held, wanted) for held, wanted in zip(source.box, box)]
+    if all(held for held, _ in common):
+        stored = _mapped(source.file, source.key)
+        # As pairs of reals: in the file they may not be aligned as complex numbers must be.
+        target = torch.view_as_real(result) if stored.ndim > len(box) else result
+        there, here = (tuple(pair[side] for pair in common) for side in (0, 1))
+        values = take(stored, there)
+        if source.scale:
+            values = values.float() * _factors(source.scale, stored.shape, there)
+        put(target, here, values)
 
 
 def _mapped(path: str, key: str) -> torch.Tensor:

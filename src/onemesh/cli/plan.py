@@ -1,6 +1,7 @@
 """`onemesh plan`: what fits on a cluster, and which mesh is fastest, before any worker is started."""
 
 import argparse
+import atexit
 import gc
 import json
 import os
@@ -64,7 +65,10 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         prediction = _predict(arguments, card, Links(cluster.group, cluster.calibration, card, network))
     finally:
+        gc.freeze()  # This and `unfreeze` make all objects old, with no collection.
+        gc.unfreeze()
         gc.set_threshold(*thresholds)
+        atexit.register(gc.freeze)
     print(json.dumps({"predicted": True, **asdict(prediction)}, indent=1) if arguments.json else prediction)
 
 

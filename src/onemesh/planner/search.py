@@ -1,6 +1,7 @@
 """`om.plan`: prices meshes and micro-batch sizes from as few dry runs as can be."""
 
 import contextlib
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,7 +31,8 @@ from onemesh.topology.readers import read_topology, topology_files
 from onemesh.topology.units import format_duration, format_size, parse_rate
 
 _File = str | os.PathLike[str]
-_HOPELESS = 1.25  # Once a size of `tp` is so much slower than a smaller one, larger ones are not tried.
+# Once a size is so much slower than a smaller one, larger ones are not tried. Stages may be unevenly filled.
+_HOPELESS_TP, _HOPELESS_PP = 1.1, 1.3
 _COMMAND_SECONDS = 40e-6  # of the controller, for an op outside `compile`
 
 
@@ -128,11 +130,7 @@ class Planner:
                 f"the batch's {self._job.rows:,} rows cannot be cut evenly into micro-batches of {microbatch:,}"
             )
         within = [tp for tp in divisors(devices) if per_host % tp == 0 and tp <= 16]
-        found: list[Candidate] = []
-        for tp in within:
-            found += (new := list(self._of_shapes([(tp, 1)], rows, microbatch)))
-            if _HOPELESS * _fastest(found) < _fastest(new) < math.inf:
-                break
+        found = _until_slower((self._of_shapes([(tp, 1)], rows, microbatch) for tp in within), _HOPELESS_TP)
         if rows < devices:
             least = {
                 tp: next(cp for cp in divisors(devices // tp) if tp * cp * rows >= devices) for tp in within
@@ -152,8 +150,12 @@ class Planner:
         self, pairs: Iterable[tuple[int, int]], rows: int, microbatch: int | None, layers: int | None = None
     ) -> Iterator[Candidate]:
         for tp, cp in pairs:
-            for shape in shapes(self.links.devices, tp, cp, layers or self._model.most_stages, rows):
-                yield from self._of_shape(shape, microbatch)
+            every = shapes(self.links.devices, tp, cp, layers or self._model.most_stages, rows)
+            by_stages = (
+                (found for shape in same for found in self._of_shape(shape, microbatch))
+                for _, same in itertools.groupby(every, lambda shape: shape.pp)
+            )
+            yield from _until_slower(by_stages, _HOPELESS_PP)
 
     def _of_shape(self, shape: MeshShape, microbatch: int | None) -> Iterator[Candidate]:
         """Larger micro-batches need more memory, and past the best they only widen a pipeline's bubble."""
@@ -209,6 +211,16 @@ class Planner:
 
     def _traces_exist(self) -> bool:
         return any(self._traces.values())
+
+
+def _until_slower(groups: Iterable[Iterable[Candidate]], ratio: float) -> list[Candidate]:
+    """The groups up to the first that fits, but is `ratio` times slower than an earlier one."""
+    found: list[Candidate] = []
+    for group in groups:
+        found += (new := list(group))
+        if ratio * _fastest(found) < _fastest(new) < math.inf:
+            break
+    return found
 
 
 def _fastest(candidates: Iterable[Candidate]) -> float:

@@ -85,7 +85,6 @@ def test_prompts_of_many_sizes_give_the_same_tokens(make_mesh, make, kinds, opti
         with om.profile() as profile:
             assert compiled.generate(**arguments).tolist() == model.generate(**arguments).tolist()
         assert profile.graphs["forward"]
-        print(profile.graphs, *[r for r in profile.not_captured if not r.startswith("aten")], sep="\n ")
 
 
 class Stack(nn.Sequential):

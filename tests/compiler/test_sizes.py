@@ -82,6 +82,7 @@ def test_a_new_length_of_the_cache_records_one_layers_attention(make_mesh, kinds
             assert not any(case.fusing for case in recorded)
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 def test_a_new_prompt_records_one_layer_and_draws_the_same_masks(make_mesh, recorded):
     ours = om.parallelize(Decoder(), make_mesh((2,), ["fsdp"]))
@@ -95,7 +96,7 @@ def test_a_new_prompt_records_one_layer_and_draws_the_same_masks(make_mesh, reco
     assert sum(line.name == "layer_norm" for case in recorded for line in case.lines) <= 3
 
 
-@pytest.mark.parametrize("kind", ["dp", "fsdp"])
+@pytest.mark.parametrize("kind", ["dp", pytest.param("fsdp", marks=pytest.mark.sweep)])
 def test_training_needs_no_trace_for_a_new_length_and_records_one_that_comes_again(make_mesh, kind, recorded):
     model = nn.Sequential(nn.Linear(4, 6), nn.GELU(), nn.Flatten(0, 1), nn.Linear(6, 4))
     compiled = om.compile(om.parallelize(copy.deepcopy(model), make_mesh((2,), [kind])))

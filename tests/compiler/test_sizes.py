@@ -143,6 +143,19 @@ def test_sizes_in_arithmetic_and_as_results(mesh):
         assert_same(compiled(split(x, mesh), count), function(x, count))
 
 
+def test_a_size_that_a_later_line_fixes_is_a_constant(mesh):
+    def function(x):
+        y = x * 2
+        columns = y.shape[1]
+        return (y + torch.ones(len(y), columns))[:, : columns - 1] * (2 if columns == 3 else 1)
+
+    compiled = om.compile(function)
+    for x in (torch.randn(4, 2), torch.randn(5, 3)):
+        with om.profile() as profile:
+            assert_same(compiled(split(x, mesh)), function(x))
+        assert_whole(profile, backward=0)
+
+
 def test_the_recording_that_was_used_longest_ago_goes_and_only_for_a_case_that_keeps_coming():
     kept = Cases(lines=10_000, symbolic=False)
     for key in range(32):

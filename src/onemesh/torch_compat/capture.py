@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from onemesh.torch_compat import settings
@@ -72,7 +72,8 @@ def mode_change(node: Node) -> tuple[str, Any] | None:
         return "attention", tuple(b for b in order if b in allowed and b in settings.ATTENTION)
     if name in ("_log_api_usage_once", "_backend_from_string"):
         return "none", None
-    changes_state = not node.all_input_nodes and not torch.is_tensor(node.meta.get("example_value"))
+    gives_value = isinstance(node.meta.get("example_value"), torch.Tensor | torch.SymInt)
+    changes_state = not node.all_input_nodes and not gives_value
     return ("other", None) if changes_state or name.endswith("_decrement_nesting") else None
 
 
@@ -120,19 +121,12 @@ def compute_sizes(graph: GraphModule) -> None:
         reads = getattr(source, "target", None) in ("size", "numel", torch.numel, torch.ops.aten.sym_size.int)
         if reads and (size := formula(node)) is not None and size.free_symbols <= given.keys():
             symbols = sorted(size.free_symbols, key=str)
-            if not symbols:  # A guard has fixed it since it was read.
-                _replace_by_constant(node, int(size))
             node.op, node.args, node.kwargs = "call_function", tuple(given[symbol] for symbol in symbols), {}
             node.target = _function(", ".join(map(str, symbols)), PythonPrinter().doprint(size))
     for node in reversed(nodes):
         computed = node.op == "call_function" and formula(node) is not None
         if (computed or (node.op, node.target) == ("call_method", "size")) and not node.users:
             graph.graph.erase_node(node)
-
-
-def _replace_by_constant(node: Node, value: int) -> None:
-    for user in list(node.users):
-        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: value if x is node else x)
 
 
 @functools.cache

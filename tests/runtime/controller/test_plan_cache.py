@@ -17,7 +17,7 @@ def test_plans_that_are_in_use_outlast_any_number_of_new_ones(mesh, monkeypatch)
         om.ones(length, device_mesh=mesh)
         y = double(x).sin()
     assert len(plans) == 16
-    graphs = [key for key, plan in kept.items() if isinstance(plan, dict)]
+    graphs = [key for key in kept if not isinstance(key, tuple)]
     in_use = [key for key in kept if key in graphs or "sin" in getattr(key[0], "name", "")]
     assert len(graphs) == 1 and len(in_use) == 2
     assert all(plans[key] is kept[key] for key in in_use)

@@ -82,6 +82,7 @@ def test_a_new_length_of_the_cache_records_one_layers_attention(make_mesh, kinds
             assert not any(case.fusing for case in recorded)
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 def test_a_new_prompt_records_one_layer_and_draws_the_same_masks(make_mesh, recorded):
     ours = om.parallelize(Decoder(), make_mesh((2,), ["fsdp"]))
@@ -95,7 +96,7 @@ def test_a_new_prompt_records_one_layer_and_draws_the_same_masks(make_mesh, reco
     assert sum(line.name == "layer_norm" for case in recorded for line in case.lines) <= 3
 
 
-@pytest.mark.parametrize("kind", ["dp", "fsdp"])
+@pytest.mark.parametrize("kind", ["dp", pytest.param("fsdp", marks=pytest.mark.sweep)])
 def test_training_needs_no_trace_for_a_new_length_and_records_one_that_comes_again(make_mesh, kind, recorded):
     model = nn.Sequential(nn.Linear(4, 6), nn.GELU(), nn.Flatten(0, 1), nn.Linear(6, 4))
     compiled = om.compile(om.parallelize(copy.deepcopy(model), make_mesh((2,), [kind])))
@@ -140,6 +141,19 @@ def test_sizes_in_arithmetic_and_as_results(mesh):
     for rows, columns, count in [(4, 2, 1), (5, 3, 2), (8, 4, 3), (8, 4, 3), (8, 4, 4), (1, 1, 0)]:
         x = torch.randn(rows, columns)
         assert_same(compiled(split(x, mesh), count), function(x, count))
+
+
+def test_a_size_that_a_later_line_fixes_is_a_constant(mesh):
+    def function(x):
+        y = x * 2
+        columns = y.shape[1]
+        return (y + torch.ones(len(y), columns))[:, : columns - 1] * (2 if columns == 3 else 1)
+
+    compiled = om.compile(function)
+    for x in (torch.randn(4, 2), torch.randn(5, 3)):
+        with om.profile() as profile:
+            assert_same(compiled(split(x, mesh)), function(x))
+        assert_whole(profile, backward=0)
 
 
 def test_the_recording_that_was_used_longest_ago_goes_and_only_for_a_case_that_keeps_coming():

@@ -77,7 +77,8 @@ def mode_change(node: Node) -> tuple[str, Any] | None:
         return "attention", tuple(b for b in order if b in allowed and b in settings.ATTENTION)
     if name in ("_log_api_usage_once", "_backend_from_string"):
         return "none", None
-    changes_state = not node.all_input_nodes and not torch.is_tensor(node.meta.get("example_value"))
+    gives_value = isinstance(node.meta.get("example_value"), torch.Tensor | torch.SymInt)
+    changes_state = not node.all_input_nodes and not gives_value
     return ("other", None) if changes_state or name.endswith("_decrement_nesting") else None
 
 

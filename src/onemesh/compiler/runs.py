@@ -124,7 +124,7 @@ class Compiled:
         if forward.written:
             writes.finish([args[place]._node for place in forward.written])
             torch.autograd.graph.increment_version([args[place] for place in forward.bumped])
-        made = [Storage(held[slot]) for slot in forward.made]  # type: ignore[arg-type]
+        made = [Storage(held[slot]) for slot in forward.made]
         return ForwardRun(made, {slot: held[slot] for slot in self.saved}, numbers, state)
 
     def pieces(self, source: Source, tensor: Any) -> Handle:

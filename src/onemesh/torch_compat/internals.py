@@ -342,7 +342,7 @@ def are_unhooked_leaves(tensors: Sequence[torch.Tensor]) -> bool:
 
 def has_accumulator_hooks(leaf: torch.Tensor) -> bool:
     """Whether the node of autograd that sets a leaf's gradient has hooks. They show only by adding one."""
-    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    node: Any = torch.autograd.graph.get_gradient_edge(leaf).node
     with node.register_hook(print) as after, node.register_prehook(print) as before:
         return len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
 

@@ -47,7 +47,7 @@ class StepTracer:
         backward: Callable[[torch.Tensor], None],
         marker_of: Callable[[object, str], Callable[[int], None] | None],
         containers_of: Callable[[object], Iterable[object]],
-        stand_ins: Mapping[Callable[..., object], Callable[..., object]],
+        stand_ins: Mapping[Any, Any],
     ) -> None:
         self._ours, self._backward, self._marker_of = ours, backward, marker_of
         self._containers_of, self._stand_ins = containers_of, {id(key): f for key, f in stand_ins.items()}

@@ -1,6 +1,6 @@
 """Collects what a step works on beyond its graph's inputs: gradients, and the optimizers' parameters and state."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -62,7 +62,7 @@ class Arguments:
             raise Uncapturable("a parameter, a gradient or an optimizer's state is a plain tensor")
         self.structure = Structure(leaves, tuple(gradients), members, tuple(batches))
 
-    def signature(self) -> Hashable:
+    def signature(self) -> tuple[object, ...]:
         """As `signature_of` for all the values, but quicker for the averages, which are most of them."""
         others = self.values[: self._first_state]
         nodes = [average._node for average in self._averages]

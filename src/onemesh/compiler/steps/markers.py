@@ -60,7 +60,7 @@ ALL = frozenset({backward, clip, clear, zero_grad, update, schedule})
 
 def marker_of(owner: object, method: str) -> Callable[[int], None] | None:
     """What stands for a call of `owner.method()`, if anything may."""
-    marker = None
+    marker: Callable[[int], None] | None = None
     if isinstance(owner, lr_scheduler.LRScheduler):
         marker = schedule if method == "step" and is_torchs(owner, "step") else None
     elif isinstance(owner, Optimizer) and method == "step":

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.graph import Node
 
 from onemesh.compiler.results import fills_storage, tensors_in
 from onemesh.compiler.tape import Uncapturable
@@ -51,7 +50,8 @@ def require_spent(results: Sequence[object]) -> None:
             raise Uncapturable("a result may be differentiated later")
 
 
-def _history(tensor: torch.Tensor) -> Iterator[Node]:
+def _history(tensor: torch.Tensor) -> Iterator[Any]:
+    """The nodes of autograd that lead up to a tensor."""
     stack = [tensor.grad_fn] if tensor.grad_fn else []
     seen = set(stack)
     while stack:
@@ -92,7 +92,7 @@ def adam(
     return tuple(parameter.grad is not None for parameter in parameters)
 
 
-def _require_fusable(row: Sequence[Tensor], asked_for: bool) -> None:
+def _require_fusable(row: Sequence[Any], asked_for: bool) -> None:
     """The fused kernel reads memory in its order, and checks nothing."""
     first = row[0]
     if not (first.dtype in FUSED_DTYPES or (asked_for and first.is_floating_point())):

@@ -195,7 +195,7 @@ class _Whole:
         signature, now, structure = signature_of(arguments.values), global_state(), arguments.structure
         rewritten = _Rewritten(self._lines, self._inputs, self._outputs, len(signature), structure)
         outputs = [*self._outputs, *rewritten.gradients, *rewritten.batches]
-        case = Case(rewritten.lines, rewritten.inputs, outputs, signature, now, current_pool(), int(fused))
+        case = Case(rewritten.lines, rewritten.inputs, outputs, signature, now, current_pool(), fused)
         floats = arguments.floats
         forward = record(case, floats, ())[0]
         stepped = [forward.results.constants[node] for node in rewritten.batches]

@@ -79,6 +79,15 @@ class RunGraph(Command):
     site: Site
 
 
+class Replay(Command):
+    """Run a sequence of commands that workers keep under this `number`: see `replays.py`."""
+
+    number: int
+    patterns: Sequence[Any] | None  # given the first time
+    handles: Sequence[int]
+    arguments: Sequence[Any]
+
+
 class RunSpmd(Command):
     request: int | None  # None if no reply is wanted
     call: SpmdCall
@@ -276,6 +285,7 @@ class Graph:
     temporaries: int
     spent: Sequence[int] = ()  # inputs that a last run frees as it goes
     writes: Sequence[int] = ()  # inputs whose memory it changes
+    fusing: bool = True  # whether it is worth the wait for Inductor
 
 
 class Failure(NamedTuple):

@@ -4,7 +4,7 @@ import functools
 import gc
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from onemesh import devices
 from onemesh.comm.endpoint import Endpoint
 from onemesh.devices import inventory
-from onemesh.runtime.protocol import commands
+from onemesh.runtime.protocol import commands, replays
 from onemesh.runtime.protocol.channel import Channel
 from onemesh.runtime.protocol.commands import Command, Failure, Graph, Record, Reply, Step
 from onemesh.runtime.protocol.packing import pack, unpack
@@ -45,6 +45,7 @@ class Worker:
         self._spmd = SpmdRunner(self.values, self.peers)
         # A plan is a `Runner`, a `Route`, or a `Graph`, which becomes a function at its first run.
         self.plans: dict[int, Any] = {}
+        self._sequences: dict[int, Sequence[replays.Pattern]] = {}
         self._interpreter = functools.cache(lambda kind: kind(self))
         self.handlers: dict[type[Command], Callable[..., object]] = {
             commands.Define: self._define,
@@ -52,6 +53,7 @@ class Worker:
             commands.Run: self._run,
             commands.Move: self._move,
             commands.RunGraph: self._run_graph,
+            commands.Replay: self._replay,
             commands.RunSpmd: self._run_spmd,
             commands.Upload: self._upload,
             commands.Fetch: self._fetch,
@@ -77,7 +79,7 @@ class Worker:
             if recorder.active:
                 recorder.ran("wait for commands", "wait", start)
             for kind, fields in zip(*batch):
-                if recorder.active:
+                if recorder.active and kind is not commands.Replay:
                     self._run_recorded(kind(*fields))
                 elif kind is run:  # These two are nearly all commands, so they are not even built.
                     _, plan, inputs, outputs, scalars, site = fields
@@ -95,6 +97,14 @@ class Worker:
             batch = fields = None
 
     def _run_recorded(self, command: Command) -> None:
+        allocates = not isinstance(command, commands.Free) or command.handle in self.values.arriving
+        if allocates and self.recorder.memory:
+            with self.recorder.memory.watching():
+                self._run_timed(command)
+        else:
+            self._run_timed(command)
+
+    def _run_timed(self, command: Command) -> None:
         start = time.time()
         self.handlers[type(command)](command)
         if isinstance(command, commands.Run | commands.RunSpmd):
@@ -125,6 +135,18 @@ class Worker:
             given = len(run.inputs) + len(run.outputs)
             self.plans[run.plan] = self._interpreter(graph.interpreter).prepared(graph, given)
         self.plans[run.plan](run.inputs, run.outputs, run.numbers, run.last, run.site)
+
+    def _replay(self, replay: commands.Replay) -> None:
+        if replay.patterns is not None:
+            self._sequences[replay.number] = replay.patterns
+        for command in replays.joined(self._sequences[replay.number], replay, self.id):
+            if isinstance(command, list):
+                for handle in command:
+                    self.values.free(handle)
+            elif self.recorder.active:
+                self._run_recorded(command)
+            else:
+                self.handlers[type(command)](command)
 
     def _run_spmd(self, run: commands.RunSpmd) -> None:
         with watched(self.recorder, self.peers.wait_for_device):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from onemesh.devices import cpu_linear
 from onemesh.devices.device import begun_checks
 from onemesh.layout.strides import dense_strides
 from onemesh.nested import leaves
@@ -19,12 +20,12 @@ _BINDINGS = {
     **{f"aten.{name}.Tensor": getattr(torch, name) for name in ("add", "sub", "mul", "div")},
     **{f"aten.{name}.default": getattr(torch, name) for name in ("neg", "rsqrt", "t", "mm", "addmm", "cat")},
     "aten.unsqueeze.default": torch.unsqueeze,
+    "aten.linear.default": cpu_linear.linear,
     **{f"aten.{name}.default": getattr(torch, name) for name in ("sqrt", "tanh", "bmm", "permute")},
     **{f"aten.{name}.Tensor": getattr(torch.Tensor, name) for name in ("add_", "sub_", "mul_", "div_")},
     **{f"aten.{name}.default": getattr(torch.Tensor, name) for name in ("addcmul_", "addcdiv_", "expand")},
     "aten.lerp_.Scalar": torch.Tensor.lerp_,
     "aten.pow.Tensor_Scalar": torch.pow,
-    "aten.linear.default": torch.nn.functional.linear,
     "aten.transpose.int": torch.transpose,
 }
 
@@ -121,6 +122,10 @@ class Runner:
                 values.inherit(inputs, self._results(inputs, outputs), step.name, site)
 
     __call__ = run
+
+    @property
+    def has_run(self) -> bool:
+        return self._call is not None
 
     def compute(
         self, pieces: dict[int, Any], inputs: Handles, outputs: Handles, scalars: Sequence[object]

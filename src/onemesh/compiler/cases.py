@@ -41,7 +41,8 @@ class Cases(Generic[T]):
     def count(self, key: object) -> int:
         """Notes a call whose case has no fused recording. Says how many of those it has had of late."""
         self._calls += 1
-        seen = self._counts[name] = self._counts.pop(name := hash(key), 0) + 1
+        name = hash(key)
+        seen = self._counts[name] = self._counts.pop(name, 0) + 1
         if len(self._counts) > self._room:
             self._counts.popitem(last=False)
         return seen

@@ -74,8 +74,8 @@ class Mover:
             self._sends.append((work, move))
 
     def reducer(self, route: Route, in_place: bool) -> Callable[[int, int, Site], bool] | None:
-        """For a small all-reduce on CPUs whose result is needed at once: what runs it to its end, in a tenth of the
-        time. That says False, with nothing done, where a failure or a profile needs `start`.
+        """For a small all-reduce on CPUs whose result is needed at once: what runs it to its end, with less overhead
+        than `start`. That says False, with nothing done, where a failure or a profile needs the long way.
         """
         stage, piece, values = route.stages[0] if len(route.stages) == 1 else None, route.target, self._values
         if not isinstance(stage, AllReduce) or route.device_types != ("cpu", "cpu") or route.leaving:

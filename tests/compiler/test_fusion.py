@@ -48,10 +48,10 @@ def traced_only(function, examples):
     return make_fx(function, tracing_mode="fake")(*fresh)
 
 
-def as_on_a_gpu(instructions, kept, wide):
+def as_on_a_gpu(instructions, kept, wide, runs_per_call):
     from onemesh.compiler.worker.stretches import fused
 
-    return fused(instructions, kept, True)
+    return fused(instructions, kept, True, runs_per_call)
 
 
 EVERYTHING_FUSED = {

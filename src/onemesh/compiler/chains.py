@@ -44,16 +44,17 @@ class _Run:
 
     def __init__(self, lines: Sequence[Line], outputs: list[Node], passed: list[Node]) -> None:
         self.inputs, self.outputs, self._passed, self._lines = inputs_of(lines), outputs, passed, lines
-        self._fusing = not sizes.is_symbolic(lines)
+        self.copies, self._symbolic = 0, sizes.is_symbolic(lines)
         self._kept: OrderedDict[object, _Recording | str] = OrderedDict()
 
     def find(self, given: Sequence[InputSpec], now: GlobalState, pool: Pool) -> _Recording:
         key = _alone(given), now
         found = self._kept.pop(key, None)
         if found is None:
+            fusing = 0 if self._symbolic else self.copies
             try:
                 found = self._record(
-                    Case(self._lines, self.inputs, self.outputs, *key, pool, self._fusing, self._passed)
+                    Case(self._lines, self.inputs, self.outputs, *key, pool, fusing, self._passed)
                 )
             except Uncapturable as error:
                 found = str(error)
@@ -159,6 +160,7 @@ class Chain:
             leaving, passed = [x for x in results if x in wanted], [x for x in results if x in used]
             key = sizes.outline(lines, leaving, passed)
             shared[key] = shared.get(key) or _Run(lines, leaving, passed)
+            shared[key].copies += 1
             registers = [numbers.setdefault(node, len(numbers)) for node in (*own, *passed)]
             self._links.append(_Link(shared[key], own, leaving, registers))
         self.repeats = len(shared) < len(runs)  # If not, to record it costs more than to run it op by op.

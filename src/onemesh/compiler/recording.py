@@ -45,7 +45,7 @@ class Case:
     signature: Sequence[InputSpec]
     global_state: GlobalState
     pool: Pool
-    fusing: bool  # see `Graph.fusing`
+    fusing: int  # see `Graph.fusing`
     passed: Sequence[Node] = ()  # results that are wanted as pieces alone, for the next link of a chain
 
 

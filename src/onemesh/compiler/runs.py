@@ -51,7 +51,7 @@ class SentPass:
         outputs: Sequence[int],
         pinned: Collection[int],
         spent: Collection[int],
-        fusing: bool,
+        fusing: int,
     ) -> None:
         entries = schedule.pruned(recorded.entries, outputs)
         entries = schedule.hoisted(schedule.merged(entries, outputs, pinned), pinned)

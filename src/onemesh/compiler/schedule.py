@@ -154,7 +154,7 @@ def graphs_of(
     inputs: Sequence[int],
     outputs: Sequence[int],
     spent: Collection[int] = (),
-    fusing: bool = True,
+    fusing: int = 1,
 ) -> Graphs:
     names = {slot: place for place, slot in enumerate([*inputs, *outputs])}
     instructions = []

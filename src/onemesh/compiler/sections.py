@@ -48,7 +48,7 @@ class Sections:
         entries: Sequence[Entry],
         outputs: Collection[int],
         spent: Collection[int],
-        fusing: bool,
+        fusing: int,
     ) -> None:
         self._pool, self._specs, self._masks = pool, recorded.specs, recorded.masks
         self._roots: Mapping[int, int] = schedule.roots_of(entries)

@@ -211,7 +211,7 @@ class _Capture:
                 reason += f", and a part of it cannot be recorded alone ({error})"
         if not (checkpointed or cases.deserves_recording(seen)):
             return [functools.partial(self._run_unrecorded, reason)]
-        case = Case(self._lines, self._inputs, self._outputs, signature, now, pool, fused)
+        case = Case(self._lines, self._inputs, self._outputs, signature, now, pool, int(fused))
         recording, general = self._record(case, floats)
         self._needs_floats = not general
         return cases.add(general_key if general else key, recording, fused)

@@ -49,7 +49,8 @@ class Interpreter:
         kinds = {step.device_type for step in steps}
         items: Sequence[Instruction | Stretch] = graph.instructions
         if len(kinds) == 1 and graph.fusing:
-            items = fused(graph.instructions, set(range(given)), wide=devices.get(kinds.pop()).fuses_products)
+            wide = devices.get(kinds.pop()).fuses_products
+            items = fused(graph.instructions, set(range(given)), wide, graph.fusing)
         runners: dict[int, Runner] = {}
         actions = [self._action(item, runners) for item in items]
         self._plan_frees(actions, items, range(given, given + graph.temporaries), set(graph.spent))

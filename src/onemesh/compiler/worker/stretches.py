@@ -27,6 +27,7 @@ _ATTENTION = (attend, attend_saving, attend_backward)
 
 # Compiling takes seconds, so it must save this many calls, or keep this much out of memory, in every run.
 _LEAST_STEPS, _LEAST_BYTES = 32, 4 << 20
+_KERNEL_STEPS = 3  # A call of a kernel costs as much as this many small steps.
 _MOST_STEPS = {False: 256, True: 4096}
 
 
@@ -59,7 +60,9 @@ def written_by(instruction: Instruction) -> list[int]:
     return [instruction.inputs[index] for index in instruction.parts[0].writes]
 
 
-def fused(instructions: Sequence[Instruction], kept: set[int], wide: bool) -> list[Instruction | Stretch]:
+def fused(
+    instructions: Sequence[Instruction], kept: set[int], wide: bool, runs_per_call: int = 1
+) -> list[Instruction | Stretch]:
     """The same work, with stretches where they pay. `kept` are the graph's outputs; `wide` takes in products."""
     if wide:
         instructions = [part for instruction in instructions for part in _split_dropout(instruction)]
@@ -67,7 +70,7 @@ def fused(instructions: Sequence[Instruction], kept: set[int], wide: bool) -> li
     result: list[Instruction | Stretch] = []
     later = set(kept)
     for run, fusable in reversed(runs):
-        result += reversed(_stretch(run, later) if fusable else run)
+        result += reversed(_stretch(run, later, runs_per_call) if fusable else run)
         later.update(slot for instruction in run for slot in instruction.inputs)
     return result[::-1]
 
@@ -139,7 +142,7 @@ def _fusable(instruction: Instruction, wide: bool) -> bool:
     return space == "aten" and (loop or name in _LOOPS or (wide and name in _PRODUCTS))
 
 
-def _stretch(run: list[Instruction], later: set[int]) -> Sequence[Instruction | Stretch]:
+def _stretch(run: list[Instruction], later: set[int], runs_per_call: int) -> Sequence[Instruction | Stretch]:
     needed, after = set(later), []
     for instruction in reversed(run):
         if instruction.is_view and instruction.outputs[0] in needed:
@@ -148,7 +151,8 @@ def _stretch(run: list[Instruction], later: set[int]) -> Sequence[Instruction | 
     steps = [instruction for instruction in run if not instruction.is_view]
     made = {slot: piece for step in steps for slot, piece in zip(step.outputs, pieces_of(step))}
     inner = sum(piece.nbytes for slot, piece in made.items() if slot not in needed)
-    if len(steps) < 2 or (len(steps) < _LEAST_STEPS and inner < _LEAST_BYTES):
+    calls = len(steps) + max(len(steps) - _KERNEL_STEPS, 0) * (runs_per_call - 1)
+    if len(steps) < 2 or (calls < _LEAST_STEPS and inner < _LEAST_BYTES):
         return run
     own = {slot for instruction in run for slot in instruction.outputs}
     inputs = list(dict.fromkeys(slot for step in run for slot in step.inputs if slot not in own))

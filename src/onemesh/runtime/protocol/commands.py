@@ -276,7 +276,7 @@ class Graph:
     temporaries: int
     spent: Sequence[int] = ()  # inputs that a last run frees as it goes
     writes: Sequence[int] = ()  # inputs whose memory it changes
-    fusing: bool = True  # whether it is worth the wait for Inductor
+    fusing: int = 1  # how often it runs in one call, or 0 if it is not worth the wait for Inductor
 
 
 class Failure(NamedTuple):

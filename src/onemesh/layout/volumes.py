@@ -18,7 +18,7 @@ def missing_elements(layout: Layout, target: Layout | Region) -> int:
     mesh, pairs = layout.mesh, list(zip(layout.splits, target.splits))
     if all(not held.axes or held.deals_as(wanted, mesh) for held, wanted in pairs):
         return 0
-    kept = math.prod((_common(mesh, held, wanted) for held, wanted in pairs), start=np.ones((), np.int64))
+    kept = np.asarray(math.prod(_common(mesh, held, wanted) for held, wanted in pairs))
     wanted = math.prod(target.shape) * mesh.size // count_along(mesh, target.split_axes)
     return wanted - int(kept.sum()) * (mesh.size // kept.size)
 
@@ -34,9 +34,7 @@ def _spread(mesh: DeviceMesh, split: Split, values: np.ndarray) -> np.ndarray:
 
 
 def _lengths(mesh: DeviceMesh, split: Split) -> np.ndarray:
-    if not split.runs:
-        return _spread(mesh, split, np.array(list(map(spans.length, split.parts))))
-    counts, lengths = zip(*split.runs)
+    counts, lengths = zip(*split.lengths)
     return _spread(mesh, split, np.repeat(lengths, counts))
 
 

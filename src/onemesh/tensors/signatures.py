@@ -1,85 +1,62 @@
 """Takes a call's arguments apart: what a plan depends on goes into its key, and the rest is passed to it."""
 
-from collections.abc import Container, Iterable, Sequence
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from onemesh.layout.layout import Layout
+from onemesh.native import _lib
 from onemesh.runtime.protocol.commands import LocalDevice, Scalar
 from onemesh.sharding.calls import Call, Operand
 from onemesh.sharding.op_table import Args, Kwargs, Op
 from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.values import Spec
 
-NUMBERS = (int, float, bool, complex)
-_SIMPLE = (int, str, type(None), torch.dtype, torch.memory_format, torch.layout)
+NUMBERS = frozenset((int, float, bool, complex))
+_CONSTANTS = frozenset((str, type(None), torch.dtype, torch.memory_format, torch.layout, Spec))
+_scalar = functools.cache(Scalar)
 
 
 class NeedsController(Exception):
     """An argument that workers cannot take: a sparse tensor, a storage, another device."""
 
 
-def take_apart(op: Op, args: Args, kwargs: Kwargs) -> tuple[tuple[object, ...], list[Any], list[object]]:
-    """The key of the call's plan, with the default dtype second; its tensors; the scalars that change no plan."""
-    key: list[object] = [op, torch.get_default_dtype()]
-    tensors: list[torch.Tensor] = []
-    scalars: list[object] = []
-    _scan(enumerate(args), op.scalars, key, tensors, scalars)
-    if kwargs:
-        key += kwargs
-        _scan(kwargs.items(), op.scalars, key, tensors, scalars)
-    if op.is_random:
-        scalars.append(0)  # the place of its Philox key
-    return tuple(key), tensors, scalars
+class Plain(tuple[torch.Size, tuple[int, ...], torch.dtype]):
+    """A plain tensor's shape, strides and dtype."""
+
+    __slots__ = ()
 
 
-def _scan(
-    items: Iterable[tuple[int | str, Any]],
-    free: Container[int | str],
-    key: list[object],
-    tensors: list[torch.Tensor],
-    scalars: list[object],
-) -> None:
-    """Walk (place or name, argument) pairs. `free` holds the places whose numbers stay out of the key."""
-    for place, argument in items:
-        kind = type(argument)
-        if kind is Tensor:
-            node = argument._node
-            key.append((node.value or node.current()).spec)
-            tensors.append(argument)
-        elif kind in NUMBERS and place in free:
-            # The type stays in: 1, 1.0 and True are equal as keys, but promote differently.
-            key.append(kind)
-            scalars.append(argument)
-        elif kind in _SIMPLE:
-            key.append(argument)
-        elif kind is list or kind is tuple or kind is torch.Size:
-            key.append((len(argument),))
-            _scan([(place, item) for item in argument], free, key, tensors, scalars)
-        elif kind in NUMBERS:
-            key.append((kind, repr(argument)))
-        elif isinstance(argument, Tensor):  # of a subclass
-            key.append(argument._node.current().spec)
-            tensors.append(argument)
-        elif isinstance(argument, torch.Tensor):
-            if (
-                argument.layout != torch.strided
-                or argument.is_quantized
-                or argument.is_meta
-                or argument.is_nested
-            ):
-                raise NeedsController
-            key.append((argument.shape, argument.stride(), argument.dtype))
-            tensors.append(argument)
-        elif kind is torch.Generator:
-            key.append(None)
-        elif kind is torch.device and _stays(argument, tensors):
-            key.append(LocalDevice)
-        elif callable(argument):
-            key.append(argument)
-        else:
+def _key_item(argument: Any, tensors: list[torch.Tensor]) -> object:
+    """For the rarer kinds of arguments. A plain tensor joins `tensors`."""
+    if isinstance(argument, torch.Tensor):
+        if (
+            argument.layout != torch.strided
+            or argument.is_quantized
+            or argument.is_meta
+            or argument.is_nested
+        ):
             raise NeedsController
+        tensors.append(argument)
+        return Plain((argument.shape, argument.stride(), argument.dtype))
+    kind = type(argument)
+    if kind in NUMBERS:
+        return kind, repr(argument)
+    if kind is torch.Generator:
+        return None
+    if kind is torch.device and _stays(argument, tensors):
+        return LocalDevice
+    if callable(argument):
+        return argument
+    raise NeedsController
+
+
+# take_apart(op, args, kwargs) gives the key of the call's plan, its tensors, its scalars that change no plan, and the
+# pool. The key has the op, the default dtype, and then the arguments, with each tensor's spec in its place.
+take_apart = functools.partial(_lib.take_apart, Tensor, _CONSTANTS, _key_item, torch.get_default_dtype)
 
 
 def _stays(device: torch.device, tensors: list[torch.Tensor]) -> bool:
@@ -93,15 +70,20 @@ def specs_of(tensors: Sequence[torch.Tensor]) -> list[Spec | None]:
     return [tensor._node.current().spec if isinstance(tensor, Tensor) else None for tensor in tensors]
 
 
-def call_of(op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec | None], scalars: list[object]) -> Call:
+def call_of(
+    op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec | None], scalars: Sequence[object]
+) -> Call:
     """The call as a rule sees it, with a placeholder wherever `take_apart` took a tensor or a number."""
-    for spec in filter(None, specs):
-        spec.pool.require_open()
+    for spec in specs:
+        if spec and spec.pool.closed:
+            spec.pool.require_open()
     mesh = next(filter(None, specs)).layout.mesh
     operands: list[Operand] = []
     numbers = iter(range(len(scalars)))
 
     def convert(place: int | str, argument: object) -> object:
+        if type(argument) is int and place not in op.scalars:
+            return argument
         if isinstance(argument, torch.Tensor):
             spec = specs[len(operands)]
             layout = spec.layout if spec else Layout.replicated(mesh, argument.shape)
@@ -111,13 +93,14 @@ def call_of(op: Op, args: Args, kwargs: Kwargs, specs: Sequence[Spec | None], sc
             operands.append(Operand(len(operands), layout, strides, argument.dtype, spec is None, bits))
             return operands[-1]
         if type(argument) in NUMBERS and place in op.scalars:
-            return Scalar(next(numbers))
-        if isinstance(argument, list | tuple):
+            return _scalar(next(numbers))
+        if isinstance(argument, (list, tuple)):
             return [convert(place, item) for item in argument]
         if isinstance(argument, torch.Generator) or place == "pin_memory":
             return None
         return LocalDevice() if isinstance(argument, torch.device) else argument
 
-    new_args = tuple(convert(place, argument) for place, argument in enumerate(args))
+    new_args = tuple(map(convert, itertools.count(), args))
     new_kwargs = {name: convert(name, argument) for name, argument in kwargs.items()}
-    return Call(op, new_args, new_kwargs, operands, scalars, mesh)
+    # A random op's last scalar is its Philox key.
+    return Call(op, new_args, new_kwargs, operands, [*scalars, *[0] * op.is_random], mesh)

@@ -22,9 +22,10 @@ from onemesh.tensors.sharded_parameters import ShardedParameter
 from onemesh.tensors.storage import Node, Storage, copied, fully_reduced, lock
 from onemesh.tensors.values import Spec, Value, spec_of
 from onemesh.torch_compat import internals
-from onemesh.torch_compat.internals import CATCHING_KEYS, forbid_memory_access, make_wrapper
+from onemesh.torch_compat.internals import WRAPPER_OPTIONS, forbid_memory_access, make_wrapper
 
 _data: Any = torch.Tensor.data
+_CPU = torch.device("cpu")
 
 
 class _Unplaced:
@@ -88,6 +89,14 @@ class Tensor(torch.Tensor):
         """On a mesh of GPUs, a tensor is on "cuda" already, whichever card is named."""
         if args and type(args[0]) is torch.dtype:
             return super().to(*args, **kwargs)
+        if (
+            len(args) == 1
+            and type(args[0]) is torch.device
+            and args[0] == _CPU
+            and not kwargs
+            and layout_of(self).mesh.device_type == "cpu"
+        ):
+            return self  # as `clip_grad_norm_` asks of every norm
         # torch's parser of these arguments knows all but `copy`, which may follow `non_blocking`.
         flags = [arg for arg in args if type(arg) is bool]
         copy, others = kwargs.pop("copy", flags[1:] == [True]), args[: len(args) - len(flags[1:])]
@@ -255,9 +264,11 @@ class Tensor(torch.Tensor):
 
 def wrap(node: Node) -> Tensor:
     spec = (node.value or node.current()).spec
-    tensor = make_wrapper(
-        Tensor, spec.shape, spec.strides, node.offset, None, spec.dtype, _extra_dispatch_keys=CATCHING_KEYS
-    )
+    if (arguments := spec.wrapping) is None or node.offset:
+        arguments = (Tensor, spec.shape, spec.strides, node.offset, None, spec.dtype, *WRAPPER_OPTIONS)
+        if not node.offset:
+            spec.wrapping = arguments
+    tensor = make_wrapper(*arguments)
     forbid_memory_access(tensor)
     if spec.bits:
         internals.set_lazy_bits(tensor, spec.bits)

@@ -1,19 +1,20 @@
 """Pieces on the workers, and what the controller knows of them."""
 
+import functools
 import math
-import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
+from onemesh.layout.interning import Interned
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import mesh_mask
 from onemesh.layout.strides import dense_strides
 from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.protocol.commands import Define, Forget, Free, Piece, alias_handle
-from onemesh.runtime.protocol.functions import pickled_plan
-from onemesh.runtime.protocol.plans import Output, Plan, piece_of
+from onemesh.runtime.protocol.plans import Outline, Output, Plan, Steps, piece_of
+from onemesh.sharding.templates import form_of
 
 
 class Spec:
@@ -21,6 +22,7 @@ class Spec:
 
     __slots__ = (
         "__weakref__",
+        "_form",
         "bits",
         "dtype",
         "gathered_on_use",
@@ -29,6 +31,7 @@ class Spec:
         "pool",
         "shape",
         "strides",
+        "wrapping",
     )
 
     def __init__(
@@ -48,6 +51,16 @@ class Spec:
         self.bits = bits  # lazy conjugation and negation
         self.gathered_on_use = gathered_on_use  # see `sharded_parameters`
         self.mask = mesh_mask(layout.mesh)
+        self._form: Hashable = None
+        self.wrapping: tuple[object, ...] | None = None  # what `wrap` makes a tensor at offset 0 from
+
+    @property
+    def form(self) -> Hashable:
+        """All but its sizes: see `sharding/templates.py`."""
+        if self._form is None:
+            form = (self.dtype, self.bits, self.gathered_on_use, form_of(self.layout, self.strides))
+            self._form = _token(form)
+        return self._form
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +73,13 @@ class Spec:
         return Output(self.layout, None if is_view else self.strides, self.dtype)
 
 
-_specs: weakref.WeakValueDictionary[tuple[object, ...], Spec] = weakref.WeakValueDictionary()
+_specs: Interned[Spec] = Interned()
+
+
+@functools.lru_cache(maxsize=4096)
+def _token(form: Hashable) -> object:
+    """Stands for a form, and hashes more quickly."""
+    return object()
 
 
 def spec_of(
@@ -79,7 +98,7 @@ def spec_of(
         bits,
         gathered_on_use,
     )
-    return _specs.get(key) or _specs.setdefault(key, Spec(*key))
+    return _specs[key]() or _specs.add(key, Spec(*key))
 
 
 class Handle:
@@ -116,16 +135,47 @@ class Value(Handle):
 class SentPlan(Handle):
     """A plan that its workers have been sent."""
 
-    __slots__ = ("__weakref__", "parts")
+    __slots__ = ("__weakref__", "_parts")
 
     def __init__(self, pool: Pool, parts: Plan[Any]) -> None:
-        pickled = pickled_plan(parts)
-        super().__init__(pool, parts.mask)
-        self.parts, pool.sent_plans[self.handle] = parts, self
-        pool.stream.extend([Define(self.mask, self.handle, pickled)])
+        self._parts: Plan[Any] | None = parts
+        self._send(pool, parts.mask, parts.pickled())
+
+    def _send(self, pool: Pool, mask: int, pickled: bytes) -> None:
+        self.pool, self.mask, self.handle = pool, mask, next(pool.handles)
+        pool.sent_plans[self.handle] = self
+        pool.stream.append(Define(mask, self.handle, pickled))  # It leaves with the command that runs it.
+
+    @property
+    def parts(self) -> Plan[Any]:
+        assert self._parts is not None
+        return self._parts
 
     def __del__(self) -> None:
         try:  # noqa: SIM105
             self.pool.stream.append(Forget(self.mask, self.handle))
         except (AttributeError, TypeError):  # Ctrl-C came before it was whole, or Python is exiting.
             pass
+
+
+class SentSteps(SentPlan):
+    """An op's plan, as an outline and the specs of its results. Its `Steps` are made only if they are asked for."""
+
+    __slots__ = ("_is_view", "outline", "results")
+
+    def __init__(self, pool: Pool, outline: Outline, results: Sequence[Spec | None], is_view: bool) -> None:
+        self._parts, self.outline, self.results, self._is_view = None, outline, results, is_view
+        sizes = [
+            (spec.layout.lengths, None if is_view else spec.strides) if spec else None for spec in results
+        ]
+        self._send(pool, mesh_mask(outline.mesh), outline.pickled_with(sizes))
+
+    @property
+    def parts(self) -> Plan[Any]:
+        if self._parts is None:
+            outline, outputs = (
+                self.outline,
+                [spec.output(self._is_view) if spec else None for spec in self.results],
+            )
+            self._parts = Steps(outline.name, outline.mesh, outline.call, outputs, outline.writes)
+        return self._parts

@@ -21,6 +21,8 @@ make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 _CATCHING = "DeferredInit"
 _catching_key = torch._C._dispatch_key_parse(_CATCHING)
 CATCHING_KEYS = torch._C.DispatchKeySet(_catching_key)
+# What `make_wrapper` takes after the dtype. To name the last by its keyword takes a fifth longer.
+WRAPPER_OPTIONS = (torch.strided, None, False, False, None, False, False, CATCHING_KEYS)
 _libraries: list[torch.library.Library] = []
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _OWN_HOOK = -1  # torch numbers hooks from 0
@@ -329,6 +331,42 @@ def set_own_gradient_hooks(
     leaf.requires_grad = wanted
 
 
+def are_unhooked_leaves(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether all are leaves, and have no gradient hooks but our own."""
+    for tensor in tensors:
+        before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+        if (before and len(before) > (_OWN_HOOK in before)) or (after and len(after) > (_OWN_HOOK in after)):
+            return False
+    return all(tensor.is_leaf for tensor in tensors)
+
+
+def has_accumulator_hooks(leaf: torch.Tensor) -> bool:
+    """Whether the node of autograd that sets a leaf's gradient has hooks. They show only by adding one."""
+    node: Any = torch.autograd.graph.get_gradient_edge(leaf).node
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
+
+
+def saves_tensors(node: object) -> bool:
+    """Whether a node of autograd keeps tensors, which its backward pass frees."""
+    return any(name.startswith("_raw_saved_") for name in dir(node))
+
+
+def has_foreign_step_hooks(optimizer: Any) -> bool:
+    module = sys.modules[Optimizer.__module__]
+    shared = (*module._global_optimizer_pre_hooks.values(), *module._global_optimizer_post_hooks.values())
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own) or not all(
+        str(getattr(hook, "__module__", "")).startswith("onemesh.") for hook in shared
+    )
+
+
+def note_step(optimizer: Any) -> None:
+    """Tell an optimizer's schedulers that it has taken a step."""
+    if "step" in vars(optimizer):
+        optimizer._opt_called = True
+
+
 def convert_given_gradients(convert: Callable[[object, torch.Tensor], torch.Tensor]) -> None:
     """Patch `backward` and `grad` to use `convert(output, gradient)`. No hook runs early enough for that."""
     usual = torch.autograd._make_grads
@@ -353,6 +391,22 @@ def backward_keeps_graph() -> bool:
 def backward_id() -> int:
     """The running backward pass, or -1."""
     return torch._C._current_graph_task_id()
+
+
+def submodules(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    """The module's own dictionary of its children."""
+    return module._modules
+
+
+def next_node_number() -> int:
+    """Autograd numbers this thread's nodes as it makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """That of the node which a backward pass is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 def keeps_graph() -> bool:

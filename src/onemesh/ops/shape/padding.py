@@ -15,6 +15,7 @@ from onemesh.ops.registry import dims_of, rule
 from onemesh.ops.results import blank, image_format
 from onemesh.ops.windows import framed, ranges_of, windowed
 from onemesh.runtime.protocol.functions import resolve
+from onemesh.runtime.protocol.plans import ResultShape
 from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, Place
 from onemesh.sharding.op_table import aten
@@ -44,7 +45,15 @@ def _pad_along(ndim: int, dim: int, low: int, high: int) -> list[int]:
 
 
 @rule(aten.constant_pad_nd.default)
-def _constant_pad(call: Call, x: Operand, pad: Sequence[int], value: float) -> Local:
+def _constant_pad(call: Call, x: Operand, pad: Sequence[int], value: float) -> Factors | Local:
+    sides = {dim: sum(amounts) for dim, amounts in _sides(x.ndim, pad).items() if any(amounts)}
+    regular = sides and len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim and min(pad) >= 0 and x.numel()
+    if regular and not any(x.layout.splits[dim].axes for dim in sides):
+        call.result = blank(
+            [n + sides.get(dim, 0) for dim, n in enumerate(x.shape)], x.dtype, image_format(x)
+        )
+        kept = [None if dim in sides else dim for dim in range(x.ndim)]
+        return Factors({x: kept}, [kept], linear=value == 0)
     if max(pad, default=0) > 0:
         call.result = blank(call.result.shape, x.dtype, image_format(x))
     else:  # torch clones what is left
@@ -64,6 +73,16 @@ def _constant_pad(call: Call, x: Operand, pad: Sequence[int], value: float) -> L
 
 @rule(aten.slice_backward.default)
 def _slice_backward(call: Call, gradient: Operand, sizes: Sequence[int], dim: int, *cut: int) -> Local:
+    x = gradient.layout
+    if (
+        min(sizes, default=0) > 0
+        and aten.slice.Tensor(whole := blank(sizes, gradient.dtype), dim, *cut).shape == x.shape
+    ):
+        call.result = whole  # The meta kernel is slow, and left to raise errors.
+        if not x.splits[dim].axes and x.op == "sum" and x.shape[dim] != sizes[dim]:
+            return Local(
+                [x], [x.with_split(dim, Split.whole(sizes[dim]))], call.kernel(input_sizes=ResultShape())
+            )
     dim %= call.result.ndim
     first, _, step = slice(*cut).indices(sizes[dim])
     window = Window.embedding(sizes[dim], gradient.shape[dim], first, step)

@@ -4,7 +4,7 @@ import functools
 import gc
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ import torch
 from onemesh import devices
 from onemesh.comm.endpoint import Endpoint
 from onemesh.devices import inventory
-from onemesh.runtime.protocol import commands
+from onemesh.runtime.protocol import commands, replays
 from onemesh.runtime.protocol.channel import Channel
 from onemesh.runtime.protocol.commands import Command, Failure, Graph, Record, Reply, Step
 from onemesh.runtime.protocol.packing import pack, unpack
+from onemesh.runtime.protocol.plans import part_of
 from onemesh.runtime.worker import hardware, heap
 from onemesh.runtime.worker.peers import Peers
 from onemesh.runtime.worker.recorder import Recorder
@@ -44,6 +45,7 @@ class Worker:
         self._spmd = SpmdRunner(self.values, self.peers)
         # A plan is a `Runner`, a `Route`, or a `Graph`, which becomes a function at its first run.
         self.plans: dict[int, Any] = {}
+        self._sequences: dict[int, Sequence[replays.Pattern]] = {}
         self._interpreter = functools.cache(lambda kind: kind(self))
         self.handlers: dict[type[Command], Callable[..., object]] = {
             commands.Define: self._define,
@@ -51,6 +53,7 @@ class Worker:
             commands.Run: self._run,
             commands.Move: self._move,
             commands.RunGraph: self._run_graph,
+            commands.Replay: self._replay,
             commands.RunSpmd: self._run_spmd,
             commands.Upload: self._upload,
             commands.Fetch: self._fetch,
@@ -64,7 +67,8 @@ class Worker:
 
     def serve(self) -> None:
         """Run until the controller's end of the channel closes, which raises ConnectionError."""
-        handlers, recorder = self.handlers, self.recorder
+        handlers, recorder, plans, values = self.handlers, self.recorder, self.plans, self.values
+        run, free = commands.Run, commands.Free
         gc.set_threshold(_YOUNG_OBJECTS)
         memory, clock, due = heap.Heap(), time.monotonic, 0.0
         while True:
@@ -75,8 +79,15 @@ class Worker:
             if recorder.active:
                 recorder.ran("wait for commands", "wait", start)
             for kind, fields in zip(*batch):
-                if recorder.active:
+                if recorder.active and kind is not commands.Replay:
                     self._run_recorded(kind(*fields))
+                elif kind is run:  # These two are nearly all commands, so they are not even built.
+                    _, plan, inputs, outputs, scalars, site = fields
+                    plans[plan].run(values, inputs, outputs, scalars, site)
+                elif kind is free:
+                    if values.pop(fields[1], None) is None or values.checks.masks:
+                        values.free(fields[1])
+                    continue
                 else:
                     handlers[kind](kind(*fields))
                 if clock() > due:
@@ -86,6 +97,14 @@ class Worker:
             batch = fields = None
 
     def _run_recorded(self, command: Command) -> None:
+        allocates = not isinstance(command, commands.Free) or command.handle in self.values.arriving
+        if allocates and self.recorder.memory:
+            with self.recorder.memory.watching():
+                self._run_timed(command)
+        else:
+            self._run_timed(command)
+
+    def _run_timed(self, command: Command) -> None:
         start = time.time()
         self.handlers[type(command)](command)
         if isinstance(command, commands.Run | commands.RunSpmd):
@@ -98,8 +117,8 @@ class Worker:
             self.recorder.ran("controller", "wait", start)
 
     def _define(self, define: commands.Define) -> None:
-        part = pickle.loads(define.pickled)[self.id]
-        self.plans[define.plan] = Runner(part, self.peers.device) if isinstance(part, Step) else part
+        part, shared = part_of(define.pickled, self.id)
+        self.plans[define.plan] = Runner(part, self.peers.device, shared) if isinstance(part, Step) else part
 
     def _forget(self, forget: commands.Forget) -> None:
         self.plans.pop(forget.plan, None)
@@ -116,6 +135,18 @@ class Worker:
             given = len(run.inputs) + len(run.outputs)
             self.plans[run.plan] = self._interpreter(graph.interpreter).prepared(graph, given)
         self.plans[run.plan](run.inputs, run.outputs, run.numbers, run.last, run.site)
+
+    def _replay(self, replay: commands.Replay) -> None:
+        if replay.patterns is not None:
+            self._sequences[replay.number] = replay.patterns
+        for command in replays.joined(self._sequences[replay.number], replay, self.id):
+            if isinstance(command, list):
+                for handle in command:
+                    self.values.free(handle)
+            elif self.recorder.active:
+                self._run_recorded(command)
+            else:
+                self.handlers[type(command)](command)
 
     def _run_spmd(self, run: commands.RunSpmd) -> None:
         with watched(self.recorder, self.peers.wait_for_device):

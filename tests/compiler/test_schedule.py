@@ -10,6 +10,7 @@ from onemesh.runtime.protocol.commands import Move, Piece, Run, Step
 from onemesh.runtime.protocol.plans import Listed
 
 SMALL = Piece((4,), (1,), torch.float32)
+VIEWS = {"view": "view", "t": "aten.t.default", "reshape": torch.reshape}
 ROUTES = {
     "sum": SimpleNamespace(sizes=(16, 16)),
     "send": SimpleNamespace(sizes=(16, 16)),
@@ -22,10 +23,9 @@ def entry(text):
     inputs, outputs = (list(side.strip()) for side in slots.split(">"))
     if name in ROUTES:
         return Entry(Move, [ROUTES[name]], inputs, outputs, bundle=name == "sum" or None, kinds=(name,))
-    pieces = {"view": [SMALL._replace(strides=None)], "write": [None]}.get(name, [SMALL])
-    return Entry(
-        Run, [Listed({0: Step(name, name, (), {}, pieces, [0] * (name == "write"), "cpu")})], inputs, outputs
-    )
+    pieces = [SMALL._replace(strides=None)] if name in VIEWS else [None] if name == "write" else [SMALL]
+    step = Step(name, VIEWS.get(name, name), (), {}, pieces, [0] * (name == "write"), "cpu")
+    return Entry(Run, [Listed({0: step})], inputs, outputs)
 
 
 def after(change, *texts, **options):
@@ -70,3 +70,13 @@ def test_a_repeated_move_is_made_once_unless_a_side_changes():
 def test_unused_views_and_moves_are_dropped():
     commands = ["view: x > a", "send: a > b", "op: x > c", "view: x > d"]
     assert after(schedule.pruned, *commands, outputs="d") == commands[2:]
+
+
+def test_views_that_undo_or_repeat_others_are_bypassed_unless_their_memory_changes():
+    def change(entries, outputs):
+        return schedule.pruned(schedule.shortened(entries, outputs), outputs)
+
+    commands = ["t: x > a", "t: a > b", "reshape: b > c", "reshape: c > d", "op: d > e"]
+    assert after(change, *commands, outputs="e") == ["reshape: x > d", "op: d > e"]
+    assert after(change, *commands, outputs="be") == [*commands[:2], "reshape: b > d", "op: d > e"]
+    assert after(change, *commands, "write: x >", outputs="e") == [*commands, "write: x >"]

@@ -53,7 +53,7 @@ class SentPass:
         spent: Collection[int],
         fusing: int,
     ) -> None:
-        entries = schedule.pruned(recorded.entries, outputs)
+        entries = schedule.pruned(schedule.shortened(recorded.entries, {*outputs}), outputs)
         entries = schedule.hoisted(schedule.merged(entries, outputs, pinned), pinned)
         self.inputs = schedule.inputs_of(entries)
         self._sections = Sections(pool, recorded, entries, outputs, spent, fusing)

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from onemesh.compiler.tape import Entry
 from onemesh.compiler.worker.running import Interpreter
 from onemesh.runtime.protocol.commands import Graph, Instruction, Move
@@ -32,6 +34,32 @@ def pruned(entries: Sequence[Entry], outputs: Collection[int]) -> list[Entry]:
         needed.update(entry.inputs)
         kept.append(entry)
     return kept[::-1]
+
+
+def shortened(entries: Sequence[Entry], outputs: Collection[int]) -> list[Entry]:
+    """Views that undo or repeat others are bypassed, and then `pruned`. Autograd makes many, round each product."""
+    roots = roots_of(entries)
+    changing = {roots.get(slot, slot) for entry in entries for slot in entry.writes}
+    transposed: dict[int, int] = {}  # by a view's slot: its source
+    reshaped: dict[int, int] = {}
+    first: dict[tuple[int, int], int] = {}
+    names: dict[int, int] = {}
+    kept = []
+    for entry in entries:
+        entry = replace(entry, inputs=[names.get(slot, slot) for slot in entry.inputs])
+        step = entry.step
+        # A reshape may copy, so where its memory changes, it matters when and from what it is made.
+        if step and step.is_view and roots[entry.outputs[0]] not in changing:
+            (source,), (result,), same = entry.inputs, entry.outputs, None
+            if step.function == "aten.t.default":
+                same, transposed[result] = transposed.get(source), source
+            elif step.function is torch.reshape:
+                source = entry.inputs[0] = reshaped[result] = reshaped.get(source, source)
+            same = first.setdefault((source, id(entry.parts[0])), result) if same is None else same
+            if result not in outputs:
+                names[result] = same
+        kept.append(entry)
+    return kept
 
 
 def merged(entries: Sequence[Entry], outputs: Collection[int], pinned: Collection[int] = ()) -> list[Entry]:

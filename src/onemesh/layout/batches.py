@@ -1,5 +1,6 @@
 """How a batch lies on a mesh whose dimensions are named for kinds of parallelism."""
 
+import functools
 from collections.abc import Collection
 
 from onemesh.layout.layout import Layout
@@ -18,6 +19,7 @@ def are_data_axes(mesh: DeviceMesh, axes: Collection[int]) -> bool:
     return bool(axes) and set(axes) <= set(axes_named(mesh, *DATA_KINDS))
 
 
+@functools.lru_cache(maxsize=256)
 def as_batch(layout: Layout) -> Layout:
     """With the rows split over `dp` and `fsdp`, and the sequence over `cp`, where those split nothing yet."""
     mesh, shape = layout.mesh, layout.shape

@@ -14,7 +14,7 @@ from onemesh.runtime.controller.pool import Pool
 from onemesh.tensors import transfers
 from onemesh.tensors.sharded_parameters import forward
 from onemesh.tensors.storage import Storage, View, fully_reduced, reduce_pending
-from onemesh.tensors.tensor import Tensor, gradient_in, layout_of, redistributed
+from onemesh.tensors.tensor import Tensor, gradient_in, layout_of, redistributed, uploaded
 from onemesh.tensors.values import Value, spec_of
 from onemesh.torch_compat import internals
 
@@ -24,7 +24,10 @@ Gradients = tuple[torch.Tensor | None, ...]
 def aliased(tensor: torch.Tensor, layout: Layout, like: Tensor | None = None) -> Tensor:
     """Gradients flow back through it. It shares the pieces of `like`, an earlier result for the same arguments."""
     if not isinstance(tensor, Tensor):
-        alias = redistributed(tensor, layout, current_pool())
+        pool = current_pool()
+        alias = (
+            redistributed(tensor, layout, pool) if tensor.requires_grad else uploaded(tensor, pool, layout)
+        )
         alias._node = Mirror(alias, tensor)
         return alias
     alias, source = torch.ops.aten.alias(tensor), layout_of(tensor).reduced()

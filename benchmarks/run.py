@@ -63,7 +63,17 @@ def machine():
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     cores = f"{len(os.sched_getaffinity(0))} cores of {cpu[1] if cpu else platform.machine()}"
-    return f"Measured on {cores}, {gpu}; Python {platform.python_version()}, {versions()}."
+    return f"{cores}, {gpu}; Python {platform.python_version()}, {versions()}"
+
+
+def machines(written, name):
+    """A line for each machine, which names its tables. That of `name` comes from this one."""
+    lines = re.findall(r"^- On (.*): (`.*`)\.$", written, re.M)
+    of_table = {table: where for where, tables in lines for table in tables.split(", ")} | {
+        f"`{name}`": machine()
+    }
+    tables = {where: sorted(t for t in of_table if of_table[t] == where) for where in of_table.values()}
+    return "".join(f"- On {where}: {', '.join(own)}.\n" for where, own in tables.items())
 
 
 def measured(script):
@@ -91,7 +101,7 @@ def main(names):
         sections[name] = section(rows)
         body = "".join(f"\n### `bench_{key}.py`\n\n{sections[key]}" for key in scripts if key in sections)
         summary = f"{body.count(', met |')} targets are met, and {body.count('**missed**')} missed."
-        PAGE.write_text(f"{before}{START}\n{machine()} {summary}\n{body}\n{END}{after}")
+        PAGE.write_text(f"{before}{START}\n{summary}\n\n{machines(written, name)}{body}\n{END}{after}")
     if failed:
         sys.exit(f"These failed: {', '.join(failed)}.")
 

@@ -3,7 +3,10 @@ BIN := .venv/bin
 # Modules are compiled when first imported. Unless that is kept, every process that a test starts compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu lint chromium ops sweeps test-models benchmarks
+# The linters run beside the tests, and the browser is installed beside the packages.
+MAKEFLAGS += --jobs=2
+
+.PHONY: demo test quick-tests test-gpu lint chromium ops sweeps test-models benchmarks
 
 demo: .venv/.demo
 	$(BIN)/onemesh demo
@@ -19,7 +22,9 @@ GPU_CORE := tests/one_gpu tests/devices tests/emulated_gpu tests/parallel/test_h
   tests/science/stencil/worker/test_cuda_engine.py::test_the_kernels_give_torchs_bits \
   tests/science/irregular/test_irregular_examples.py::test_poissons_equation_has_the_exact_solution
 
-test: lint chromium
+test: lint quick-tests
+
+quick-tests: .venv/.dev chromium
 	$(BIN)/python $(PYTEST) -m "not hub and not gpu and not sweep"
 	@if $(HAS_GPU); then $(BIN)/python $(PYTEST) -m gpu $(GPU_CORE); \
 	  elif $(CAN_EMULATE); then $(EMULATED) $(PYTEST) -m gpu $(GPU_CORE); \

@@ -30,6 +30,7 @@ def test_a_collective_that_no_log_timed_is_called_rough(calibration, capsys):
     assert "rough" in json_of(capsys, "predict", "all_gather", "--calibration", calibration)["basis"]
 
 
+@pytest.mark.sweep
 def test_with_no_log_it_times_real_workers(tmp_path, capsys):
     output = tmp_path / "fit.json"
     assert json_of(capsys, "calibrate", "-o", output)["collectives"]["all_reduce"]["points"] >= 3

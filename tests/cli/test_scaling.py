@@ -74,6 +74,7 @@ def test_a_topology_sets_the_workers_and_slows_the_exchange(scaling, tmp_path):
     assert seconds[1] > 1.5 * seconds[0]
 
 
+@pytest.mark.sweep
 def test_points_are_measured_as_far_as_there_are_cores(tmp_path):
     pytest.importorskip("matplotlib")
     cores, plot = sorted(os.sched_getaffinity(0))[:2], tmp_path / "curves.svg"

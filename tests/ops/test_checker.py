@@ -79,12 +79,14 @@ def test_no_rule_is_left_unchecked():
     ids=["that rows can be cut", "that it is linear"],
 )
 def test_the_checker_catches_a_false_claim(claim, make_mesh, monkeypatch):
-    @torch.library.custom_op("checked::softmax", mutates_args=())
+    name = f"softmax{id(claim)}"  # When the collector ends an op, torch forgets a later one of the same name too.
+
+    @torch.library.custom_op(f"checked::{name}", mutates_args=())
     def softmax(x: torch.Tensor) -> torch.Tensor:
         return x.softmax(1)
 
     softmax.register_fake(torch.empty_like)
-    op = torch.ops.checked.softmax.default
+    op = getattr(torch.ops.checked, name).default
     om.register_rule(op, "ij->ij", whole="j")
     monkeypatch.setitem(RULES, op, lambda call, x: claim(x))
     with pytest.raises(AssertionError, match="not close"):

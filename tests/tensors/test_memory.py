@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 
+import pytest
 import torch
 
 import onemesh as om
@@ -13,6 +14,7 @@ def resident(pid):
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+@pytest.mark.sweep
 def test_memory_is_flat_over_100_000_ops():
     mesh = om.init_device_mesh("cpu", (2,))
     weight = om.ones(4, 4, device_mesh=mesh, placements=[om.Shard(0)], requires_grad=True)

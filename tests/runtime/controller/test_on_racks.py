@@ -92,6 +92,7 @@ def test_workers_that_ray_places_give_the_one_host_results(cluster, tmp_path):
     assert not [pid for pid in cluster.processes() if WORKER[1:] == psutil.Process(pid).cmdline()[1:4]]
 
 
+@pytest.mark.sweep
 def test_slabs_and_blocks_send_30_percent_fewer_bytes_between_racks_than_in_name_order():
     slabs, blocks = map(json.loads, run_module("tests.runtime.controller.halo_bytes").splitlines())
     assert (slabs["mesh"], blocks["mesh"]) == ([4], [2, 4])

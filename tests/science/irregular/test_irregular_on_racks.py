@@ -7,6 +7,7 @@ import pytest
 from tests import racks
 
 
+@pytest.mark.sweep
 def test_solvers_particles_and_tasks_span_hosts():
     if reason := racks.unavailable():
         pytest.skip(reason)

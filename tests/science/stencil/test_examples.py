@@ -49,6 +49,7 @@ def test_the_cavity_has_the_published_profile(example):
     assert np.interp(heights, result["nodes"], result["u"]) == pytest.approx(published, abs=0.01)
 
 
+@pytest.mark.sweep
 def test_sods_star_state(example):
     profiles = example("sod.py", "--cells 100")["profiles"]
     found = [profiles["pressure"][68], profiles["velocity"][68], *profiles["density"][[58, 77]]]

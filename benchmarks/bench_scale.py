@@ -26,7 +26,8 @@ from harness import bound, report
 import onemesh as om
 from onemesh.runtime.controller.api import current_pool
 
-ROUNDS, REPEATS, SHAPES, FETCHES = 5, 4000, 50, 10
+# Each timing ends with one wait for all workers, which costs as much as a fetch. It must be small beside the ops.
+ROUNDS, REPEATS, SHAPES, FETCHES = 5, 4000, 400, 10
 ROWS = 4096
 CORES = sorted(os.sched_getaffinity(0))
 PLACEMENTS = {"sharded": [om.Shard(0)], "replicated": [om.Replicate()]}

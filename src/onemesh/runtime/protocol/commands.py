@@ -5,6 +5,7 @@ The controller queues commands, and sends them in batches. Handles name values a
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -145,6 +146,11 @@ class ApplySettings(Command):
 
 
 def mask_of(workers: Sequence[int]) -> int:
+    return _mask_of(tuple(workers))
+
+
+@functools.lru_cache(maxsize=64)
+def _mask_of(workers: tuple[int, ...]) -> int:
     return sum(1 << worker for worker in set(workers))
 
 

@@ -43,6 +43,7 @@ def as_it_is(thing):
 
 def compare(case, model, shape, steps, rounds, target):
     """Gives our step, and a batch for it."""
+    torch.compiler.reset()  # Dynamo would take the last model's batch for a sign that sizes change.
     model.train().loss_type = (
         "ForCausalLM"  # Unset, it logs a warning, which would end torch.compile's graph.
     )

@@ -41,8 +41,8 @@ def as_it_is(thing):
     return thing
 
 
-def compare(case, model, shape, steps, rounds, target):
-    """Gives our step, and a batch for it."""
+def compare(case, model, shape, steps, rounds, target, early=0):
+    """Gives our step, and a batch for it. The `early` calls after the first are timed with it too."""
     torch.compiler.reset()  # Dynamo would take the last model's batch for a sign that sizes change.
     model.train().loss_type = (
         "ForCausalLM"  # Unset, it logs a warning, which would end torch.compile's graph.
@@ -53,7 +53,7 @@ def compare(case, model, shape, steps, rounds, target):
         "plain": stepper(copy.deepcopy(model), as_it_is, as_it_is),
         "torch.compile": stepper(model, as_it_is, torch.compile),
     }
-    batches = torch.randint(model.config.vocab_size, (1 + steps * (rounds + 1), *shape))
+    batches = torch.randint(model.config.vocab_size, (1 + early + steps * (rounds + 1), *shape))
     losses = {way: [] for way in WAYS}
 
     def taking(way, count):
@@ -65,6 +65,7 @@ def compare(case, model, shape, steps, rounds, target):
         return run
 
     first = medians({way: taking(way, 1) for way in WAYS}, rounds=1, warmup=0)
+    following = medians({way: taking(way, early) for way in WAYS}, rounds=1, warmup=0)
     seconds = medians({way: taking(way, steps) for way in WAYS}, rounds)
     for way in ("ours", "torch.compile"):
         if not all(
@@ -75,6 +76,9 @@ def compare(case, model, shape, steps, rounds, target):
     report(case, "one process", ours, seconds["plain"] / steps, target)
     report(case, "one process, torch.compile", ours, seconds["torch.compile"] / steps, None)
     report(f"{case}, the first call", "one process, torch.compile", first["ours"], first["torch.compile"], 1)
+    if early:  # A graph of small ops is compiled again, with its products, once it has run often.
+        totals = [first[way] + following[way] for way in ("ours", "torch.compile")]
+        report(f"{case}, the first {1 + early} calls", "one process, torch.compile", *totals, 1)
     return functions["ours"], batches[0]
 
 
@@ -94,7 +98,7 @@ def controller(case, step, batch):
 def main():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     llama = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=128, use_cache=False, **sizes))
-    compare("step of a 2-layer Llama of hidden size 32, 4x16, dp=2", llama, (4, 16), 20, 15, 1)
+    compare("step of a 2-layer Llama of hidden size 32, 4x16, dp=2", llama, (4, 16), 20, 15, 1, early=39)
     options = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "use_cache": False}
     gpt2 = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **options)
     case = "distilgpt2 step, 4x128, dp=2"

@@ -153,3 +153,38 @@ def test_a_kernel_that_fails_gives_way_to_its_steps(make_mesh):
     }
     with patched_workers(mesh, broken):
         check(lambda x: x.sin().cos() * 3, lambda: [split(torch.randn(11), mesh)])
+
+
+def test_a_small_graph_that_runs_often_is_fused_with_its_products(make_mesh, tmp_path):
+    def layers(x, w):
+        for _ in range(4):
+            x = F.silu(x @ w.t()).view(-1, 3).view(5, 6)
+        return x[:, 1:]
+
+    mesh, compiled = make_mesh((2,)), om.compile(layers)
+
+    def make():
+        x, w = torch.randn(5, 6, requires_grad=True), torch.randn(6, 6, requires_grad=True)
+        return split(x, mesh), om.distribute_tensor(w, mesh)
+
+    patches = {**EVERYTHING_FUSED, "onemesh.compiler.worker.running._RUNS_BEFORE_WIDENING": 2}
+    with patched_workers(mesh, patches):
+        longest = [fused_ops(check(layers, make, compiled), tmp_path).get(0, 0) for _ in range(3)]
+    assert longest[0] == longest[1] < 8 and longest[2] > 20
+
+
+@pytest.mark.parametrize("padding", [None, 2])
+def test_the_gradients_of_a_tied_embedding_are_added_in_place(make_mesh, padding):
+    def tied(table, ids):
+        return F.linear(F.embedding(ids, table, padding).tanh(), table).logsumexp(-1)
+
+    mesh = make_mesh((2,))
+
+    def make():
+        ids = torch.tensor([[2, 1, 1], [0, 2, 1], [9, 9, 4]])
+        return om.distribute_tensor(torch.randn(4000, 16, requires_grad=True), mesh), split(ids, mesh)
+
+    events = check(tied, make)._events[0]
+    names = [event.name for event in events if event.kind == "compute"]
+    after = names[names.index("aten.embedding_dense_backward.default") :]
+    assert "aten.add.Tensor" not in after

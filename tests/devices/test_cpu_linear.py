@@ -36,3 +36,8 @@ def test_what_is_not_dense_float32_is_left_to_torch():
         torch.testing.assert_close(
             cpu_linear.linear(a, b), F.linear(a, b), rtol=1e-4, atol=1e-4, equal_nan=True
         )
+
+
+def test_a_product_with_many_columns_is_made_in_blocks():
+    a, b = torch.randn(17, 5), torch.randn(9001, 5).T
+    torch.testing.assert_close(cpu_linear.mm(a, b), a @ b)

@@ -104,7 +104,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"logits {tuple(logits.shape)} lie as {list(logits.placements)}: {pieces}")
     print("\nstep  onemesh loss  one-process loss")
     seconds, worst = [], 0.0
-    runs = _train(spread, batches, compiled=True), _train(model, batches, compiled=False)
+    # One run after the other: torch's threads would go on spinning after each step, on the workers' cores.
+    runs = _train(spread, batches, compiled=True), list(_train(model, batches, compiled=False))
     for step, (ours, theirs) in enumerate(zip(*runs), 1):
         seconds.append((ours[1], theirs[1]))
         worst = max(abs(ours[0] / theirs[0] - 1), worst)

@@ -162,8 +162,11 @@ def _windows(entries: Sequence[Entry], pinned: Collection[int]) -> list[_Window]
         sent, received = _sizes(entry)
         if received > max(sent, _LARGE_BYTES):
             first = max(first, place - _LARGE_LEAD)
-        stays = any(slot in pinned for slot in entry.inputs)
-        windows.append(_Window(entry, place, place) if stays else _Window(entry, first, last))
+        if any(slot in pinned for slot in entry.inputs):
+            # It may still join the moves right behind it.
+            end = next((p for p in range(place, len(entries)) if not entries[p].kinds), len(entries))
+            first, last = place, max(place, min(last, end - 1))
+        windows.append(_Window(entry, first, last))
     return windows
 
 

@@ -77,7 +77,9 @@ def is_dispatched(op: OpOverload) -> bool:
 def is_composite(op: OpOverload) -> bool:
     """Whether torch defines the op only in terms of others."""
     has = torch._C._dispatch_has_kernel_for_dispatch_key
-    return is_dispatched(op) and has(op.name(), "CompositeImplicitAutograd")
+    if not (is_dispatched(op) and has(op.name(), "CompositeImplicitAutograd")):
+        return False
+    return not (torch.Tag.pointwise in op.tags and has(op.name(), "CPU"))  # such as `silu_backward`
 
 
 def decompose(op: OpOverload, *args: object, **kwargs: object) -> Any:

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -11,8 +11,9 @@ import torch
 
 from onemesh import devices
 from onemesh.compiler.worker.blocks import Block, Member, has_numbers, with_numbers
+from onemesh.compiler.worker.embeddings import added_in_place
 from onemesh.compiler.worker.fusion import Compiler, Fused
-from onemesh.compiler.worker.stretches import Stretch, fused
+from onemesh.compiler.worker.stretches import Stretch, fused, is_bound_by_calls
 from onemesh.runtime.protocol.commands import Graph, Instruction, Move, Run, Site
 from onemesh.runtime.worker.loop import Worker
 from onemesh.runtime.worker.steps import Runner
@@ -20,6 +21,8 @@ from onemesh.runtime.worker.values import Poisoned
 
 # A reduction holds on to its whole source until it has ended, so only a few large ones may be under way.
 _LARGE_BYTES, _MOST_REDUCTIONS = 1 << 20, 4
+# To compile a graph with its products takes about ten seconds, which a few runs would not win back.
+_RUNS_BEFORE_WIDENING = 32
 
 
 @dataclass
@@ -55,11 +58,29 @@ class Interpreter:
 
     def prepared(self, graph: Graph, given: int) -> Callable[..., None]:
         """What runs a graph that has `given` inputs and outputs."""
-        steps = [instruction.parts[0] for instruction in graph.instructions if instruction.kind is Run]
-        kinds = {step.device_type for step in steps}
+        instructions = added_in_place(graph.instructions, range(given))
+        kinds = {instruction.parts[0].device_type for instruction in instructions if instruction.kind is Run}
+        fusing = graph.fusing if len(kinds) == 1 else 0
+        wide = bool(fusing) and devices.get(kinds.pop()).fuses_products
+        graph = replace(graph, instructions=instructions, fusing=fusing)
+        parts = self._planned(graph, given, wide)
+        runs_left = _RUNS_BEFORE_WIDENING * fusing if not wide and is_bound_by_calls(instructions) else 0
+
+        def run(
+            inputs: Sequence[int], outputs: Sequence[int], numbers: Sequence[object], last: bool, site: Site
+        ) -> None:
+            nonlocal parts, runs_left
+            self._lowest -= graph.temporaries
+            temporaries = range(self._lowest, self._lowest + graph.temporaries)
+            self._run(parts, _Run([*inputs, *outputs, *temporaries], numbers, site), last)
+            if (runs_left := runs_left - 1) == 0:
+                parts = self._planned(graph, given, wide=True)
+
+        return run
+
+    def _planned(self, graph: Graph, given: int, wide: bool) -> list[_Part]:
         items: Sequence[Instruction | Stretch] = graph.instructions
-        if len(kinds) == 1 and graph.fusing:
-            wide = devices.get(kinds.pop()).fuses_products
+        if graph.fusing:
             items = fused(graph.instructions, set(range(given)), wide, graph.fusing)
         runners: dict[int, Runner] = {}
         actions = [self._action(item, runners) for item in items]
@@ -67,16 +88,7 @@ class Interpreter:
         for before, item, after, action in zip(items, items[1:], items[2:], actions[1:]):
             if isinstance(item, Instruction) and item.kind is Move and item.outputs[0] in after.inputs:
                 self._wait_at_once(action, item, before)
-        parts = self._parts(actions, items, runners)
-
-        def run(
-            inputs: Sequence[int], outputs: Sequence[int], numbers: Sequence[object], last: bool, site: Site
-        ) -> None:
-            self._lowest -= graph.temporaries
-            temporaries = range(self._lowest, self._lowest + graph.temporaries)
-            self._run(parts, _Run([*inputs, *outputs, *temporaries], numbers, site), last)
-
-        return run
+        return self._parts(actions, items, runners)
 
     def _parts(
         self, actions: list[_Action], items: Sequence[Instruction | Stretch], runners: dict[int, Runner]

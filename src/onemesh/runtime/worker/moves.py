@@ -39,8 +39,8 @@ def _own(buffer: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Te
     """Results with memory of their own, so that a small survivor does not keep a whole buffer alive."""
     if len(shapes) == 1:
         return [buffer.view(tuple(shapes[0]))]
-    parts = buffer.split_with_sizes([math.prod(shape) for shape in shapes])
-    return [torch.view_copy(part, shape) for part, shape in zip(parts, shapes)]
+    parts = torch.split_with_sizes_copy(buffer, [math.prod(shape) for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes)]
 
 
 @functools.lru_cache(maxsize=_KEPT)
@@ -57,6 +57,12 @@ def consecutive(shape: tuple[int, ...], boxes: tuple[Box, ...]) -> bool:
     return True
 
 
+@functools.lru_cache(maxsize=_KEPT)
+def _in_equal_runs(shape: tuple[int, ...], boxes: tuple[Box, ...]) -> bool:
+    """Several such tensors are packed, or unpacked, as the columns of a matrix with a row for each rank."""
+    return consecutive(shape, boxes) and len(set(_counts(boxes))) == 1 and 0 not in shape
+
+
 def all_reduce(comm: Communicator, stages: Sequence[AllReduce], pieces: Tensors, mine: bool) -> Started:
     if mine and len(pieces) == 1:
         return comm.all_reduce(pieces[0], stages[0].op, async_op=True), lambda: pieces, pieces
@@ -70,6 +76,8 @@ def reduce_scatter(comm: Communicator, stages: Sequence[ReduceScatter], pieces: 
     counts = list(map(sum, zip(*[_counts(stage.boxes) for stage in stages])))
     if len(pieces) == 1 and consecutive(pieces[0].shape, stages[0].boxes):
         buffer = pieces[0].reshape(-1)
+    elif all(_in_equal_runs(piece.shape, stage.boxes) for piece, stage in zip(pieces, stages)):
+        buffer = torch.cat([piece.reshape(comm.size, -1) for piece in pieces], 1).view(-1)
     else:
         by_rank = zip(*[_parts(piece, stage.boxes) for piece, stage in zip(pieces, stages)])
         buffer = _flat([part for parts in by_rank for part in parts])
@@ -94,6 +102,9 @@ def all_gather(comm: Communicator, stages: Sequence[AllGather], pieces: Tensors,
     def finish() -> Tensors:
         if len(stages) == 1 and consecutive(stages[0].shape, stages[0].boxes):
             return [buffer.view(stages[0].shape)]
+        if all(_in_equal_runs(stage.shape, stage.boxes) for stage in stages):
+            rows = torch.split_with_sizes_copy(buffer.view(comm.size, -1), by_rank[0], 1)
+            return [part.view(stage.shape) for part, stage in zip(rows, stages)]
         parts = buffer.split_with_sizes([count for row in by_rank for count in row])
         return [_whole(parts[place :: len(stages)], stage) for place, stage in enumerate(stages)]
 

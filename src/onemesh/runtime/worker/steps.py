@@ -18,9 +18,10 @@ from onemesh.torch_compat.internals import unwrapped
 # Common ops whose Python bindings take the schema's arguments. On small tensors they save a third of a call.
 _BINDINGS = {
     **{f"aten.{name}.Tensor": getattr(torch, name) for name in ("add", "sub", "mul", "div")},
-    **{f"aten.{name}.default": getattr(torch, name) for name in ("neg", "rsqrt", "t", "mm", "addmm", "cat")},
+    **{f"aten.{name}.default": getattr(torch, name) for name in ("neg", "rsqrt", "t", "addmm", "cat")},
     "aten.unsqueeze.default": torch.unsqueeze,
     "aten.linear.default": cpu_linear.linear,
+    "aten.mm.default": cpu_linear.mm,
     **{f"aten.{name}.default": getattr(torch, name) for name in ("sqrt", "tanh", "bmm", "permute")},
     **{f"aten.{name}.Tensor": getattr(torch.Tensor, name) for name in ("add_", "sub_", "mul_", "div_")},
     **{f"aten.{name}.default": getattr(torch.Tensor, name) for name in ("addcmul_", "addcdiv_", "expand")},

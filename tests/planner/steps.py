@@ -64,6 +64,14 @@ MODELS = {
 }
 
 
+def mixture(layers, inside=256):
+    return hf.MixtralForCausalLM(
+        hf.MixtralConfig(
+            **_sizes(layers), intermediate_size=inside, num_key_value_heads=2, num_local_experts=4
+        )
+    )
+
+
 def loss_in(dtype=None):
     def loss(model, tokens):
         with om.autocast(dtype) if dtype else contextlib.nullcontext():

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import onemesh as om
-from tests.planner.steps import MODELS, checkpointed, loss_in, measured, sizes_of
+from tests.planner.steps import MODELS, checkpointed, loss_in, measured, mixture, sizes_of
 
 KINDS = ["dp=2", "fsdp=2", "tp=2", "cp=2", "pp=2"]
 
 
 def check(model, kinds, microbatches, dtype=None, length=64, slack=0):
     sizes, loss, batch = sizes_of(kinds), loss_in(dtype), torch.randint(2, 512, (12, length))
-    rows = len(batch) // (microbatches * sizes.get("dp", 1) * sizes.get("fsdp", 1))
+    rows = len(batch) // (microbatches * sizes.get("dp", 1) * sizes.get("fsdp", 1) * sizes.get("ep", 1))
     devices = math.prod(sizes.values())
     prediction = om.plan(
         model, loss, batch, device="cpu", devices_per_host=devices, mesh=sizes, microbatch=rows
@@ -31,6 +31,11 @@ def check(model, kinds, microbatches, dtype=None, length=64, slack=0):
 )
 def test_each_kind_of_parallelism(name, kinds, microbatches):
     check(MODELS[name](2), kinds, microbatches)
+
+
+def test_experts_move_about_as_much_as_random_routing_would():
+    # An untrained router loads the experts unevenly, which adds a fifth.
+    check(mixture(2), "ep=2", 1, slack=1_500_000)
 
 
 @pytest.mark.sweep

@@ -11,7 +11,7 @@ from onemesh.planner.dry_run import Job
 from onemesh.planner.links import Links
 from onemesh.planner.search import Planner
 from onemesh.runtime.controller import api
-from tests.planner.steps import Handwritten, loss_in, sizes_of
+from tests.planner.steps import Handwritten, loss_in, mixture, sizes_of
 
 CARD = CARDS["a100-80gb"]
 TOKENS = torch.ones(32, 2048, dtype=torch.long)
@@ -110,3 +110,12 @@ def test_a_value_that_is_read_is_noted():
 
     prediction = om.plan(wide(1), step, TOKENS, device="cpu", devices_per_host=1, microbatch=32)
     assert f"read at {__file__}" in str(prediction)
+
+
+def test_the_search_splits_experts_where_the_network_is_slow_and_tries_cp():
+    with torch.device("meta"):
+        model = mixture(2, inside=8192)
+    batch = torch.ones(4, 256, dtype=torch.int64)
+    prediction = om.plan(model, loss_in(), batch, device="cpu", hosts=4, devices_per_host=1, network="1Gb/s")
+    assert "ep" in prediction.candidates[0].mesh
+    assert any("cp" in candidate.mesh for candidate in prediction.candidates)

@@ -9,6 +9,7 @@ from onemesh.compiler.recording import Backward
 from onemesh.compiler.runs import Compiled, ForwardRun
 from onemesh.compiler.stand_ins import MeshInput, PlainInput
 from onemesh.runtime.controller.profiling import note_uncaptured
+from onemesh.tensors.sharded_parameters import passes_of
 from onemesh.tensors.storage import Storage
 from onemesh.tensors.tensor import Tensor, as_plain, uploaded, wrap
 from onemesh.tensors.values import Handle, Spec, Value
@@ -52,7 +53,11 @@ class _Saved:
         if torch.is_grad_enabled():
             return self._recompute(gradients, "its backward pass is itself differentiated")
         values = [g if g is None else _value(g, forward.specs[slot]) for g, slot in zip(gradients, slots)]
-        found = compiled.backward(tuple([value.spec if value else None for value in values]), self._floats)
+        # Gradients that are added up over several passes are reduced once, after the last.
+        passes = (passes_of(self._args[place]) for place in compiled.tracked)
+        reducing = not any(own and own.are_several for own in passes)
+        tangents = tuple([value.spec if value else None for value in values])
+        found = compiled.backward(tangents, self._floats, reducing)
         if isinstance(found, str):
             return self._recompute(gradients, found)
         recorded, sent = found

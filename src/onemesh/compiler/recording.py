@@ -89,8 +89,12 @@ def record(
     floats: Sequence[float],
     varying: Sequence[float],
     tangents: Sequence[Spec | None] | None = None,
+    reducing: bool = True,
 ) -> tuple[Forward, Backward | None]:
-    """Commands get placeholders for `varying` floats. `tangents` has one entry for each tracked result."""
+    """Commands get placeholders for `varying` floats. `tangents` has one entry for each tracked result.
+
+    Without `reducing`, the gradients of parameters that stay gathered are left as pending sums.
+    """
 
     def job() -> tuple[Forward, Backward | None]:
         with Tape(case.pool, varying) as tape:
@@ -102,7 +106,7 @@ def record(
                 forward.saved = tape.alive()
             roots = {tape.roots[slot] for slot in forward.saved}
             forward.saved_results = [i for i, slot in enumerate(forward.made) if tape.roots[slot] in roots]
-            return forward, None if tangents is None else recorder.backward(forward, tangents)
+            return forward, None if tangents is None else recorder.backward(forward, tangents, reducing)
 
     return isolated(job)
 
@@ -156,7 +160,11 @@ class _Recorder:
             }
             tracked = [env[node].grad_fn is not None for node in results.made]
             self._ends = [get_gradient_edge(env[node]) for node in compress(results.made, tracked)]
-            self._starts = {s: get_gradient_edge(t) for s, t in stand_ins.tensors.items() if t.requires_grad}
+            self._starts = {
+                source: stand_ins.edges.get(source) or get_gradient_edge(tensor)
+                for source, tensor in stand_ins.tensors.items()
+                if tensor.requires_grad
+            }
             for order in stand_ins.orders.values():
                 order.end_pass()
         stand_ins.tensors.clear()
@@ -228,17 +236,17 @@ class _Recorder:
     def _output(self, tensor: Tensor, specs: dict[int, Spec]) -> int:
         value = tensor._node.current()
         slot = self._tape.slot(value) if isinstance(tensor._node, Storage) else self._tape.densified(value)
-        specs[slot] = value.spec
+        specs[slot] = value.spec.unmarked()  # Autocast's copy of a parameter leaves as an ordinary tensor.
         return slot
 
     def _passed(self, tensor: object, specs: dict[int, Spec]) -> tuple[int, bool]:
         if not isinstance(tensor, Tensor):
             raise Uncapturable(f"it hands on a {type(tensor).__name__}")
         value = tensor._node.current()
-        specs[slot := self._tape.slot(value)] = value.spec
+        specs[slot := self._tape.slot(value)] = value.spec.unmarked()
         return slot, not isinstance(tensor._node, Storage)
 
-    def backward(self, forward: Forward, tangents: Sequence[Spec | None]) -> Backward:
+    def backward(self, forward: Forward, tangents: Sequence[Spec | None], reducing: bool) -> Backward:
         tape, specs, first_new = self._tape, dict[int, Spec](), len(self._tape.masks)
         values = [Value(spec) for spec in tangents if spec is not None]
         slots = [tape.add_input(value) for value in values]
@@ -249,7 +257,7 @@ class _Recorder:
             found: Any = torch.autograd.grad(ends, list(self._starts.values()), given, allow_unused=True)
             for source, gradient in zip(self._starts, found):
                 if gradient is not None:
-                    gradient = self._placed(gradient, source)
+                    gradient = self._placed(gradient, source, reducing)
                     root = tape.roots[tape.slot(gradient._node.current())]
                     if root < first_new or root in taken or not fills_storage(gradient):
                         gradient = gradient.clone()
@@ -269,12 +277,12 @@ class _Recorder:
             reads_results=any(tape.roots[forward.made[place]] in read for place in forward.saved_results),
         )
 
-    def _placed(self, gradient: torch.Tensor, source: Source) -> Tensor:
+    def _placed(self, gradient: torch.Tensor, source: Source, reducing: bool) -> Tensor:
         """A sharded parameter's gradient is reduced in the graph, to overlap with the rest of backward."""
         if not isinstance(gradient, Tensor):
             raise Uncapturable("its backward pass gives a plain tensor")
         given = self._case.signature[source.place]
-        if not isinstance(given, MeshInput) or not given.sharded:
+        if not isinstance(given, MeshInput) or not given.sharded or (given.sharded[1] and not reducing):
             return gradient
         layout = given.spec.layout
         return gradient if layout_of(gradient).holds(layout) else redistributed(gradient, layout)

@@ -14,7 +14,7 @@ from onemesh.compiler.tape import Uncapturable, collectives_of
 from onemesh.runtime.controller import profiling
 from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.protocol.packing import pack
-from onemesh.tensors import fallback, writes
+from onemesh.tensors import fallback, sharded_parameters, writes
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.settings import share_settings
 from onemesh.tensors.storage import Storage, lock
@@ -136,26 +136,24 @@ class Compiled:
                 handle = upload(tensor.detach(), source.upload, source.upload.layout)
                 self._uploads[source] = data.copy(), handle
             return self._uploads[source][1]
-        node = tensor._node
         with lock:
-            if node.gathered is None:
-                node.parameter.unit.gather()
-            return node.gathered
+            return sharded_parameters.gathered_pieces(tensor._node)
 
     def backward(
-        self, tangents: tuple[Spec | None, ...], floats: list[float]
+        self, tangents: tuple[Spec | None, ...], floats: list[float], reducing: bool
     ) -> tuple[Backward, SentPass] | str:
         """The pass for these gradients of the results, or why there is none."""
-        found = self._backwards.get((tangents, None)) or self._backwards.get(key := (tangents, repr(floats)))
+        kind = (tangents, reducing)
+        found = self._backwards.get((kind, None)) or self._backwards.get(key := (kind, repr(floats)))
         if found:
             return found
         if len(self._backwards) >= MOST_CASES:
             return "its backward pass has changed too often"
         forward, general = self.forward, None
         if floats and self._floats is None:
-            general = for_any_floats(lambda near: self._record(near, True, tangents), floats)
+            general = for_any_floats(lambda near: self._record(near, True, *kind), floats)
         try:
-            recorded = general or self._record(floats, False, tangents)
+            recorded = general or self._record(floats, False, *kind)
             # Workers may free a saved slot after its last use, if nothing else holds it.
             spent = recorded.spent.difference(forward.sources, forward.specs)
             outputs = list(recorded.specs)
@@ -167,13 +165,15 @@ class Compiled:
             found = recorded, sent
         except Uncapturable as error:
             found = str(error)
-        self._backwards[(tangents, None) if general else key] = found
+        self._backwards[(kind, None) if general else key] = found
         return found
 
-    def _record(self, floats: Sequence[float], vary: bool, tangents: Sequence[Spec | None]) -> Backward:
+    def _record(
+        self, floats: Sequence[float], vary: bool, tangents: Sequence[Spec | None], reducing: bool
+    ) -> Backward:
         # Keys are numbered after the floats that the forward pass takes, whether or not this one takes them.
         unused = [float("nan") for _ in floats] if self._floats is None else []
-        forward, backward = record(self.case, floats, floats if vary else unused, tangents)
+        forward, backward = record(self.case, floats, floats if vary else unused, tangents, reducing)
         if _outline(forward) != _outline(self.forward):
             raise Uncapturable("its forward pass did not come out the same twice")
         return backward  # type: ignore[return-value]

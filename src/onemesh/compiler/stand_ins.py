@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from onemesh.compiler.lines import Autocast, modes
 from onemesh.compiler.tape import Tape, Uncapturable
@@ -134,6 +135,7 @@ class StandIns:
         self.orders: dict[int, PrefetchOrder] = {}
         self.tensors: dict[Source, Tensor] = {}
         self.sharded: set[int] = set()  # the slots of sharded parameters' stored pieces
+        self.edges: dict[Source, GradientEdge] = {}  # of the sharded parameters
         self._tape = tape
         self._units: dict[int, Unit] = {}
         for place, given in enumerate(signature):
@@ -147,8 +149,11 @@ class StandIns:
 
     def _make(self, place: int, given: MeshInput) -> None:
         spec = given.spec
-        storage = (Excerpt if given.is_view else Storage)(self._value(spec, Source(place)))
+        storage = (Excerpt if given.is_view else Storage)(self._value(spec.unmarked(), Source(place)))
+        tensor = self.tensors[Source(place)] = _tensor(storage, given.tracked)
         if given.sharded:
+            if tensor.requires_grad:  # To find the edge takes a view, which would later gather the parameter.
+                self.edges[Source(place)] = get_gradient_edge(tensor)
             layout, kept, unit, order = given.sharded
             self.sharded.add(self._tape.slot(storage.value))
             if unit not in self._units:
@@ -157,7 +162,6 @@ class StandIns:
             if kept:
                 gathered = spec_of(spec.pool, layout, spec.dtype, dense_strides(spec.shape, spec.strides))
                 storage.gathered = self._value(gathered, Source(place, gathered=True))
-        self.tensors[Source(place)] = _tensor(storage, given.tracked)
 
     def uploaded(self, place: int, given: PlainInput, mesh: DeviceMesh, pool: Pool) -> Tensor:
         """A plain input, as ops on `mesh` get it."""

@@ -11,6 +11,7 @@ import torch
 from onemesh.ops import forms
 from onemesh.ops.creation.unset import allowing_unset
 from onemesh.ops.elementwise.pointwise import pointwise
+from onemesh.ops.reductions.choices import fetching_choice
 from onemesh.sharding.op_table import RULES, Args, Kwargs, Op, base_name, describe, sibling
 from onemesh.tensors.dispatch import run
 from onemesh.tensors.fallback import run_on_controller
@@ -64,7 +65,8 @@ def _dispatch(
 ) -> object:
     treatment = treatments.get(id(func))
     if treatment is None:
-        treatment = treatments[id(func)] = allowing_unset(op := describe(func), _treatment(op))
+        op = describe(func)
+        treatment = treatments[id(func)] = allowing_unset(op, fetching_choice(op, _treatment(op)))
     with lock:
         return treatment(args, kwargs or {})
 

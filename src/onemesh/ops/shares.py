@@ -16,6 +16,7 @@ from onemesh.ops.registry import define
 from onemesh.ops.results import blank
 from onemesh.runtime.controller.api import current_pool
 from onemesh.runtime.protocol.commands import LocalDevice
+from onemesh.runtime.protocol.packing import put
 from onemesh.sharding import wrappers
 from onemesh.sharding.calls import Call, Kernel, Local, Operand
 from onemesh.tensors.storage import Storage, fully_reduced
@@ -49,6 +50,11 @@ def local_required(x: torch.Tensor, condition: torch.Tensor, message: str) -> to
 
     devices.get(x.device).check(condition.all(), judge)
     return x.clone()
+
+
+def among_zeros(x: torch.Tensor, shape: Sequence[int], box: Box) -> torch.Tensor:
+    put(result := x.new_zeros(shape), box, x)
+    return result
 
 
 def reduced_layout(x: torch.Tensor) -> Layout:
@@ -145,3 +151,20 @@ def _required_rule(call: Call, x: Operand, condition: Operand, message: str) -> 
 
 # required(x, condition, message): a copy of `x`, which fails unless all of `condition` holds. It does not wait.
 required = define(local_required, _required_rule, lambda x, *rest: torch.empty_like(x))
+
+
+def _pending_rule(call: Call, x: Operand, axes: Sequence[int]) -> Local:
+    """Each piece is padded with zeros, to be a term of a sum along some of the axes that split `x`."""
+    kept = (tuple(axis for axis in split.axes if axis not in axes) for split in x.layout.splits)
+    splits = (split.over(call.mesh, own) for split, own in zip(x.layout.splits, kept))
+    layout = Layout(call.mesh, tuple(splits), tuple(axes))
+
+    def kernel(rank: int) -> Kernel:
+        box = tuple(spans.overlap(*pair)[0] for pair in zip(layout.box(rank), x.layout.box(rank)))
+        return Kernel(among_zeros, x, layout.local_shape(rank), box)
+
+    return Local([x.layout], [layout], kernel)
+
+
+# as_pending(x, axes): the same values, as a pending sum along those axes.
+as_pending = define(among_zeros, _pending_rule, lambda x, axes: torch.empty_like(x))

@@ -16,10 +16,11 @@ from onemesh.compiler.inlined import Placer, Shapes
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.parallel.arguments import Argument, Substitution
-from onemesh.parallel.containers import Contents
+from onemesh.parallel.containers import Contents, with_tensors
 from onemesh.parallel.data.inputs import can_be_batch, input_layout
+from onemesh.parallel.expert import lists
 from onemesh.parallel.plan import Plan
-from onemesh.parallel.traced_hooks import Args, Arguments, Depth, Enter, Kwargs, Leave
+from onemesh.parallel.traced_hooks import Args, Arguments, Depth, Enter, Kwargs, Leave, Role
 from onemesh.tensors import fallback
 from onemesh.tensors.aliases import aliased
 from onemesh.tensors.sharded_parameters import PrefetchOrder, forward
@@ -33,6 +34,7 @@ class _Call:
     module: nn.Module
     frame: FrameType  # torch's, which runs the module
     has_batch: bool  # whether this call or one round it has found the batch
+    is_mixture: bool = False
     substitutions: list[Substitution] = field(default_factory=list)
 
     def is_running(self) -> bool:
@@ -45,7 +47,9 @@ class _Call:
 class _Pass(threading.local):
     def __init__(self) -> None:
         self.calls: list[_Call] = []  # the outermost first
-        self.moved: dict[tuple[Node, int], Tensor] = {}  # so that masks and the like move to a stage once
+        self.moved: dict[
+            tuple[Node, DeviceMesh], Tensor
+        ] = {}  # so that masks and the like move to a stage once
 
 
 class Hooks:
@@ -69,16 +73,16 @@ class Hooks:
     def __reduce__(self) -> NoReturn:
         raise TypeError("A parallelized model cannot be pickled: use om.save, or pickle its state_dict().")
 
-    def add(self, module: nn.Module, is_layer: bool, stage: int | None) -> None:
-        """With a `stage`, the module's arguments are brought there."""
+    def add(self, module: nn.Module, role: Role) -> None:
         if not any(
             isinstance(hook, Enter) and hook._hooks is self for hook in internals.forward_hooks(module)
         ):
             remove_hooks(module)
-            batch = None if is_layer else Placer(_split, self.plan.stages[0])
-            to_stage = None if stage is None else Placer(_on_stage, self.plan.stages[stage])
-            module.register_forward_pre_hook(Enter(self, batch, stage, to_stage), with_kwargs=True)
-            module.register_forward_hook(Leave(self, batch), always_call=True)
+            batch = Placer(_split, self.plan.stages[0]) if role.takes_batch else None
+            there = Placer(_as_rows if role.back else _on_stage, role.mesh) if role.mesh else None
+            back = Placer(_as_rows, role.back) if role.back else None
+            module.register_forward_pre_hook(Enter(self, role, batch, there), with_kwargs=True)
+            module.register_forward_hook(Leave(self, role, batch, back), always_call=True)
 
     def enter(self, hook: Enter, module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None:
         calls = self._pass.calls
@@ -98,16 +102,22 @@ class Hooks:
         arguments = (args, kwargs)
         if hook.looked and not call.has_batch:
             arguments = self._split_batch(call, arguments)
-        if hook.stage is not None:
-            arguments = self._bring_to_stage(call, arguments, hook.stage)
+        if hook.role.mesh is not None:
+            arguments = self._bring(call, arguments, hook.role)
+        if hook.role.experts:
+            call.is_mixture = True
+            lists.begin(hook.role.experts)
         return arguments
 
-    def leave(self, module: nn.Module, result: object) -> None:
+    def leave(self, hook: Leave, module: nn.Module, result: object) -> object:
         calls = self._pass.calls
         if any(call.module is module for call in calls):  # An earlier hook may have raised before ours ran.
             while calls[-1].module is not module:
                 self._end_call(None)
             self._end_call(result)
+        if (mesh := hook.role.back) is None or internals.transforms_active():
+            return None
+        return with_tensors(result, lambda tensor: _as_rows(mesh, tensor, ()))
 
     def _begin_pass(self) -> None:
         model = self._model()
@@ -125,6 +135,8 @@ class Hooks:
         call = self._pass.calls.pop()
         self.depth.modules -= 1
         forward.depth -= 1
+        if call.is_mixture:
+            lists.end(result)
         if not self._pass.calls:
             self._pass.moved.clear()
             if internals.backward_id() < 0:
@@ -143,12 +155,16 @@ class Hooks:
         substitutes = {id(x): Argument.of(x, layout) for x, layout in layouts if layout is not None}
         return _substituted(call, contents, substitutes, arguments)
 
-    def _bring_to_stage(self, call: _Call, arguments: Arguments, stage: int) -> Arguments:
+    def _bring(self, call: _Call, arguments: Arguments, role: Role) -> Arguments:
+        assert role.mesh is not None
+        layout_for = lists.as_rows if role.back else _stage_layout
         contents, substitutes, moved = Contents(arguments), {}, self._pass.moved
         for tensor in contents.tensors:
-            if isinstance(tensor, Tensor) and (layout := _stage_layout(self.plan.stages[stage], tensor)):
-                key = (tensor._node, stage)
-                substitutes[id(tensor)] = moved[key] = Argument.of(tensor, layout, moved.get(key))
+            if isinstance(tensor, Tensor) and (layout := layout_for(role.mesh, tensor)):
+                key = (tensor._node, role.mesh)
+                substitutes[id(tensor)] = argument = Argument.of(tensor, layout, moved.get(key))
+                if not role.back:  # An expert's rows are its own, and need not be kept.
+                    moved[key] = argument
         return _substituted(call, contents, substitutes, arguments)
 
 
@@ -184,4 +200,9 @@ def _split(mesh: DeviceMesh, tensor: torch.Tensor, shapes: Shapes) -> torch.Tens
 
 def _on_stage(mesh: DeviceMesh, tensor: torch.Tensor, shapes: Shapes) -> torch.Tensor:
     layout = _stage_layout(mesh, tensor) if isinstance(tensor, Tensor) else None
+    return tensor if layout is None else aliased(tensor, layout)
+
+
+def _as_rows(mesh: DeviceMesh, tensor: torch.Tensor, shapes: Shapes) -> torch.Tensor:
+    layout = lists.as_rows(mesh, tensor) if isinstance(tensor, Tensor) else None
     return tensor if layout is None else aliased(tensor, layout)

@@ -18,10 +18,11 @@ from onemesh.layout.mesh import DeviceMesh, checked_mesh
 from onemesh.parallel import optimizers, static_caches
 from onemesh.parallel.conversion import Wanted, convert
 from onemesh.parallel.data import gradients
+from onemesh.parallel.expert.hugging_face import install_router_hooks
 from onemesh.parallel.hooks import Hooks, remove_hooks
 from onemesh.parallel.plan import Choices, Home, Plan, extended, make_plan
 from onemesh.parallel.structure import Part, is_stack, parts_of
-from onemesh.parallel.traced_hooks import IN_MODEL, Enter, in_models_only
+from onemesh.parallel.traced_hooks import IN_MODEL, Enter, Role, in_models_only
 from onemesh.runtime.controller.api import current_pool
 from onemesh.tensors.fallback import Fallback
 from onemesh.tensors.sharded_parameters import ShardedParameter, Unit
@@ -48,7 +49,7 @@ def parallel_plan(
 
 
 def parallelize(model: Model, mesh: DeviceMesh, placements: Choices | None = None) -> Model:
-    """Spread a model over a mesh, in place. Dimensions named dp, fsdp, tp, cp and pp choose how.
+    """Spread a model over a mesh, in place. Dimensions named dp, fsdp, tp, cp, ep and pp choose how.
 
     `placements` maps patterns of parameter names to placements, over the automatic choice.
     """
@@ -63,6 +64,7 @@ def parallelize(model: Model, mesh: DeviceMesh, placements: Choices | None = Non
     vars(model)["_onemesh"] = hooks
     hooks.waste = None if placements else _waste(plan)
     _add_hooks(model, hooks)
+    install_router_hooks(model)
     return model
 
 
@@ -120,7 +122,7 @@ def _place_new(model: nn.Module, hooks: Hooks) -> None:
 
 def _home_of(parameter: Tensor, plan: Plan) -> Home:
     stored = layout_of(parameter)
-    stage = plan.stages.index(stored.mesh) if stored.mesh in plan.stages else 0
+    stage = next((n for n, mesh in enumerate(plan.stages) if stored.mesh.workers[0] in mesh.workers), 0)
     if not parameter._node.current().spec.gathered_on_use:
         return Home(stage, stored, stored, True)
     sharded = parameter._node.storage.parameter
@@ -176,6 +178,7 @@ def _wanted(
 def _shard(part: Part, hooks: Hooks, homes: dict[int, Home], is_new: Callable[[torch.Tensor], bool]) -> None:
     """The parameters of a part that are gathered for use form a unit, which new ones join."""
     parameters = [p for _, p in part.parameters() if isinstance(p, Tensor)]
+    tables = {id(module.weight) for module in part.module.modules() if isinstance(module, nn.Embedding)}
     settled = (p._node.storage for p in parameters if not is_new(p))
     units = {s.parameter.unit.kept: s.parameter.unit for s in settled if s.value.spec.gathered_on_use}
     for parameter in filter(is_new, parameters):
@@ -185,31 +188,44 @@ def _shard(part: Part, hooks: Hooks, homes: dict[int, Home], is_new: Callable[[t
         at_home = isinstance(node, Storage) and spec.layout.holds(home.stored)
         if at_home and home.stored != home.used and not spec.gathered_on_use:
             units[home.kept] = units.get(home.kept) or Unit(hooks.orders[home.stage], home.kept)
-            ShardedParameter(node.storage, home.used, units[home.kept])
+            ShardedParameter(node.storage, home.used, units[home.kept], id(parameter) in tables)
 
 
 def _add_hooks(model: nn.Module, hooks: Hooks) -> None:
-    homes = _homes(model, hooks.plan)
+    plan, homes = hooks.plan, _homes(model, hooks.plan)
+    roles: dict[nn.Module, Role] = {}
     others = [module for module in model.modules() if module is not model and "_onemesh" in vars(module)]
     foreign = {inner for module in others for inner in module.modules()}  # in models of their own
     for part in parts_of(model):
-        module, stage = part.module, None
+        module, mesh = part.module, None
         parameters = list(module.parameters())
         if module in foreign or not (parameters or module is model):
             continue
-        if len(hooks.plan.stages) > 1 and part.whole:
+        if len(plan.stages) > 1 and part.whole:
             # A layer whose weight is tied to an earlier one's runs where that weight is.
-            stage = homes[id(max(parameters, key=torch.numel))].stage
+            mesh = plan.stages[homes[id(max(parameters, key=torch.numel))].stage]
         holds_stack = not part.whole and not is_stack(module) and any(map(is_stack, module.modules()))
-        hooks.add(module, not (module is model or holds_stack), stage)
+        roles[module] = Role(module is model or holds_stack, mesh)
+    for name, count in plan.mixtures.items():
+        module = model.get_submodule(name)
+        roles[module] = roles.get(module, Role())._replace(experts=count)
+    for name, mesh in plan.experts.items():
+        module = model.get_submodule(name)
+        roles[module] = Role(False, mesh, plan.stages[homes[id(next(module.parameters()))].stage])
+    for module, role in roles.items():
+        hooks.add(module, role)
 
 
 def _waste(plan: Plan) -> Fallback | None:
-    """Where `tp` finds little to split."""
-    if not (tp := axes_named(plan.stages[0], "tp")):
-        return None
+    """Where `tp` finds little to split, or `ep` nothing."""
     layouts = [home.used for home in {id(home): home for home in plan.homes.values()}.values()]
     total = sum(torch.Size(layout.shape).numel() for layout in layouts)
+    ep = axes_named(plan.stages[0], "ep")
+    if ep and total >= _MANY_WEIGHTS and not (plan.experts or any(ep[0] in x.split_axes for x in layouts)):
+        reason = "has no experts that ep can find, so every worker holds all of it"
+        return Fallback("The model", reason, "Use fsdp instead, or give parallelize placements")
+    if not (tp := axes_named(plan.stages[0], "tp")):
+        return None
     split = sum(torch.Size(layout.shape).numel() for layout in layouts if tp[0] in layout.split_axes)
     if total < _MANY_WEIGHTS or 4 * split >= total:
         return None

@@ -11,11 +11,13 @@ from onemesh.layout.batches import DATA_KINDS, axes_named
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import DeviceMesh, count_along
 from onemesh.layout.placements import Partial, Placement, Replicate, Shard
+from onemesh.parallel.expert import mixtures
+from onemesh.parallel.expert.lists import meshes_for
 from onemesh.parallel.pipeline.stages import staged
 from onemesh.parallel.structure import parts_of
 from onemesh.parallel.tensor.plan import Cut, cuts_of
 
-KINDS = ("dp", "fsdp", "tp", "cp", "pp")
+KINDS = ("dp", "fsdp", "tp", "cp", "ep", "pp")
 Choices = Mapping[str, Sequence[Placement]]
 
 
@@ -35,6 +37,8 @@ class Plan:
     stages: Sequence[DeviceMesh]
     part_stages: Mapping[str, int]  # by the name of each part
     homes: Mapping[str, Home]  # by every name of each parameter
+    experts: Mapping[str, DeviceMesh]  # by the name of each module that is one of a list of experts
+    mixtures: Mapping[str, int]  # by the name of each module that holds such a list: its length
 
     def __str__(self) -> str:
         rows = [["parameter", "shape", *["stage"] * (len(self.stages) > 1), "placements", "largest piece"]]
@@ -42,6 +46,8 @@ class Plan:
             layout = home.used if home.kept else home.stored
             stage = [str(home.stage)] * (len(self.stages) > 1)
             placements = ", ".join(map(str, layout.placements))
+            if layout.mesh not in self.stages:
+                placements += f" on workers {list(layout.mesh.workers)}"
             rows.append([name, str(layout.shape), *stage, placements, str(layout.largest_shape)])
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows)
@@ -84,6 +90,17 @@ def _plan(
         if isinstance(parameter, nn.parameter.UninitializedParameter):
             raise ValueError(f"{name} has no shape yet: run the model once before parallelize.")
     cuts = cuts_of(model, count_along(stages[0], tp)) if tp else {}
+    stacked: set[int] = set()
+    for experts in mixtures.stacked_experts(model):
+        stacked.update(map(id, (*experts.matrices, *experts.vectors)))
+        cuts |= mixtures.cuts_of(experts, count_along(stages[0], tp)) if tp else {}
+    listed = mixtures.listed_experts(model) if axes_named(stages[0], "ep") else []
+    places = {
+        id(parameter): (place, len(experts))
+        for _, experts in listed
+        for place, expert in enumerate(experts)
+        for parameter in expert.parameters()
+    }
     by_id = dict(settled)
     for part in sorted(parts_of(model), key=lambda part: not part.whole):
         parameters, stage = [parameter for _, parameter in part.parameters()], part_stages[part.name]
@@ -92,10 +109,14 @@ def _plan(
             stage = tied.stage
         for parameter in parameters:
             if (key := id(parameter)) not in by_id:
-                shape = tuple(parameter.shape)
-                by_id[key] = _home(shape, stage, stages[stage], cuts.get(key), chosen.get(key))
+                shape, own = tuple(parameter.shape), stages[stage]
+                if key in places:
+                    own = meshes_for(own, places[key][1])[places[key][0]]
+                by_id[key] = _home(shape, stage, own, cuts.get(key), key in stacked, chosen.get(key))
     homes = {name: by_id[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
-    return Plan(mesh, stages, part_stages, homes)
+    names = {module: name for name, module in model.named_modules()}
+    meshes = {names[x]: by_id[id(next(x.parameters()))].stored.mesh for _, experts in listed for x in experts}
+    return Plan(mesh, stages, part_stages, homes, meshes, {names[x]: len(experts) for x, experts in listed})
 
 
 def _chosen(model: nn.Module, mesh: DeviceMesh, placements: Choices) -> dict[int, list[Placement]]:
@@ -124,12 +145,20 @@ def _chosen(model: nn.Module, mesh: DeviceMesh, placements: Choices) -> dict[int
 
 
 def _home(
-    shape: tuple[int, ...], stage: int, mesh: DeviceMesh, cut: Cut | None, chosen: list[Placement] | None
+    shape: tuple[int, ...],
+    stage: int,
+    mesh: DeviceMesh,
+    cut: Cut | None,
+    is_stacked: bool,
+    chosen: list[Placement] | None,
 ) -> Home:
     used = Layout.replicated(mesh, shape)
     if cut is not None:
         used = used.with_split(cut.dim, Split(axes_named(mesh, "tp"), cut.parts))
     data, kept = axes_named(mesh, *DATA_KINDS), not axes_named(mesh, "fsdp")
+    if is_stacked and (ep := axes_named(mesh, "ep")):
+        used = used.with_split(0, used.splits[0].over(mesh, ep))
+        data = tuple(axis for axis in data if axis not in ep)
     stored = None
     if chosen is not None:
         asked = Layout.of(mesh, shape, [Replicate() if axis in data else p for axis, p in enumerate(chosen)])

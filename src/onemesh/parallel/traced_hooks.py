@@ -9,12 +9,13 @@ import copy
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from onemesh.compiler.inlined import Placer
+from onemesh.layout.mesh import DeviceMesh
 from onemesh.tensors.tensor import unplaced
 
 Args = tuple[object, ...]
@@ -29,6 +30,15 @@ class Depth(threading.local):
         self.modules = 0  # how many of a model's modules are running, traced or not
 
 
+class Role(NamedTuple):
+    """What a module's hooks have to do."""
+
+    takes_batch: bool = False  # A graph looks for the batch in no layer of a stack.
+    mesh: DeviceMesh | None = None  # where its arguments are brought
+    back: DeviceMesh | None = None  # for an expert: where its result is brought
+    experts: int = 0  # how many it has in a list
+
+
 class Untraced(Protocol):
     """The part of `hooks.Hooks` that is used here."""
 
@@ -36,7 +46,7 @@ class Untraced(Protocol):
     additions: int
 
     def enter(self, hook: "Enter", module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None: ...
-    def leave(self, module: nn.Module, result: object) -> None: ...
+    def leave(self, hook: "Leave", module: nn.Module, result: object) -> object: ...
 
 
 def in_models_only(hook: Callable[[nn.Module, str, Any], None]) -> Callable[[nn.Module, str, Any], None]:
@@ -50,9 +60,8 @@ def in_models_only(hook: Callable[[nn.Module, str, Any], None]) -> Callable[[nn.
 
 
 class _Hook:
-    def __init__(self, hooks: Untraced, batch: Placer | None) -> None:
-        """`batch` is for the modules at which a graph looks for the batch. It looks in no layer of a stack."""
-        self._hooks, self._batch = hooks, batch
+    def __init__(self, hooks: Untraced, role: Role, batch: Placer | None, to_mesh: Placer | None) -> None:
+        self._hooks, self.role, self._batch, self._to_mesh = hooks, role, batch, to_mesh
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         clone = memo[id(self)] = object.__new__(type(self))
@@ -65,12 +74,7 @@ class _Hook:
 
 
 class Enter(_Hook):
-    def __init__(
-        self, hooks: Untraced, batch: Placer | None, stage: int | None, to_stage: Placer | None
-    ) -> None:
-        super().__init__(hooks, batch)
-        self.stage, self._to_stage = stage, to_stage
-        self.looked = True  # for the batch, at its last call outside a backward pass
+    looked = True  # for the batch, at its last call outside a backward pass
 
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None:
         hooks = self._hooks
@@ -80,14 +84,17 @@ class Enter(_Hook):
             hooks.depth.modules += 1
             if hooks.depth.modules == 1:
                 self._batch((args, kwargs))
-        if self._to_stage is not None:
-            self._to_stage((args, kwargs))
+        if self._to_mesh is not None:
+            self._to_mesh((args, kwargs))
         return None
 
 
 class Leave(_Hook):
-    def __call__(self, module: nn.Module, args: Args, result: object) -> None:
+    def __call__(self, module: nn.Module, args: Args, result: object) -> object:
         if not is_dynamo_compiling():
-            self._hooks.leave(module, result)
-        elif self._batch is not None:
+            return self._hooks.leave(self, module, result)
+        if self._batch is not None:
             self._hooks.depth.modules -= 1
+        if self._to_mesh is not None:
+            self._to_mesh(result)
+        return None

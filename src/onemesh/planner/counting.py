@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.moves import AllGather, AllReduce, Exchange, Neutral, ReduceScatter, Stage
 from onemesh.layout.spans import Box, box_shape
 from onemesh.layout.strides import dense_strides, same_strides
-from onemesh.planner import arithmetic, trace
+from onemesh.planner import arithmetic, joint_steps, trace
 from onemesh.planner.dry_run import (
     FORWARD,
     LATER_FORWARD,
@@ -22,6 +23,7 @@ from onemesh.planner.dry_run import (
     Recording,
     Segment,
 )
+from onemesh.planner.meshes import REPLICAS, TP
 from onemesh.planner.shortened import NO_STACK
 from onemesh.runtime.protocol.commands import Free, Input, Move, Piece, Route, Run, RunSpmd, Step, Upload
 from onemesh.runtime.protocol.plans import Routes
@@ -30,7 +32,6 @@ from onemesh.runtime.worker.routes import MOST_SCATTERS
 
 _COLLECTIVES = {AllReduce: "all_reduce", ReduceScatter: "reduce_scatter", AllGather: "all_gather"}
 _NEVER = 1 << 62
-_REPLICAS, _TP = 0, 2  # axes of a dry run's mesh
 
 
 @dataclass(eq=False)
@@ -140,7 +141,7 @@ class _Worker:
         in_passes = (command for command, at in recording.commands if recording.segments[at].phase != UPDATE)
         self._temporary = {command.handle for command in in_passes if type(command) is Free}
         for handle, spec, part in recording.tensors:
-            piece, shard = spec.piece(spec.layout.local_shape(0)), _REPLICAS in spec.layout.split_axes
+            piece, shard = spec.piece(spec.layout.local_shape(0)), REPLICAS in spec.layout.split_axes
             self._buffers.append(buffer := _Buffer(piece.nbytes, part, 0, 0, shard, True, False))
             self._name(handle, buffer, piece)
 
@@ -203,7 +204,7 @@ class _Worker:
             source = self._segments[buffer.segment]
             if source.part != part:
                 nbytes = min(piece.nbytes, buffer.nbytes)
-                common = not isinstance(buffer.layout, Layout) or _TP not in buffer.layout.split_axes
+                common = not isinstance(buffer.layout, Layout) or TP not in buffer.layout.split_axes
                 row = (
                     len(self._segments) - 1,
                     buffer.segment,
@@ -248,7 +249,7 @@ class _Worker:
         if step.is_view:
             self._name(outputs[0][0], inputs[0][0], outputs[0][1])
             return
-        fusible = self._fuses and arithmetic.is_fusible(step.name)
+        fusible = self._fuses and not step.group and arithmetic.is_fusible(step.name)
         if launches := not (fusible and self._fusing):
             self._fusion += 1
             self._fused_reads.clear()
@@ -256,6 +257,8 @@ class _Worker:
         lists = [arg for arg in step.args if isinstance(arg, list) and arg and isinstance(arg[0], Input)]
         if not (lists and step.name.startswith(("aten._foreach_", "aten._fused_"))):
             self._kernel(step, inputs, [inputs[place] for place in step.writes], outputs, launches, None)
+            if step.group:
+                self._talk(steps, [piece for _, piece in inputs])
             for handle, output in zip(command.outputs, filter(None, getattr(steps, "outputs", ()))):
                 self._values[handle][0].layout = output.layout
             return
@@ -265,6 +268,20 @@ class _Worker:
                 [inputs[x.index] for x in items if every or x.index in step.writes] for every in (1, 0)
             )
             self._kernel(step, own, written, outputs[row : row + 1], launches and not row, False)
+
+    def _talk(self, steps: Any, inputs: list[Piece]) -> None:
+        """What the kernel that has just been counted exchanges with the others of its group."""
+        cost, kernel = joint_steps.cost_of(steps[0], inputs), self._kernels[-1]
+        kernel.attention, kernel.keys = cost.attention, cost.keys
+        kernel.launches += cost.launches
+        self._allocate(round(cost.scratch), kernel.part, passing=True).freed = self._tick()
+        if cost.sent:
+            kind = self._kinds.setdefault((cost.pattern, steps.joint), len(self._kinds))
+            now, total = len(self._kernels), cost.sent * self._mesh.size
+            start = now - cost.hidden
+            self._moves.append(
+                _Moved(kernel.segment, kernel.part, start, now, kind, 1, False, cost.sent, total)
+            )
 
     def run_spmd(self, command: RunSpmd) -> None:
         call, inputs = command.call, list(map(self._read, command.call.inputs))
@@ -362,15 +379,13 @@ class _Worker:
             self._used(buffer, piece)
         if weight:
             pending.use = trace.WEIGHTS
-        elif lasting or any(
-            isinstance(s, ReduceScatter) and _REPLICAS in self._axes(s) for s in route.stages
-        ):
+        elif lasting or any(isinstance(s, ReduceScatter) and REPLICAS in self._axes(s) for s in route.stages):
             pending.use = trace.GRADIENTS
         for place, stage in enumerate(route.stages):
             if not isinstance(stage, Exchange | Neutral) and len(stage.group) == 1:
                 continue
             axes = self._axes(stage)
-            across = _REPLICAS in axes
+            across = REPLICAS in axes
             shard, nbytes, repacked = buffer.shard, route.target.nbytes, packed
             if isinstance(stage, ReduceScatter):
                 shard, nbytes = shard or across, _elements(stage.boxes[0]) * itemsize
@@ -382,7 +397,8 @@ class _Worker:
                 else:
                     buffer.moves.append(pending)
             elif isinstance(stage, AllGather):
-                self._scales &= shard or not across
+                # The choices of a router are few bytes, however many replicas gather them.
+                self._scales &= shard or not across or not piece.dtype.is_floating_point
                 shard, repacked = shard and not across, packed or not consecutive(stage.shape, stage.boxes)
             elif isinstance(stage, Exchange):
                 self._scales &= not across
@@ -421,7 +437,7 @@ class _Worker:
         kind = self._kinds.setdefault((_COLLECTIVES.get(type(stage), "all_to_all"), axes), len(self._kinds))
         launches = not any(row.kind == kind for row in pending.rows)
         nbytes, now = self._bytes(routes[0], place), len(self._kernels)
-        shard &= not (isinstance(stage, AllGather) and _REPLICAS in axes)
+        shard &= not (isinstance(stage, AllGather) and REPLICAS in axes)
         segment = len(self._segments) - 1
         self._moves.append(
             _Moved(segment, part, now, _NEVER, kind, launches, shard, nbytes, self._totals[plan, place])
@@ -463,7 +479,7 @@ class _Worker:
         )
         return trace.Trace(
             microbatch,
-            self._mesh.shape[_REPLICAS],
+            self._mesh.shape[REPLICAS],
             self._segments,
             np.array([*self._instants, self._instants[-1]]),
             np.array(buffers, trace.BUFFER),

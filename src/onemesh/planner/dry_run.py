@@ -152,6 +152,10 @@ class _Stream:
     def interleaved(self, on_drain: object) -> Iterator[Callable[[], None]]:
         yield lambda: None
 
+    def order_by_depth(self, begins: bool) -> None:
+        if begins:
+            _refuse("runs a list of experts, whose work depends on the router's values,")
+
     def carried(self, size: int) -> None:
         pass
 

@@ -93,6 +93,9 @@ class Estimate:
             sizes, which = np.unique(self._sized(moves)[own], return_inverse=True)
             if collective == "all_to_all":  # An exchange's bytes are those that leave.
                 sizes /= bus_factor(collective, len(ranks))
+            elif collective == "ring":  # They take the way of an all-gather's.
+                collective = "all_gather"
+                sizes /= bus_factor(collective, len(ranks))
             else:
                 sent[own] *= bus_factor(collective, len(ranks))
             prices = np.array([self._links.seconds(collective, ranks, size) for size in sizes.tolist()])

@@ -1,7 +1,6 @@
 """Prices the moves of a mesh on a cluster, with the cost model of collectives."""
 
 import functools
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +13,7 @@ from onemesh.collectives.schedules.group import Group, locate
 from onemesh.layout.mesh import DeviceMesh, real_axes
 from onemesh.layout.moves import SHARED_FROM
 from onemesh.planner.cards import Card
-from onemesh.planner.meshes import MeshShape
+from onemesh.planner.meshes import REPLICAS, TP, MeshShape
 
 Ranks = tuple[int, ...]
 
@@ -44,22 +43,25 @@ class Links:
         self.ranks = functools.cache(self._ranks)
 
     def prices(self, mesh: DeviceMesh) -> tuple[float, ...]:
-        """What the solver is told of a dry run's mesh, whose first axis stands for all the rest of the cluster."""
-        shape = (self.devices // math.prod(mesh.shape[1:]), *mesh.shape[1:])
+        """What the solver is told of a dry run's mesh, whose replicas stand for all the rest of the cluster."""
+        shape = tuple(
+            size * (self.devices // mesh.size if axis == REPLICAS else 1)
+            for axis, size in enumerate(mesh.shape)
+        )
         prices = axis_prices(shape, self._hosts, self._cluster.topology, self._calibration.costs)
         return prices if len({prices[axis] for axis in real_axes(mesh, range(mesh.ndim))}) > 1 else ()
 
     def _ranks(self, shape: MeshShape, axes: tuple[int, ...]) -> Ranks:
         """The last worker's group along some axes of its stage. If any group spans hosts, that one mostly does."""
-        stage = np.arange(self.devices).reshape(shape[:4])[-1]
-        return tuple(stage[tuple(slice(None) if axis in axes else -1 for axis in range(3))].ravel().tolist())
+        stage = np.arange(self.devices).reshape(shape[:5])[-1]
+        return tuple(stage[tuple(slice(None) if axis in axes else -1 for axis in range(4))].ravel().tolist())
 
     def between_stages(
         self, shape: MeshShape, source: int, target: int, nbytes: float, common: bool
     ) -> float:
         """Each worker of a stage needs this much from its counterpart. What is `common` to `tp` travels in shares."""
         if common and shape.tp > 1 and nbytes >= SHARED_FROM:
-            gathering = self.seconds("all_gather", self.ranks(shape, (2,)), nbytes)
+            gathering = self.seconds("all_gather", self.ranks(shape, (TP,)), nbytes)
             return self.between_stages(shape, source, target, nbytes / shape.tp, False) + gathering
         size = self.devices // shape.pp
         pair = (

@@ -33,6 +33,7 @@ from onemesh.topology.units import format_duration, format_size, parse_rate
 _File = str | os.PathLike[str]
 # Once a size is so much slower than a smaller one, larger ones are not tried. Stages may be unevenly filled.
 _HOPELESS_TP, _HOPELESS_PP = 1.1, 1.3
+_MOST_TP = _MOST_CP = 16
 _COMMAND_SECONDS = 40e-6  # of the controller, for an op outside `compile`
 
 
@@ -86,6 +87,7 @@ def plan(
 class _Family(NamedTuple):
     """Candidates whose dry runs differ only in their rows."""
 
+    ep: int
     replicas: int
     cp: int
     tp: int
@@ -111,7 +113,7 @@ class Planner:
                 raise InputError(f"pp is {shape.pp}, but the model has only {self._model.most_stages} layers")
             named = {name: sizes[name] for name in KINDS if name in sizes}
             candidates = [replace(found, mesh=named) for found in self._of_shape(shape, microbatch)]
-        candidates.sort(key=lambda found: (not found.fits, found.seconds if found.fits else found.peak_bytes))
+        candidates.sort(key=_merit)
         best, notes, usable = candidates[0], list(self._notes), int(self.card.memory * self.card.usable)
         if best.fits and (seconds := best.commands * _COMMAND_SECONDS) > best.seconds:
             notes.append(
@@ -122,45 +124,54 @@ class Planner:
         return Prediction(candidates, self.card.name, self.card.device_type, usable, notes, advice)
 
     def _search(self, microbatch: int | None) -> list[Candidate]:
-        """`tp` stays within a host and the sequence stays whole, unless the rows are too few or nothing fits."""
+        """`tp` stays within a host. `ep` and then `cp` are tried beside the best `tp`, until they stop paying."""
         devices, per_host = self.links.devices, self.links.per_host
         rows, rest = divmod(self._job.rows, microbatch or 1)
         if rest:
             raise InputError(
                 f"the batch's {self._job.rows:,} rows cannot be cut evenly into micro-batches of {microbatch:,}"
             )
-        within = [tp for tp in divisors(devices) if per_host % tp == 0 and tp <= 16]
-        found = _until_slower((self._of_shapes([(tp, 1)], rows, microbatch) for tp in within), _HOPELESS_TP)
+
+        def tried(tp: int, cp: int = 1, ep: int = 1, layers: int | None = None) -> list[Candidate]:
+            every = shapes(devices, tp, cp, ep, layers or self._model.most_stages, rows)
+            by_stages = (
+                (new for shape in same if shape not in seen for new in self._of_shape(shape, microbatch))
+                for _, same in itertools.groupby(every, lambda shape: shape.pp)
+            )
+            new = _until_slower(by_stages, _HOPELESS_PP)
+            seen.update(shape_of(candidate.mesh, devices, self._job.rows, None) for candidate in new)
+            return new
+
+        seen: set[MeshShape] = set()
+        within = [tp for tp in divisors(devices) if per_host % tp == 0 and tp <= _MOST_TP]
+        # The most workers that share the experts evenly, and no more than there are rows.
+        eps = [ep for ep in divisors(math.gcd(self._model.experts, devices, rows)) if ep > 1][::-1]
+        widest = {tp: math.gcd(eps[0], devices // tp) if eps else 1 for tp in within}
+        found = _until_slower((tried(tp, ep=widest[tp]) for tp in within), _HOPELESS_TP)
         if rows < devices:
             least = {
                 tp: next(cp for cp in divisors(devices // tp) if tp * cp * rows >= devices) for tp in within
             }
-            pairs = [(tp, cp) for tp, cp in least.items() if 1 < cp <= 16][-2:]
-            found += self._of_shapes(pairs, rows, microbatch, layers=1)
-        if not any(candidate.fits for candidate in found):
-            tp = within[-1]
-            pairs = [(tp, cp) for cp in divisors(devices // tp) if 1 < cp <= 16][-1:]
-            known = [candidate.mesh for candidate in found]
-            found += [new for new in self._of_shapes(pairs, rows, microbatch) if new.mesh not in known]
+            for tp, cp in [(tp, cp) for tp, cp in least.items() if 1 < cp <= _MOST_CP][-2:]:
+                found += tried(tp, cp, math.gcd(widest[tp], devices // (tp * cp)), layers=1)
         if not found:
             raise InputError(f"a batch of {self._job.rows} rows is too small for {devices:,} devices")
-        return found
-
-    def _of_shapes(
-        self, pairs: Iterable[tuple[int, int]], rows: int, microbatch: int | None, layers: int | None = None
-    ) -> Iterator[Candidate]:
-        for tp, cp in pairs:
-            every = shapes(self.links.devices, tp, cp, layers or self._model.most_stages, rows)
-            by_stages = (
-                (found for shape in same for found in self._of_shape(shape, microbatch))
-                for _, same in itertools.groupby(every, lambda shape: shape.pp)
-            )
-            yield from _until_slower(by_stages, _HOPELESS_PP)
+        best = min(found, key=_merit)
+        tp, ep = (best.mesh.get(name, 1) for name in ("tp", "ep"))
+        narrower = (tried(tp, best.mesh.get("cp", 1), fewer) for fewer in divisors(ep)[-2::-1])
+        found = _until_slower(itertools.chain([found], narrower), 1)
+        longer = [cp for cp in divisors(devices // tp) if 1 < cp <= _MOST_CP]
+        if not best.fits:
+            tp = within[-1]
+            longer = [cp for cp in divisors(devices // tp) if 1 < cp <= _MOST_CP][-1:]
+        layers = best.mesh.get("pp", 1) if best.fits else None
+        split = (tried(tp, cp, math.gcd(ep, devices // (tp * cp)), layers) for cp in longer)
+        return _until_slower(itertools.chain([found], split), 1)
 
     def _of_shape(self, shape: MeshShape, microbatch: int | None) -> Iterator[Candidate]:
         """Larger micro-batches need more memory, and past the best they only widen a pipeline's bubble."""
         best = math.inf
-        for rows in [microbatch] if microbatch else divisors(self._job.rows // shape.replicas):
+        for rows in [microbatch] if microbatch else divisors(self._job.rows // shape.shares):
             yield (found := self.price(shape, self._job.rows, rows))
             if not found.fits or (shape.pp > 1 and found.seconds > best):
                 return
@@ -169,9 +180,9 @@ class Planner:
     def price(self, shape: MeshShape, batch: int, microbatch: int) -> Candidate:
         microbatches = shape.microbatches(batch, microbatch)
         # Only under `dp` is a lone micro-batch unlike the first of several: it reduces its gradients as it goes.
-        alone = microbatches == 1 and not shape.sharded and shape.replicas * shape.cp > 1
+        alone = microbatches == 1 and not shape.sharded and shape.shares * shape.cp > 1
         replicas = min(shape.replicas, 2) if self._shortcuts else shape.replicas
-        family = _Family(replicas, shape.cp, shape.tp, shape.sharded, 1 if alone else 2)
+        family = _Family(shape.ep, replicas, shape.cp, shape.tp, shape.sharded, 1 if alone else 2)
         if not (trace := self._trace(family, microbatch)).scales:
             trace = self._trace(family._replace(replicas=shape.replicas), microbatch)
         return Estimate(
@@ -194,9 +205,9 @@ class Planner:
         return known[microbatch]
 
     def _dry_run(self, family: _Family, microbatch: int) -> Trace:
-        ids = np.arange(math.prod(family[:3])).reshape(family[:3])
-        mesh = DeviceMesh(self.card.device_type, ids, ("fsdp" if family.sharded else "dp", "cp", "tp"))
-        arguments = (self._job, mesh, family.replicas * microbatch, family.microbatches)
+        ids = np.arange(math.prod(family[:4])).reshape(family[:4])
+        mesh = DeviceMesh(self.card.device_type, ids, ("ep", "fsdp" if family.sharded else "dp", "cp", "tp"))
+        arguments = (self._job, mesh, family.ep * family.replicas * microbatch, family.microbatches)
         recording = None
         if self._is_short and not self._traces_exist():
             # A model that counts on having all its layers fails here, or calls them in another way.
@@ -221,6 +232,10 @@ def _until_slower(groups: Iterable[Iterable[Candidate]], ratio: float) -> list[C
         if ratio * _fastest(found) < _fastest(new) < math.inf:
             break
     return found
+
+
+def _merit(candidate: Candidate) -> tuple[bool, float]:
+    return not candidate.fits, candidate.seconds if candidate.fits else candidate.peak_bytes
 
 
 def _fastest(candidates: Iterable[Candidate]) -> float:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import math
 from collections import OrderedDict
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import nn
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.ops.creation.factories import empty
 from onemesh.parallel.data.gradients import BUCKET_BYTES
+from onemesh.parallel.expert.mixtures import stacked_experts
 from onemesh.parallel.hooks import remove_hooks
 from onemesh.parallel.pipeline.stages import staged
 from onemesh.parallel.structure import Part, parts_of
@@ -42,6 +44,8 @@ class Shortened:
         self.stacks = [numbers.get(part, NO_STACK) for part in self.parts]  # of each part
         with_parameters = (part for part in self._real if any(True for _ in part.parameters()))
         self.most_stages = sum(1 for _ in with_parameters)
+        # Of stacked ones. The cost of a list of experts depends on the router's values.
+        self.experts = math.gcd(*(len(found.matrices[0]) for found in stacked_experts(model))) or 1
         self.counts = functools.cache(self._counts)
 
     def _counts(self, stages: int) -> NDArray[np.int64]:

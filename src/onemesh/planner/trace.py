@@ -42,7 +42,7 @@ class Trace:
     kernels: Table
     moves: Table
     handovers: Table
-    kinds: list[tuple[str, tuple[int, ...]]]  # of moves: a collective, and its axes among replicas, cp and tp
+    kinds: list[tuple[str, tuple[int, ...]]]  # of moves: a collective, and its axes in a stage
     commands: NDArray[np.int64]  # in each segment
     scales: bool  # whether only parameters and sums pass between replicas, so that it holds for any number of them
     notes: list[str]

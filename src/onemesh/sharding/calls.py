@@ -202,6 +202,8 @@ class Local:
     kernel: Kernel | Callable[[int], Kernel] | None = None
     may_copy: bool = False  # for a view: see `View`
     small: bool = False  # the operands are summaries, so to gather them is no fallback
+    # The workers along these axes run the kernel together, and it may use their `communicator()`.
+    joint: tuple[int, ...] = ()
 
 
 class LocalView(NamedTuple):

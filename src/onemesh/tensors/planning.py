@@ -289,9 +289,8 @@ def _outline(plan: Plan, call: Call, local: Local, specs: Sequence[Spec | None])
     made = (
         partial(_for_rank, kernel, plan.on_host) if callable(kernel) else _written_out(kernel, plan.on_host)
     )
-    return Outline(
-        call.op.name, call.mesh, made, [spec.dtype if spec else None for spec in specs], plan.writes
-    ).shared()
+    dtypes = [spec.dtype if spec else None for spec in specs]
+    return Outline(call.op.name, call.mesh, made, dtypes, plan.writes, local.joint).shared()
 
 
 def _for_rank(kernel: Callable[[int], Kernel], on_host: bool, rank: int) -> LocalCall:

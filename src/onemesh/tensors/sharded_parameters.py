@@ -2,7 +2,7 @@
 
 An op that computes with such a parameter gets a gathered view of it. An op that only updates it, as an
 optimizer's do, gets the stored pieces. Either gives the right answer; the choice is about cost alone.
-`Unit.gather` gathers a layer, and `PrefetchOrder` decides when.
+`Unit.gather` gathers a layer, and `PrefetchOrder` decides when. Under autocast, pieces are cast before they travel.
 """
 
 import contextlib
@@ -15,15 +15,19 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from onemesh.layout.layout import Layout
+from onemesh.runtime.protocol.commands import Input, Run
+from onemesh.runtime.protocol.plans import Steps
+from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors.storage import Node, Storage, View, lock
 from onemesh.tensors.transfers import move_all
-from onemesh.tensors.values import spec_of
+from onemesh.tensors.values import SentPlan, Value, spec_of
 from onemesh.torch_compat import internals
 
 
 class _Forward(threading.local):
     depth = 0  # of the parallelized modules that are running
     passes = 0  # how often one has been called from outside
+    experts = 0  # how many the running mixture has, if they are a list
 
 
 forward = _Forward()
@@ -42,13 +46,25 @@ class ShardedParameter:
     It must not own the storage, or a dropped model would wait for the collector.
     """
 
-    def __init__(self, storage: Storage, layout: Layout, unit: "Unit") -> None:
+    def __init__(self, storage: Storage, layout: Layout, unit: "Unit", is_table: bool = False) -> None:
         self.layout, self.unit = layout, unit
+        self.castable = len(layout.shape) > 1 and not is_table  # whether autocast is expected to cast it
+        self.passes = BackwardPasses()
+        self._mark(storage)
         unit.parameters.append(self)
+
+    def _mark(self, storage: Storage) -> None:
         spec = storage.value.spec
         storage.drop_views()
         storage.value.spec = spec_of(spec.pool, spec.layout, spec.dtype, spec.strides, gathered_on_use=True)
         storage.parameter, self.storage = self, weakref.ref(storage)
+
+    def wanted(self, storage: Storage) -> "Storage | Cast":
+        """What is gathered ahead of its use: the parameter, or its cast."""
+        dtype = self.unit.order.precision
+        if dtype and self.castable and not self.unit.kept and storage.value.spec.dtype is torch.float32:
+            return cast_of(storage, dtype)
+        return storage
 
     def is_current(self) -> bool:
         storage = self.storage()
@@ -59,7 +75,80 @@ class ShardedParameter:
         old = self.storage()
         fits = old is not None and node.current().spec.layout.holds(old.value.spec.layout)
         if fits and isinstance(node, Storage) and not node.value.spec.gathered_on_use:
-            ShardedParameter(node, self.layout, self.unit)
+            ShardedParameter(node, self.layout, self.unit, not self.castable)
+
+
+class BackwardPasses:
+    """Counts those that add to a parameter's gradient between two updates."""
+
+    def __init__(self) -> None:
+        self.count, self.expected, self._weights = 0, 1, -1
+
+    def begin(self, is_first: bool, gathered: Value | None) -> None:
+        """As many are expected as there were the last time. After an update, the parameter is gathered anew."""
+        weights = gathered.handle if gathered else self._weights
+        if is_first or weights != self._weights:
+            self.count, self.expected, self._weights = 0, self.count or 1, weights
+        self.count += 1
+
+    @property
+    def has_more(self) -> bool:
+        return self.count < self.expected
+
+    @property
+    def are_several(self) -> bool:
+        return max(self.count, self.expected) > 1
+
+
+def passes_of(tensor: object) -> BackwardPasses | None:
+    """For a parameter that stays gathered, as under `dp`, so that a worker has room for its whole gradient."""
+    node = getattr(tensor, "_node", None)
+    kept = type(node) is Storage and node.value.spec.gathered_on_use and node.parameter.unit.kept
+    return node.parameter.passes if kept else None  # type: ignore[union-attr]
+
+
+class Cast:
+    """A parameter's present values in a lower precision. Its pieces are made when they are to be gathered."""
+
+    def __init__(self, storage: Storage, dtype: torch.dtype) -> None:
+        self.dtype, self.parameter = dtype, storage.parameter
+        self.gathered: Value | None = None
+
+    @property
+    def value(self) -> Value:
+        return cast_pieces(self.parameter.storage().value, self.dtype)
+
+
+def cast_of(storage: Storage, dtype: torch.dtype) -> Cast:
+    if storage.cast is None or storage.cast.dtype is not dtype:
+        storage.cast = Cast(storage, dtype)
+    return storage.cast
+
+
+def cast_pieces(value: Value, dtype: torch.dtype) -> Value:
+    spec, pool = value.spec, value.pool
+    result = Value(spec_of(pool, spec.layout, dtype, spec.strides))
+    if (sent := pool.plans.find(key := (Cast, result.spec))) is None:
+        call = ("aten._to_copy.default", (Input(0),), {"dtype": dtype})
+        sent = pool.plans.add(
+            key, SentPlan(pool, Steps(call[0], spec.layout.mesh, call, [result.spec.output()]))
+        )
+    pool.stream.emit(Run(sent.mask, sent.handle, (value.handle,), (result.handle,), (), user_site()))
+    return result
+
+
+class CastCopy(ShardedParameter):
+    """What autocast has made of a parameter. It is stored sharded too, so that a backward pass keeps no more of it.
+
+    For as long as neither has changed, it is gathered with the parameter's unit.
+    """
+
+    def __init__(self, storage: Storage, original: Storage) -> None:
+        of = original.parameter
+        self.layout, self.unit, self.castable, self.passes = of.layout, of.unit, False, BackwardPasses()
+        self._mark(storage)
+        dtype = of.unit.order.precision = storage.value.spec.dtype
+        storage.cast = cast_of(original, dtype)
 
 
 def gathered_view(storage: Node) -> View:
@@ -69,9 +158,31 @@ def gathered_view(storage: Node) -> View:
 def _gather(view: View) -> None:
     storage = view.storage
     storage.parameter.unit.use()
+    if type(storage.parameter) is CastCopy:
+        storage.parameter.unit.copies.add(storage)
+    elif storage.parameter.unit.order.precision:
+        storage.parameter.castable = False
+    view.value = view.moved = gathered_pieces(storage)
+
+
+def gathered_pieces(storage: Storage) -> Value:
     if storage.gathered is None:
-        storage.parameter.unit.gather()
-    view.value = view.moved = storage.gathered
+        cast = storage.cast if type(storage.parameter) is CastCopy else None
+        original = cast and cast.parameter.storage()
+        if original is None or original.cast is not cast:
+            storage.parameter.unit.gather(storage)
+        else:
+            storage.gathered = _gathered_cast(original, cast)
+    assert storage.gathered is not None
+    return storage.gathered
+
+
+def _gathered_cast(original: Storage, cast: Cast) -> Value | None:
+    if cast.gathered is None and original.gathered is not None:
+        cast.gathered = cast_pieces(original.gathered, cast.dtype)
+    elif cast.gathered is None:
+        original.parameter.unit.gather(cast)
+    return cast.gathered
 
 
 class Unit:
@@ -79,6 +190,7 @@ class Unit:
 
     def __init__(self, order: "PrefetchOrder", kept: bool) -> None:
         self.parameters: list[ShardedParameter] = []
+        self.copies: weakref.WeakSet[Storage] = weakref.WeakSet()  # autocast's, that have been gathered
         self.order, self.kept = order, kept
         self.place = len(order.units)
         order.units.append(self)
@@ -90,19 +202,26 @@ class Unit:
         self.parameters = [parameter for parameter in self.parameters if parameter.is_current()]
         return [storage for parameter in self.parameters if (storage := parameter.storage()) is not None]
 
-    def gather(self) -> None:
-        if stale := [storage for storage in self._storages() if storage.gathered is None]:
+    def gather(self, *needed: Storage | Cast) -> None:
+        """What is `needed` now, and all that the unit is expected to need."""
+        wanted = dict.fromkeys(
+            [*needed, *(storage.parameter.wanted(storage) for storage in self._storages())]
+        )
+        if stale := [item for item in wanted if item.gathered is None]:
             values = move_all([s.value for s in stale], [s.parameter.layout for s in stale], share=True)
-            for storage, value in zip(stale, values):
-                storage.gathered = value
+            for item, value in zip(stale, values):
+                item.gathered = value
 
     def use(self) -> None:
         if not self.kept:
             self.order.reach(self)
 
     def release(self) -> None:
-        for storage in self._storages():
-            storage.drop_views()
+        for storage in (*self._storages(), *self.copies):
+            storage.drop_views(changed=False)
+            if storage.cast is not None:
+                storage.cast.gathered = None
+        self.copies.clear()
 
 
 class PrefetchOrder:
@@ -114,6 +233,7 @@ class PrefetchOrder:
         self._after: dict[tuple[object, ...], Unit | None] = {}  # what followed two units the last time
         self._backward = False
         self.held: set[Unit] = set()
+        self.precision: torch.dtype | None = None  # autocast's, in the last forward pass
 
     def __deepcopy__(self, memo: dict[int, object]) -> "PrefetchOrder":
         """Empty units: each parameter joins its own as it is copied."""
@@ -143,6 +263,7 @@ class PrefetchOrder:
 
     def begin_pass(self) -> None:
         """Before a forward pass: what stays gathered sets off at once, and is waited for at first use."""
+        self.precision = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         with lock:
             for unit in self.units:
                 if unit.kept:

@@ -19,11 +19,12 @@ lock = threading.RLock()
 
 
 class Storage:
-    __slots__ = ("__weakref__", "_limit", "_views", "gathered", "parameter", "value")
+    __slots__ = ("__weakref__", "_limit", "_views", "cast", "gathered", "parameter", "value")
     offset = 0
     # Set only where the value's spec is `gathered_on_use`: see `sharded_parameters`.
     parameter: Any  # a `ShardedParameter`, which is built on this module
     gathered: Value | None
+    cast: Any  # a `Cast` of the present values, if there is one
     view_class: ClassVar[type["View"]]
 
     def __init__(self, value: Value) -> None:
@@ -45,12 +46,14 @@ class Storage:
             self._limit = 32 + 2 * len(self._views)
         self._views.append(weakref.ref(view))
 
-    def drop_views(self) -> None:
+    def drop_views(self, changed: bool = True) -> None:
         """Free every view's pieces. Each is made again at its next use."""
         for ref in self._views or ():
             if (view := ref()) is not None:
                 view.value = view.moved = None
         self._views = self.gathered = None
+        if changed:
+            self.cast = None
 
     def replace(self, value: Value) -> None:
         """Take the same elements in another layout."""

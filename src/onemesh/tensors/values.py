@@ -66,6 +66,10 @@ class Spec:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def unmarked(self) -> "Spec":
+        """The same, but not `gathered_on_use`."""
+        return spec_of(self.pool, self.layout, self.dtype, self.strides) if self.gathered_on_use else self
+
     def piece(self, shape: tuple[int, ...]) -> Piece:
         return piece_of(shape, self.strides, self.dtype)
 
@@ -177,5 +181,7 @@ class SentSteps(SentPlan):
                 self.outline,
                 [spec.output(self._is_view) if spec else None for spec in self.results],
             )
-            self._parts = Steps(outline.name, outline.mesh, outline.call, outputs, outline.writes)
+            self._parts = Steps(
+                outline.name, outline.mesh, outline.call, outputs, outline.writes, outline.joint
+            )
         return self._parts

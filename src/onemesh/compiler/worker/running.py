@@ -53,6 +53,7 @@ class Interpreter:
     def __init__(self, worker: Worker) -> None:
         self._values, self._peers = worker.values, worker.peers
         self._mover, self._recorder = worker.mover, worker.recorder
+        self._runner = worker.runner
         self._compiler = Compiler(worker.channel.send)
         self._lowest = 0  # temporaries get negative handles, which the controller never gives out
 
@@ -98,7 +99,7 @@ class Interpreter:
                 return None
             step = item.parts[0]
             # On other devices a step may begin a check, which its results must inherit.
-            plain = not step.writes and devices.get(step.device_type).is_host
+            plain = not (step.writes or step.group) and devices.get(step.device_type).is_host
             return Member(item, runners[id(step)], action.frees, action.frees_if_last) if plain else None
 
         parts = []
@@ -164,7 +165,7 @@ class Interpreter:
 
     def _step(self, instruction: Instruction, runners: dict[int, Runner]) -> Callable[[_Run], None]:
         step, values, scalars = instruction.parts[0], self._values, instruction.scalars
-        runner = runners.get(id(step)) or runners.setdefault(id(step), Runner(step, self._peers.device))
+        runner = runners.get(id(step)) or runners.setdefault(id(step), self._runner(step))
         varies = has_numbers(instruction)
 
         def act(run: _Run) -> None:

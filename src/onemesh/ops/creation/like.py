@@ -2,6 +2,7 @@
 
 import torch
 
+from onemesh.layout.batches import expert_axes
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.strides import dense_strides
 from onemesh.ops.creation import kernels
@@ -17,6 +18,9 @@ _FILLS = {"zeros": 0, "ones": 1, "empty": None}
 def _split_like(x: Operand, shape: tuple[int, ...]) -> Layout:
     """Split as `x` is in each dimension of equal place and length."""
     kept = {dim: s for dim, s in enumerate(x.layout.splits) if x.ndim == len(shape) and s.size == shape[dim]}
+    # Rows for the tokens whose experts' rows `x` has, as in a backward pass, are as many as the whole batch has.
+    if len(shape) > 1 and x.shape[1:] == shape[1:] and 0 not in kept and expert_axes(x.layout, 0):
+        kept[0] = Split.whole(shape[0]).over(x.layout.mesh, x.layout.splits[0].axes)
     return Layout(x.layout.mesh, tuple(kept.get(dim) or Split.whole(n) for dim, n in enumerate(shape)))
 
 

@@ -1,80 +1,26 @@
-"""`gather`, `scatter`, `x[index]` and the like. One kernel comes first, then the rules; `lookup.py` has the others.
+"""`gather`, `scatter`, `x[index]` and the like. Their kernels are in `lookup.py` and `rows.py`.
 
 Where the indexed dimension is split, each worker serves the indices that it holds: what it reads is `Partial`,
 and what it writes stays in its piece. Only indices and values move.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from onemesh import devices
-from onemesh.comm.communicator import Communicator
-from onemesh.layout.layout import Layout, Split
-from onemesh.layout.mesh import ranks_along
-from onemesh.ops.indexing import lookup, masks
+from onemesh.ops.indexing import lookup, masks, rows
 from onemesh.ops.registry import composite, dims_of, rule
-from onemesh.ops.shares import funnelled, placed, reduced_layout
-from onemesh.runtime.protocol.commands import PerRank, Scalar
-from onemesh.sharding.calls import Call, Composite, Kernel, Operand
+from onemesh.runtime.protocol.commands import Scalar
+from onemesh.sharding.calls import Call, Composite, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, Labels, Place, aligned
 from onemesh.sharding.op_table import aten, base_name, sibling
-from onemesh.tensors import spmd
 
-Answer = Factors | Composite | None
+Answer = Factors | Local | Composite | None
 Indices = Sequence[Operand | None]
 Source = Operand | Scalar  # what is written: a tensor, or one number
 # The kernel for a worker that holds only a range of the indexed dimension.
 RangeKernel = Callable[[lookup.Held], Kernel]
-
-
-def exchange_rows(
-    comm: Communicator, x: Tensor, dim: int, index: Tensor, wraps: bool, peers: list[int], *edges: list[int]
-) -> Tensor:
-    """This worker's part of `x.index_select(dim, index)`. Each row travels straight to where it is wanted.
-
-    `edges` are two lists: where each of `peers` begins in `x`, and in the result.
-    """
-    held, wanted = edges
-    me = peers.index(comm.rank)
-    # The sizes of the messages depend on the index, so the host must read it.
-    index, _ = lookup.localised(index.cpu(), x, dim, (0, held[-1]), wraps)
-    upload = devices.get(x.device).upload
-    owners = torch.bucketize(index, index.new_tensor(held[1:]), right=True)
-    rows = x.movedim(dim, 0)
-    sources, order = owners[wanted[me] : wanted[me + 1]].sort(stable=True)
-    arrived = rows.new_empty(len(order), *rows.shape[1:])
-    sends, receives = [arrived[:0]] * comm.size, [arrived[:0]] * comm.size
-    for place, room in enumerate(arrived.split(sources.bincount(minlength=len(peers)).tolist())):
-        part = slice(wanted[place], wanted[place + 1])
-        sends[peers[place]] = rows.index_select(0, upload(index[part][owners[part] == me] - held[me]))
-        receives[peers[place]] = room
-    comm.all_to_all(receives, sends)
-    return torch.empty_like(arrived).index_copy_(0, upload(order), arrived).movedim(0, dim)
-
-
-# For fewer elements, an all-reduce of the whole result costs no more than the latency of an exchange.
-_LEAST = 1 << 14
-
-
-def _reordering(call: Call, x: Operand, dim: int, index: Operand, wraps: bool) -> Composite | None:
-    """A shuffle or a beam search, whose result stays split. One much larger than `x` is better made by gathering."""
-    if not (index.ndim == 1 and x.is_split(dim) and _LEAST <= call.result.numel() <= 2 * x.numel()):
-        return None
-
-    def reordered(x: Tensor, *args: Any) -> Tensor:
-        index = args[0][dim] if wraps else args[1]
-        before = funnelled(reduced_layout(x), dim, [dim])
-        mesh, axes = before.mesh, before.splits[dim].axes
-        after = before.with_split(dim, Split.whole(len(index)).over(mesh, axes))
-        edges = [layout.splits[dim].edges for layout in (before, after)]
-        peers = PerRank([ranks_along(mesh, rank, axes) for rank in range(mesh.size)])
-        arguments = (placed(x, before), dim, placed(index, Layout.replicated(mesh, index.shape)), wraps)
-        return spmd.launch(exchange_rows, mesh, *arguments, peers, *edges, outputs=[(after, x.dtype)])[0]
-
-    return Composite(reordered)
 
 
 def _holds_all(place: Place, label: Hashable, size: int) -> bool:
@@ -126,7 +72,7 @@ def _index_select(call: Call, x: Operand, dim: int, index: Operand) -> Answer:
     if not call.result.ndim or index.dtype not in (torch.int32, torch.int64):
         return None
     dim %= x.ndim
-    if exchange := _reordering(call, x, dim, index, False):
+    if exchange := rows.reading(call, x, dim, index, False):
         return exchange
     return _read(call, lookup.index_select, x, dim, index, "i"[: index.ndim])
 
@@ -197,6 +143,11 @@ def _write_slices(
     shape = tuple(index.numel() if d == dim else n for d, n in enumerate(x.shape))
     if not fills and isinstance(source, Operand) and source.shape != shape:
         return None
+    adds = "_add" in call.op.name
+    if isinstance(source, Operand) and (adds or "_copy" in call.op.name):
+        scale = kwargs.get("alpha", 1) if adds else None
+        if exchange := rows.writing(call, x, dim, index, source, False, scale):
+            return exchange
 
     def local(held: lookup.Held) -> Kernel:
         arguments = (x, dim, index, source, *args)
@@ -235,7 +186,7 @@ def _index(call: Call, x: Operand, indices: Indices) -> Answer:
         return Composite(masks.read_masked)
     indexed = _Indexed(x, indices)
     (dim, index), *more = ((dim, index) for dim, index in enumerate(indices) if index is not None)
-    if not more and (exchange := _reordering(call, x, dim, index, True)):
+    if not more and (exchange := rows.reading(call, x, dim, index, True)):
         return exchange
 
     def kernel(place: Place) -> Kernel:
@@ -258,6 +209,10 @@ def _index_put(call: Call, x: Operand, indices: Indices, values: Operand, accumu
         return Composite(masks.put_masked_ if call.written else masks.put_masked)
     indexed = _Indexed(x, indices)
     masks.check_values(values.shape, indexed.shape)
+    if len(given) == 1 and values.shape == indexed.shape:
+        scale = 1 if accumulate else None
+        if exchange := rows.writing(call, x, indexed.dims[0], given[0], values, True, scale):
+            return exchange
     if accumulate and (apart := _summed_apart(call, x, values)):
         return apart
 

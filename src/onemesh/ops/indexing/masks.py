@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from onemesh.comm.communicator import Communicator
+from onemesh.layout.batches import expert_axes
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.mesh import index_along
 from onemesh.ops.indexing.lookup import Indices
@@ -168,10 +169,19 @@ def _lined_up(x: torch.Tensor, mask: torch.Tensor, dims: range) -> tuple[Tensor,
     return placed(x, layout), placed(mask, layout.with_splits(layout.splits[dims.start : dims.stop])), lead
 
 
+def _known_rows(x: torch.Tensor, mask: torch.Tensor, dims: range) -> Indices:
+    """A plain mask that picks an expert's tokens, as an index into the flattened `dims`. Nobody waits for a count."""
+    if isinstance(x, Tensor) and not isinstance(mask, Tensor) and expert_axes(reduced_layout(x), dims[0]):
+        return [*[None] * dims[0], mask.flatten().nonzero()[:, 0]]
+    return []
+
+
 def read_masked(x: torch.Tensor, indices: Indices) -> torch.Tensor:
     if (only := _only_mask(x, indices)) is None:
         return aten.index(x, _as_integers(x, indices))
     mask, dims = only
+    if picks := _known_rows(x, mask, dims):
+        return aten.index(x.flatten(dims[0], dims[-1]), picks)
     x, mask, lead = _lined_up(x, mask, dims)
     splits = reduced_layout(x).splits
     around = (splits[: dims.start], splits[dims.stop :])
@@ -188,6 +198,8 @@ def put_masked(x: torch.Tensor, indices: Indices, values: torch.Tensor, accumula
         values = values.reshape(()).to(x.dtype) if values.numel() == 1 else values
         check_values(values.shape, x.shape[dims.stop :])
         return torch.where(mask[(..., *[None] * after)], x + values if accumulate else values, x)
+    if picks := _known_rows(x, mask, dims):
+        return aten.index_put(x.flatten(dims[0], dims[-1]), picks, values, accumulate).view(x.shape)
     x, mask, lead = _lined_up(x, mask, dims)
     layout = reduced_layout(x)
     split = _counted(layout, lead, spmd.collect(count_true, layout.mesh, mask).result())

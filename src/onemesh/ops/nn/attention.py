@@ -1,6 +1,7 @@
 """Scaled dot-product attention as one op: decomposed, it would build the full score matrix.
 
-Batches, heads and queries may be split. Each worker needs all keys and values of its own batches and heads.
+Batches, heads and queries may be split. Each worker needs all keys and values of its own batches and heads,
+and gathers them, unless `cp` splits them: see `ring_attention.py`.
 Kernels, which workers run, come first, and rules after. A user's call enters at `_attention`, near the end.
 """
 
@@ -12,23 +13,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from onemesh import devices
 from onemesh.layout.layout import Layout, Split
 from onemesh.layout.spans import Span
 from onemesh.one_gpu import autocast
+from onemesh.ops.nn import ring_attention
+from onemesh.ops.nn.attention_kernels import allowing, backend_for, empty_result
 from onemesh.ops.registry import define
 from onemesh.ops.results import wide
 from onemesh.ops.shares import indices
-from onemesh.runtime.worker.settings import settings
 from onemesh.sharding.calls import Call, Kernel, Local, Operand
 from onemesh.sharding.factors import Factors, Labels, Place, aligned
 from onemesh.tensors.tensor import Tensor as MeshTensor
 from onemesh.tensors.tensor import layout_of
 from onemesh.torch_compat import internals
-from onemesh.torch_compat.attention import FusedAttention, Problem, chosen_backend
+from onemesh.torch_compat.attention import Problem
 from onemesh.torch_compat.settings import attention_backends
 
 Mask = Tensor | None
@@ -42,7 +43,7 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: Causal, scale: float, backends: Sequence[int]
 ) -> Tensor:
     q, k, v, mask, is_causal, _ = _problem(q, k, v, mask, causal, scale)
-    with _allowing(backends):
+    with allowing(backends):
         grouped = q.shape[:-2] != k.shape[:-2]
         return scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped)
 
@@ -52,7 +53,7 @@ def attend_saving(
 ) -> tuple[Tensor, Tensor]:
     """Also gives `total`, the log-sum-exp of each query's scores: with the result, all that backward needs."""
     problem = _problem(q, k, v, mask, causal, scale)
-    result, total = _backend(problem, backends).forward(problem)
+    result, total = backend_for(problem, backends).forward(problem)
     return result, total.unsqueeze(-1)
 
 
@@ -69,7 +70,7 @@ def attend_backward(
     total: Tensor,
 ) -> tuple[Tensor, ...]:
     problem = _problem(q, k, v, mask, causal, scale)
-    by_q, *others = _backend(problem, backends).backward(problem, gradient, result, total.squeeze(-1))
+    by_q, *others = backend_for(problem, backends).backward(problem, gradient, result, total.squeeze(-1))
     unseen = k.shape[-2] - problem.k.shape[-2]
     return by_q, *(pad(x, (0, 0, 0, unseen)) if unseen else x for x in others)
 
@@ -82,64 +83,21 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, mask: Mask, causal: Causal, scale:
     return Problem(q, k, v, mask, bool(causal), scale)
 
 
-def _allowing(backends: Sequence[int]) -> contextlib.AbstractContextManager[object]:
-    """A backward pass, or a compiled graph, may run under other settings than its call was made under."""
-    if tuple(backends) == settings.attention_backends:
-        return contextlib.nullcontext()
-    return sdpa_kernel([SDPBackend(backend) for backend in backends], set_priority=True)
-
-
-def _backend(problem: Problem, backends: Sequence[int]) -> FusedAttention:
-    with _allowing(backends):
-        fused = devices.get(problem.q.device).fused_attention.get(chosen_backend(problem))
-    if fused is None:
-        return _UNFUSED
-    return fused.without_batch() if problem.q.ndim == 3 else fused
-
-
-def _widened_qkv(p: Problem) -> list[Tensor]:
-    """q, k and v in at least float32, with keys and values for each head."""
-    group = p.q.shape[-3] // p.k.shape[-3] if p.q.ndim > 2 else 1
-    k, v = (x.repeat_interleave(group, -3) if group > 1 else x for x in (p.k, p.v))
-    return [x.to(torch.promote_types(x.dtype, torch.float32)) for x in (p.q, k, v)]
-
-
-def _scores(p: Problem, q: Tensor, k: Tensor) -> Tensor:
-    scores = (q * p.scale) @ k.mT
-    if p.causal:
-        later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
-        return scores.masked_fill(later, -torch.inf)
-    return scores if (bias := p.bias()) is None else scores + bias
-
-
-def _unfused(p: Problem) -> tuple[Tensor, Tensor]:
-    q, k, v = _widened_qkv(p)
-    scores = _scores(p, q, k)
-    return (torch.ops.aten._safe_softmax(scores, -1) @ v).to(p.q.dtype), scores.logsumexp(-1)
-
-
-def _unfused_backward(p: Problem, gradient: Tensor, result: Tensor, total: Tensor) -> tuple[Tensor, ...]:
-    """The weights come from the scores, as in a fused kernel, but not by `total`, in which a huge bias drowns them."""
-    q, k, v = _widened_qkv(p)
-    weights, gradient = torch.ops.aten._safe_softmax(_scores(p, q, k), -1), gradient.to(q.dtype)
-    by_scores = torch.ops.aten._softmax_backward_data(gradient @ v.mT, weights, -1, q.dtype) * p.scale
-    shared = [by_scores.mT @ q, weights.mT @ gradient]
-    if k.shape != p.k.shape:
-        shared = [x.unflatten(-3, (p.k.shape[-3], -1)).sum(-3) for x in shared]
-    return tuple(x.to(p.q.dtype) for x in (by_scores @ k, *shared))
-
-
-_UNFUSED = FusedAttention(_unfused, _unfused_backward)
-
-
 def _rule(
     call: Call, q: Operand, k: Operand, v: Operand, mask: Operand | None, causal: bool, *rest: object
 ) -> Factors | Local:
     """`rest` has the scale and the backends and, for the backward pass, tensors that are split as `q` is."""
-    if k.shape[:-2] != q.shape[:-2] and (heads := _key_heads(q.layout, k.shape[-3])):
+    grouped = k.shape[:-2] != q.shape[:-2]
+    heads = _key_heads(q.layout, k.shape[-3]) if grouped else None
+    if ring_attention.suits(q.layout, k.layout) and (heads or not (grouped and q.is_split(-3))):
+        leading = (
+            (*q.layout.splits[:-3], heads or Split.whole(k.shape[-3])) if grouped else q.layout.splits[:-2]
+        )
+        return _in_a_ring(call, leading, q, k, v, mask, causal, *rest)
+    if heads:
         return _by_groups(call, heads, q, k, v, mask, causal, *rest)
     batch: list[int | str | None] = list(range(q.ndim - 2))
-    if k.shape[:-2] != q.shape[:-2]:
+    if grouped:
         batch[-1] = None  # grouped heads
     queries, keys = [*batch, "q", None], [*batch, "k", None]
     inputs: dict[Operand, Labels] = {x: keys if x in (k, v) else queries for x in call.operands}
@@ -167,20 +125,48 @@ def _key_heads(queries: Layout, count: int) -> Split | None:
     return Split(heads.axes, tuple(tuple((a // size, b // size) for a, b in part) for part in heads.parts))
 
 
+def _like(layout: Layout, shape: Sequence[int]) -> Layout:
+    """For a tensor that broadcasts against another but for its last dimension, which is whole."""
+    pairs = zip(layout.splits[len(layout.splits) - len(shape) : -1], shape)
+    leading = (split if split.size == size else Split.whole(size) for split, size in pairs)
+    return Layout(layout.mesh, (*leading, Split.whole(shape[-1])))
+
+
+def _in_a_ring(
+    call: Call,
+    leading: Sequence[Split],
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    mask: Operand | None,
+    causal: bool,
+    *rest: object,
+) -> Local:
+    """`leading` are the splits of the keys' batches and heads."""
+    queries, keys = q.layout.splits[-2], k.layout.splits[-2]
+    shares = ring_attention.Shares(queries, keys, causal or mask is not None)
+    layouts = {x: _like(q.layout, x.shape) for x in call.operands}
+    layouts |= {x: Layout(call.mesh, (*leading, keys, Split.whole(x.shape[-1]))) for x in (k, v)}
+    if mask is not None:
+        layouts[mask] = _like(q.layout.with_split(-2, shares.dealt(queries)), mask.shape)
+    if call.op.function is attend_backward:
+        kernel = Kernel(ring_attention.backward, q, k, v, mask, causal, shares, *rest)
+        outputs = [layouts[x] for x in (q, k, v)]
+    else:
+        saving = call.op.function is attend_saving
+        kernel = Kernel(ring_attention.forward, q, k, v, mask, causal, shares, *rest, saving)
+        outputs = [_like(q.layout, result.shape) for result in call.outputs]
+    return Local([layouts[x] for x in call.operands], outputs, kernel, joint=queries.axes)
+
+
 def _by_groups(
     call: Call, heads: Split, q: Operand, k: Operand, v: Operand, mask: object, causal: bool, *rest: object
 ) -> Local:
     """Grouped-query attention, with keys and values split by `heads` and everything else as `q` is."""
     splits = q.layout.splits
-
-    def like_queries(shape: Sequence[int]) -> Layout:
-        pairs = zip(splits[q.ndim - len(shape) : -1], shape)
-        leading = (split if split.size == size else Split.whole(size) for split, size in pairs)
-        return Layout(call.mesh, (*leading, Split.whole(shape[-1])))
-
     keys = {x: Layout(call.mesh, (*splits[:-3], heads, *map(Split.whole, x.shape[-2:]))) for x in (k, v)}
-    inputs = [keys.get(x) or like_queries(x.shape) for x in call.operands]
-    outputs = [like_queries(result.shape) for result in call.outputs]
+    inputs = [keys.get(x) or _like(q.layout, x.shape) for x in call.operands]
+    outputs = [_like(q.layout, result.shape) for result in call.outputs]
     if call.op.function is attend_backward:
         outputs[1:] = [Layout(call.mesh, layout.splits, splits[-2].axes) for layout in keys.values()]
 
@@ -190,22 +176,15 @@ def _by_groups(
     return Local(inputs, outputs, kernel if causal and splits[-2].axes else kernel(0))
 
 
-def _meta_result(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> Tensor:
-    """In memory, heads lie inside queries, as with torch's fused kernels."""
-    if q.ndim != 4 or q.is_contiguous():
-        return q.new_empty((*q.shape[:-1], v.shape[-1]))
-    return q.new_empty((q.shape[0], q.shape[2], q.shape[1], v.shape[-1])).transpose(1, 2)
-
-
 def _meta_gradients(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tensor, ...]:
-    return tuple(_meta_result(x, x, x) for x in (q, k, v))
+    return tuple(empty_result(x, x, x) for x in (q, k, v))
 
 
 def _meta_saved(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tensor, ...]:
-    return _meta_result(q, k, v), q.new_empty((*q.shape[:-1], 1), dtype=wide(q.dtype))
+    return empty_result(q, k, v), q.new_empty((*q.shape[:-1], 1), dtype=wide(q.dtype))
 
 
-_attend = define(attend, _rule, _meta_result)
+_attend = define(attend, _rule, empty_result)
 _attend_saving = define(attend_saving, _rule, _meta_saved)
 _attend_backward = define(attend_backward, _rule, _meta_gradients)
 

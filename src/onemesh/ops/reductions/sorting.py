@@ -11,6 +11,7 @@ import torch
 
 from onemesh import devices
 from onemesh.comm.communicator import Communicator
+from onemesh.layout.batches import expert_axes
 from onemesh.layout.layout import Layout
 from onemesh.layout.placements import Shard
 from onemesh.layout.spans import Box
@@ -106,6 +107,9 @@ def _by_rows(call: Call, x: Operand, dims: Dims) -> Factors:
 @rule([aten.sort.default, aten.sort.stable])
 def _sort(call: Call, x: Operand, *args: object, **kwargs: object) -> Answer:
     dims, descending = dims_of(x.ndim, call.argument("dim")), call.argument("descending")
+    if x.ndim == 1 and expert_axes(x.layout, 0) and not x.dtype.is_floating_point:
+        # The experts that tokens have chosen. Every worker needs their whole order: see `ops/indexing/rows.py`.
+        return Factors({x: [None]}, [[None]] * 2, small=True)
     if _is_lone_row(x, dims):
         return Composite(lambda x, *args, **kwargs: [part.view(x.shape) for part in _sorted(x, descending)])
     return _by_rows(call, x, dims)

@@ -230,3 +230,23 @@ def _effects_of(plan: Plan[Any]) -> _Effects:
     if isinstance(plan, Graphs):
         return _Effects(*plan.ends, plan.graph.writes, plan.graph.spent)
     return _Effects(*plan.ends, plan.writes if isinstance(plan, Steps) else ())
+
+
+class ByDepth(Interleaver):
+    """For the experts of a list. A command's turn is the number of moves between meshes that it has to follow.
+
+    Commands for the same workers may change places too, where they share nothing.
+    """
+
+    def __init__(self, plans: Mapping[int, Parts]) -> None:
+        super().__init__(plans)
+        self._due = _FIRST
+
+    def _turn(self, effects: _Effects, inputs: Sequence[int], outputs: Sequence[int]) -> _Turn:
+        turn = super()._turn(effects, inputs, outputs)
+        self._stages.clear()
+        if effects.target != effects.stage:
+            arrival = (max(turn, self._due)[0] + 1, 0)
+            self._made.update(dict.fromkeys(outputs, arrival))
+            self._used.update(dict.fromkeys(outputs, arrival))  # To free a value waits for it.
+        return turn

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
-from onemesh.runtime.controller.interleaving import Interleaver, Parts
+from onemesh.runtime.controller.interleaving import ByDepth, Interleaver, Parts
 from onemesh.runtime.controller.replaying import Replayer
 from onemesh.runtime.controller.tree import Tree
 from onemesh.runtime.protocol.channel import Channel, encode, size_of
@@ -30,6 +30,12 @@ class _Boundary(Command):
     """Comes before each micro-batch, and after the last. Its mask is 0, since it is for the sender alone."""
 
     last: bool
+
+
+class _DepthMark(Command):
+    """Comes before and after the commands of a list of experts. It too is for the sender alone."""
+
+    begins: bool
 
 
 class _CallMark(Command):
@@ -120,6 +126,12 @@ class Stream:
     def _mark(self, last: bool) -> None:
         self.append(_Boundary(0, last))
         self.flush()
+
+    def order_by_depth(self, begins: bool) -> None:
+        """See `ByDepth`. Micro-batches keep their own order."""
+        if not self._on_drain:
+            self.append(_DepthMark(0, begins))
+            self.flush()
 
     def hold(self) -> None:
         """Until `release`, commands are a compiled call's. Within a micro-batch they must stay apart."""
@@ -213,18 +225,27 @@ class Stream:
         """What can be sent now, of these and of the commands that have been held."""
         replayer = self._replayer
         for command in commands:
+            if not command.mask and type(self._interleaver) is ByDepth:
+                self._end_interleaving()
             if type(command) is _CallMark:
                 replayer.mark(command.begins)
+            elif type(command) is _DepthMark:
+                if command.begins and self._interleaver is None:
+                    self._interleaver = ByDepth(self._plans)
             elif type(command) is not _Boundary:
                 (self._interleaver or replayer).add(command)
             elif self._interleaver is None:
                 self._interleaver = None if command.last else Interleaver(self._plans)
             elif command.last:
-                self._interleaver.finish()
-                replayer.extend(self._interleaver.take())
-                self._interleaver = None
+                self._end_interleaving()
             else:
                 self._interleaver.next_micro_batch()
         if self._interleaver:
             replayer.extend(self._interleaver.take())
         return replayer.take()
+
+    def _end_interleaving(self) -> None:
+        assert self._interleaver is not None
+        self._interleaver.finish()
+        self._replayer.extend(self._interleaver.take())
+        self._interleaver = None

@@ -226,6 +226,7 @@ class Step:
     outputs: Sequence[Piece | None]  # for each result, flattened; None for those that get no handle
     writes: Sequence[int]
     device_type: str
+    group: tuple[int, ...] = ()  # for a joint step: the workers that run it together
 
     @property
     def is_view(self) -> bool:

@@ -12,7 +12,7 @@ import torch
 
 from onemesh.layout.interning import lazy
 from onemesh.layout.layout import Layout, Lengths, local_shape
-from onemesh.layout.mesh import DeviceMesh, mesh_mask, ranks_of
+from onemesh.layout.mesh import DeviceMesh, mesh_mask, ranks_along, ranks_of
 from onemesh.layout.moves import MovePlan
 from onemesh.layout.spans import box_shape
 from onemesh.layout.strides import dense_strides
@@ -118,6 +118,7 @@ class Steps(Plan[Step]):
     call: LocalCall | Callable[[int], LocalCall]
     outputs: Sequence[Output | None] = ()
     writes: Sequence[int] = ()
+    joint: tuple[int, ...] = ()  # see `Local.joint`
 
     @property
     def mask(self) -> int:
@@ -126,7 +127,7 @@ class Steps(Plan[Step]):
     @lazy
     def outline(self) -> "Outline":
         dtypes = tuple([output and output.dtype for output in self.outputs])
-        return Outline(self.name, self.mesh, self.call, dtypes, self.writes)
+        return Outline(self.name, self.mesh, self.call, dtypes, self.writes, self.joint)
 
     def pickled(self) -> bytes:
         return self.outline.pickled_with(self._sizes())
@@ -150,10 +151,11 @@ class Outline:
     call: LocalCall | Callable[[int], LocalCall]
     dtypes: Sequence[torch.dtype | None]
     writes: Sequence[int]
+    joint: tuple[int, ...] = ()
 
     def shared(self) -> "Outline":
         """An earlier one that is equal, if there is one."""
-        if callable(self.call) or (call := _frozen(self.call)) is None:
+        if callable(self.call) or self.joint or (call := _frozen(self.call)) is None:
             return self
         if len(_outlines) > _MOST_OUTLINES:
             _outlines.clear()
@@ -161,7 +163,7 @@ class Outline:
 
     @lazy
     def pickled(self) -> bytes:
-        return pickled_plan((self.name, self.mesh, self.call, self.dtypes, self.writes))
+        return pickled_plan((self.name, self.mesh, self.call, self.dtypes, self.writes, self.joint))
 
     def pickled_with(self, sizes: _Sizes) -> bytes:
         """For `part_of`."""
@@ -181,7 +183,10 @@ class Outline:
         ]
         if ResultShape in map(type, args):
             args = tuple([pieces[0].shape if type(arg) is ResultShape else arg for arg in args])
-        return Step(self.name, function, args, kwargs, pieces, self.writes, mesh.device_type)
+        group = (
+            tuple(mesh.workers[peer] for peer in ranks_along(mesh, rank, self.joint)) if self.joint else ()
+        )
+        return Step(self.name, function, args, kwargs, pieces, self.writes, mesh.device_type, group)
 
 
 _MOST_OUTLINES = 2048

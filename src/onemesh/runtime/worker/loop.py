@@ -22,7 +22,7 @@ from onemesh.runtime.worker.peers import Peers
 from onemesh.runtime.worker.recorder import Recorder
 from onemesh.runtime.worker.routes import Mover
 from onemesh.runtime.worker.settings import settings
-from onemesh.runtime.worker.spmd import SpmdRunner
+from onemesh.runtime.worker.spmd import JointRunner, SpmdRunner
 from onemesh.runtime.worker.stalls import watched
 from onemesh.runtime.worker.steps import Runner
 from onemesh.runtime.worker.values import Values, allocate, conformed
@@ -118,7 +118,12 @@ class Worker:
 
     def _define(self, define: commands.Define) -> None:
         part, shared = part_of(define.pickled, self.id)
-        self.plans[define.plan] = Runner(part, self.peers.device, shared) if isinstance(part, Step) else part
+        self.plans[define.plan] = self.runner(part, shared) if isinstance(part, Step) else part
+
+    def runner(self, step: Step, shared: dict[Any, Any] | None = None) -> Runner:
+        if step.group:
+            return JointRunner(step, self._spmd, self.peers, self.recorder)
+        return Runner(step, self.peers.device, shared)
 
     def _forget(self, forget: commands.Forget) -> None:
         self.plans.pop(forget.plan, None)

@@ -17,6 +17,7 @@ Tensors = Sequence[torch.Tensor]
 # The communication under way, if any, what gives the results once it is done, and the memory that it uses.
 Started = tuple[Work | None, Callable[[], Tensors], Tensors]
 
+_copies: Callable[..., Tensors] = torch.split_with_sizes_copy  # type: ignore[assignment]
 _KEPT = 1024  # sets of boxes. Every step asks about the same ones.
 
 
@@ -39,7 +40,7 @@ def _own(buffer: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Te
     """Results with memory of their own, so that a small survivor does not keep a whole buffer alive."""
     if len(shapes) == 1:
         return [buffer.view(tuple(shapes[0]))]
-    parts = torch.split_with_sizes_copy(buffer, [math.prod(shape) for shape in shapes])
+    parts = _copies(buffer, [math.prod(shape) for shape in shapes])
     return [part.view(shape) for part, shape in zip(parts, shapes)]
 
 
@@ -103,7 +104,7 @@ def all_gather(comm: Communicator, stages: Sequence[AllGather], pieces: Tensors,
         if len(stages) == 1 and consecutive(stages[0].shape, stages[0].boxes):
             return [buffer.view(stages[0].shape)]
         if all(_in_equal_runs(stage.shape, stage.boxes) for stage in stages):
-            rows = torch.split_with_sizes_copy(buffer.view(comm.size, -1), by_rank[0], 1)
+            rows = _copies(buffer.view(comm.size, -1), by_rank[0], 1)
             return [part.view(stage.shape) for part, stage in zip(rows, stages)]
         parts = buffer.split_with_sizes([count for row in by_rank for count in row])
         return [_whole(parts[place :: len(stages)], stage) for place, stage in enumerate(stages)]

@@ -171,7 +171,7 @@ class _Mirror(Storage):
     def is_current(self) -> bool:
         return self._sentinel.value is not None and self._rows._stored is self._source
 
-    def drop_views(self) -> None:
+    def drop_views(self, changed: bool = True) -> None:
         """Every write ends with this."""
         super().drop_views()
         if not self.is_current:

@@ -1,11 +1,15 @@
 """Builds the C library. Everything else is in pyproject.toml."""
 
 import shutil
+import sys
 from glob import glob
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import PlatformError
+
+if sys.platform != "linux":
+    sys.exit(f"onemesh needs Linux, but this is {sys.platform}. Use a Linux machine, a container or WSL 2.")
 
 
 class BuildLibrary(build_ext):

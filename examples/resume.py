@@ -1,9 +1,10 @@
-"""Training that outlives its workers: when one is lost, it goes on from its checkpoint on those that are left.
+"""Training that outlives its workers: when one is lost, it goes on from a snapshot, with another or with fewer.
 
-Run it, and kill one of the processes that it lists.
+Run it, and kill one of the processes that it lists. If all are lost, or the job is run again, it takes its checkpoint.
 """
 
 import argparse
+import contextlib
 from pathlib import Path
 
 import torch
@@ -21,19 +22,20 @@ parser.add_argument("--every", type=int, default=100, help="steps between checkp
 parser.add_argument("--checkpoint", type=Path, default="checkpoint", help="a folder that all hosts share")
 args = parser.parse_args()
 
+om.init(listen=args.listen, ray=args.ray, num_workers=args.workers if args.listen else None)
+mesh = om.init_device_mesh(args.device, (args.workers,), mesh_dim_names=["dp"])
+print("workers:", ", ".join(f"pid {worker.pid} on {worker.host}" for worker in om.workers()))
+om.manual_seed(0)
+model = om.parallelize(nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1)), mesh)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+state = {"model": model, "optimizer": optimizer, "step": 0}
+with contextlib.suppress(FileNotFoundError):
+    om.load(state, args.checkpoint)  # The random state too, so the batches go on as they would have.
+    print(f"resuming from step {state['step']}")
 
-def train(workers):
-    mesh = om.init_device_mesh(args.device, (workers,), mesh_dim_names=["dp"])
-    om.manual_seed(0)
-    model = om.parallelize(nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1)), mesh)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    state = {"model": model, "optimizer": optimizer, "step": 0}
-    try:
-        om.load(state, args.checkpoint)  # The random state too, so the batches go on as they would have.
-        print(f"resuming from step {state['step']} on {workers} workers")
-    except FileNotFoundError:
-        pass
-    while state["step"] < args.steps:
+recovery = om.Recovery(state, every=10, checkpoint=args.checkpoint)
+while state["step"] < args.steps:
+    with recovery:
         x = torch.randn(96, 8)
         loss = nn.functional.mse_loss(model(x), x.sin().sum(1, keepdim=True))
         loss.backward()
@@ -41,18 +43,5 @@ def train(workers):
         optimizer.zero_grad()
         state["step"] += 1
         if state["step"] % args.every == 0 or state["step"] == args.steps:
-            report = f"step {state['step']}: loss {loss:.5f}"
-            om.save(state, args.checkpoint)
-            print(report)
-
-
-om.init(listen=args.listen, ray=args.ray, num_workers=args.workers)
-while workers := om.workers():
-    print("workers:", ", ".join(f"pid {worker.pid} on {worker.host}" for worker in workers))
-    try:
-        train(len(workers))
-        break
-    except om.WorkerLost as lost:
-        print(lost)
-else:
-    raise SystemExit("No worker is left.")
+            om.save(state, args.checkpoint, background=True)
+            print(f"step {state['step']}: loss {loss:.5f}")

@@ -29,6 +29,7 @@ from .ops.user_rules import register_rule as register_rule
 from .parallel.parallelize import parallel_plan as parallel_plan
 from .parallel.parallelize import parallelize as parallelize
 from .parallel.pipeline.schedule import pipeline_step as pipeline_step
+from .parallel.recovery.recovery import Recovery as Recovery
 from .planner.search import plan as plan
 from .runtime.controller.api import init as init
 from .runtime.controller.api import init_device_mesh as init_device_mesh

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import onemesh as om
 from onemesh import devices
-from onemesh.ops.linalg.products import grouped_mm
+from onemesh.ops.linalg.grouped import grouped_mm
 from onemesh.ops.nn.attention import attend_backward, attend_saving
 from onemesh.torch_compat import internals
 from tests.compare import assert_same, check

@@ -96,3 +96,12 @@ def test_gpus_with_equal_choices_spread_over_the_nics():
 def test_gpus_are_ordered_along_their_links():
     machine = Machine((Device("gpu"),) * 4, links={(0, 2): 1, (1, 2): 1, (1, 3): 1, (0, 3): 1})
     assert machine.gpu_order() == [0, 2, 1, 3]
+
+
+def test_slurm_names_the_node_and_every_switch_above_it(monkeypatch):
+    for name in ("RACK_ID", "ONEMESH_HOST"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("SLURMD_NODENAME", "n7")
+    monkeypatch.setenv("SLURM_TOPOLOGY_ADDR", "core.s[1-2].leaf3.n7")
+    monkeypatch.setenv("SLURM_TOPOLOGY_ADDR_PATTERN", "switch.switch.switch.node")
+    assert detect_topology().path("n7") == ("core", "s[1-2]", "leaf3")

@@ -275,3 +275,18 @@ class TestPublicFiles:
         hosts = read_topology(path).hosts
         assert (len(hosts), min(hosts), max(hosts)) == (int(row["hosts"]), row["first"], row["last"])
         assert sum(host.slots for host in hosts.values()) >= int(row["stated_slots"])
+
+
+@pytest.mark.parametrize(
+    "text", ["gpu0 slots=8\ngpu1 slots=8", "gpu0\ngpu1", "gpu0:4\ngpu1:4", "gpu0 8\ngpu1 8"]
+)
+def test_a_host_may_be_called_gpu0(tmp_path, text):
+    (tmp_path / "hosts").write_text(text)
+    assert list(read_topology(tmp_path / "hosts").hosts) == ["gpu0", "gpu1"]
+
+
+@pytest.mark.parametrize("nothing", ["", "Nodes=", "Nodes=(null)"])
+def test_a_leaf_switch_may_have_no_nodes(tmp_path, nothing):
+    lines = ["SwitchName=top Switches=s[1-2]", "SwitchName=s1 Nodes=n1", f"SwitchName=s2 {nothing}"]
+    (tmp_path / "topology.conf").write_text("\n".join(lines))
+    assert read_topology(tmp_path / "topology.conf").path("n1") == ("top", "s1")

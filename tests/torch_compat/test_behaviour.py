@@ -78,6 +78,10 @@ def forward_hooks():
     return module(0) == 0
 
 
+def python_kernel(op):
+    return internals.python_kernel(op, "cpu", internals.kernel_table(op))
+
+
 def dispatch_mode():
     x, ops = torch.ones(1), []
     return inside(internals.watching(lambda op, *_: ops.append(op)), x.neg) == -1 and ops == [
@@ -131,11 +135,11 @@ RELIED_ON = {
         internals.is_composite(aten.linear.default) and not internals.is_composite(aten.mm.default)
     ),
     "_dispatch_dump": lambda: (
-        internals.python_kernel(aten.mm.default) is None
-        and internals.python_kernel(internals.custom_op_overload(double))(X).sum() == 8
+        python_kernel(aten.mm.default) is None
+        and python_kernel(internals.custom_op_overload(double))(X).sum() == 8
     ),
     "CustomOpDef._init_fn": lambda: (
-        internals.custom_op_function(internals.custom_op_overload(double))(1) == 2
+        internals.custom_op_function(internals.custom_op_overload(double), "cpu")(1) == 2
     ),
     "decomposition_table": lambda: internals.decomposition(aten.hardswish.default) is not None,
     "TorchDispatchMode": dispatch_mode,

@@ -125,7 +125,7 @@ def _pickled(path: object) -> InputError:
 def weights_at(path: Path) -> Weights:
     """Of a file, a shard index, or a folder. An adapter in a folder is left out."""
     if path.is_file():
-        if path.suffix in (".bin", ".pt", ".pth", ".ckpt") and _is_zip(path):
+        if _is_pickle(path):
             raise _pickled(path)
         return _read_index(path) if path.suffix == ".json" else read_file(path)
     names = os.listdir(path) if path.is_dir() else []
@@ -148,9 +148,11 @@ def weights_at(path: Path) -> Weights:
     return Weights(tensors, {k: v for each in versions for k, v in each.items()} if versions else None)
 
 
-def _is_zip(path: Path) -> bool:
+def _is_pickle(path: Path) -> bool:
+    """As `torch.save` writes one: in a zip file, or bare. A safetensors file has a brace after its first 8 bytes."""
     with open(path, "rb") as file:
-        return file.read(4) == b"PK\x03\x04"
+        start = file.read(9)
+    return start.startswith((b"PK\x03\x04", b"\x80")) and not start.endswith(b"{")
 
 
 def is_hub_name(path: object, state: object) -> bool:

@@ -41,7 +41,7 @@ def _checksum(content: object) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
-def write_index(folder: Path, index: Index, scratch: Path) -> None:
+def write_draft(folder: Path, index: Index, scratch: Path) -> None:
     def relative(path: str) -> str:
         return Path(path).relative_to(folder).as_posix()
 
@@ -63,7 +63,10 @@ def write_index(folder: Path, index: Index, scratch: Path) -> None:
     draft.write_text(json.dumps({**header, **content}))
     for path in (draft, scratch, folder):
         sync(path)
-    os.replace(draft, folder / NAME)
+
+
+def switch(folder: Path, scratch: Path) -> None:
+    os.replace(scratch / NAME, folder / NAME)
     sync(folder)
 
 

@@ -13,6 +13,7 @@ from onemesh.checkpoint import folders, index, trees
 from onemesh.checkpoint.index import Index
 from onemesh.checkpoint.modules import Mismatch, Missing, Target, load_tensor, meshes_of, placed
 from onemesh.checkpoint.piece_files import fingerprint, require_visible
+from onemesh.checkpoint.saving import wait_for
 from onemesh.checkpoint.transaction import Transaction, Unread, all_or_nothing
 from onemesh.checkpoint.weights import load_weights
 from onemesh.errors import InputError
@@ -30,7 +31,10 @@ def load(state: object, path: str | os.PathLike[str]) -> None:
         raise TypeError(
             f"load takes a dict of modules, optimizers, tensors and plain values, not {type(state).__name__}."
         )
-    folder = folders.downloaded(str(path)) if folders.is_hub_name(path, state) else Path(path).absolute()
+    local = Path(path).expanduser().absolute()
+    wait_for(local)
+    is_name = not str(path).startswith("~") and folders.is_hub_name(path, state)
+    folder = folders.downloaded(str(path)) if is_name else local
     if not (folder / index.NAME).exists():
         load_weights(state, folder)
         return
@@ -93,7 +97,9 @@ class _Matching:
             _require(own := target.state_dict(), self._entries(tree, where), where)
             self._restorable(target.load_state_dict, own, tree)
         elif assign is not None and not _holds_objects(target):
-            self.actions.append(lambda transaction: assign(transaction, self.decoded(tree)))
+            self.actions.append(
+                lambda transaction: assign(transaction, _like(transaction, target, self.decoded(tree)))
+            )
         elif isinstance(target, Mapping):
             _require(target, entries := self._entries(tree, where), where)
             for key, item in target.items():
@@ -106,7 +112,9 @@ class _Matching:
             for place, item in enumerate(items):
                 self.match(target[place], item, trees.inside(where, place), partial(_assign, copy, place))
             if copy is not target and assign is not None:
-                self.actions.append(lambda transaction: assign(transaction, tuple(copy)))
+                self.actions.append(
+                    lambda transaction: assign(transaction, trees.tuple_like(type(target), copy))
+                )
 
     def _entries(self, tree: object, where: str) -> dict[Any, object]:
         return {self.decoded(key): item for key, item in _content(tree, "dict", where)}
@@ -178,6 +186,24 @@ _Assign = Callable[[Transaction, object], None]
 def _assign(container: Any, key: object, transaction: Transaction, value: object) -> None:
     transaction.undo.callback(container.__setitem__, key, container[key])
     container[key] = value
+
+
+def _like(transaction: Transaction, own: Any, saved: Any) -> object:
+    """A list, a set or a mapping is filled in place, so that it keeps its class and every name for it holds."""
+    if id(own) in transaction.filled:  # The state has it twice.
+        return saved
+    if isinstance(own, MutableMapping) and isinstance(saved, Mapping):
+        blank = getattr(own, "default_factory", None) or (lambda: None)
+        saved = {
+            key: _like(transaction, own[key] if key in own else blank(), item) for key, item in saved.items()
+        }
+    elif not (isinstance(own, list | set) and isinstance(saved, list | set) and isinstance(own, type(saved))):
+        return (
+            trees.tuple_like(type(own), saved) if isinstance(own, tuple) and type(saved) is tuple else saved
+        )
+    transaction.undo.callback(trees.refill, own, dict(own) if isinstance(own, Mapping) else list(own))
+    trees.refill(transaction.filled.setdefault(id(own), own), saved)
+    return own
 
 
 def _content(tree: object, kind: str, where: str) -> Any:

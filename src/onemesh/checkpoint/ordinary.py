@@ -62,7 +62,8 @@ def export(state: object, path: str | os.PathLike[str]) -> None:
         header[name] = {"dtype": code, "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    draft = Path(f"{os.fspath(path)}.{secrets.token_hex(4)}.part")
+    path = Path(path).expanduser()
+    draft = Path(f"{path}.{secrets.token_hex(4)}.part")
     try:
         with open(draft, "wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)

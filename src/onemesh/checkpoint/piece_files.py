@@ -1,12 +1,14 @@
 """Workers write their pieces to safetensors files, and read any box back, so all must see the same file system."""
 
 import os
+import re
 import zlib
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from onemesh.comm.communicator import Communicator
@@ -71,7 +73,13 @@ def write(path: str, pieces: Mapping[str, torch.Tensor]) -> Fingerprint:
         memory = piece.untyped_storage().data_ptr()
         stored[key] = piece.clone() if memory in seen else piece
         seen.add(memory)
-    save_file(stored, path)
+    try:
+        save_file(stored, path)
+    except SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))
+        raise OSError(int(code[1]), os.strerror(int(code[1])), path) if code else error from None
+    # The library's temporary file is private. The folder has what the controller's umask allows.
+    os.chmod(path, os.stat(os.path.dirname(path)).st_mode & 0o666)
     sync(path)
     return fingerprint(path)
 
@@ -115,9 +123,21 @@ def _factors(scale: Scale, shape: Sequence[int], box: Box) -> torch.Tensor:
 
 
 def write_task(
-    comm: Communicator, path: str, pieces: Mapping[str, torch.Tensor], mine: Sequence[str]
-) -> Fingerprint | None:
-    return write(path, {key: pieces[key] for key in mine}) if mine else None
+    comm: Communicator, path: str, pieces: Mapping[str, torch.Tensor], mine: Sequence[str], background: bool
+) -> object:
+    """A future of the file's fingerprint, or of the error. It is None where there is nothing to write."""
+    own = {key: pieces[key].to("cpu", copy=True) if background else pieces[key] for key in mine}
+
+    def run() -> Fingerprint | Exception | None:
+        try:
+            return write(path, {key: piece.cpu() for key, piece in own.items()}) if own else None
+        except Exception as error:
+            return error if isinstance(error, OSError) else RuntimeError(f"{path} was not written: {error}")
+
+    thread = ThreadPoolExecutor(1, "onemesh-save")
+    future = thread.submit(run)
+    thread.shutdown(wait=not background)
+    return future
 
 
 def read_task(

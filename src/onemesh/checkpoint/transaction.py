@@ -120,6 +120,7 @@ class Transaction(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.undo = ExitStack()
+        self.filled: dict[int, object] = {}  # the plain containers that have been given saved contents
         self._seen: dict[int, object] = {}
         self._old: dict[Storage, Value] = {}
         self._written: list[weakref.ref[Tensor]] = []
@@ -219,7 +220,11 @@ def _require_read(storages: Sequence[Storage]) -> None:
             storage.value = storage.value.make()
         by_mesh.setdefault(storage.value.spec.layout.mesh, []).append(storage.value)
     for mesh, values in by_mesh.items():
-        spmd.collect(piece_files.look_task, mesh, [], [], *values).result()  # Raises if a read has failed.
+        look = partial(spmd.collect, piece_files.look_task, mesh, [], [])
+        if error := look(*values).exception():
+            for future in [look(value) for value in values]:  # or a later `synchronize` would report the rest
+                future.exception()
+            raise error
 
 
 def _replace(storage: Storage, value: Value) -> None:

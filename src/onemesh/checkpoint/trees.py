@@ -2,8 +2,9 @@
 
 import math
 import random
+import sys
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeGuard
 
@@ -24,6 +25,8 @@ class Stateful(Protocol):
 def encoded(value: object, where: str, store: Callable[[torch.Tensor, str], str]) -> object:
     """`store(tensor, where)` gives the key of a tensor's data."""
     if isinstance(value, np.generic):
+        if value.dtype.kind in "biufc" and value.dtype.char not in "gG":
+            return {"array": store(torch.from_numpy(np.array(value)), where), "metadata": "scalar"}
         value = value.item()
     if value is None or type(value) in (bool, int, str):
         return value
@@ -48,6 +51,8 @@ def encoded(value: object, where: str, store: Callable[[torch.Tensor, str], str]
         return tree
     if isinstance(value, list | tuple | set | frozenset):
         items = [encoded(item, inside(where, place), store) for place, item in enumerate(value)]
+        if isinstance(value, tuple) and type(value) is not tuple:
+            return {"tuple": items, "metadata": f"{type(value).__module__}:{type(value).__qualname__}"}
         return next(({name: items} for name, kind in _COLLECTIONS.items() if isinstance(value, kind)), items)
     for name, (kind, write, _) in _SIMPLE.items():
         if isinstance(value, kind):
@@ -79,7 +84,8 @@ def decoded(
     if kind == "tensor":
         return (tensor or read)(content)
     if kind in ("array", "generator"):
-        return read(content).numpy() if kind == "array" else read(content)
+        found = read(content).numpy() if kind == "array" else read(content)
+        return found[()] if "metadata" in tree else found
     if kind == "optimizer":
         return decoded(content[2], read, tensor)
     if kind in ("dict", "counter"):
@@ -87,9 +93,31 @@ def decoded(
         if "metadata" in tree:
             internals.set_state_metadata(items := OrderedDict(items), decoded(tree["metadata"], read))
         return Counter(items) if kind == "counter" else items
+    if kind == "tuple" and "metadata" in tree:
+        # Only a class that the program has already is used: a checkpoint makes it import nothing.
+        module, _, name = str(tree["metadata"]).partition(":")
+        return tuple_like(getattr(sys.modules.get(module), name, tuple), decoded(content, read, tensor))
     if kind in _COLLECTIONS:
         return _COLLECTIONS[kind](decoded(content, read, tensor))
     return _SIMPLE[kind][2](content)
+
+
+def tuple_like(kind: Any, items: Sequence[Any]) -> tuple[object, ...]:
+    """A named tuple or a `torch.Size`, if `kind` is one and the items fit it."""
+    if kind is torch.Size and all(type(item) is int for item in items):
+        return kind(items)
+    is_named = isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")
+    return kind._make(items) if is_named and len(kind._fields) == len(items) else tuple(items)
+
+
+def refill(container: Any, contents: Any) -> None:
+    """For a mapping, a list, a deque or a set. A `Counter` would add up what `update` gives it."""
+    container.clear()
+    if isinstance(container, MutableMapping):
+        for key, item in contents.items():
+            container[key] = item
+    else:
+        (container.update if isinstance(container, set) else container.extend)(contents)
 
 
 def is_stateful(value: object) -> TypeGuard[Stateful]:

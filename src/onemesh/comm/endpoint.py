@@ -103,6 +103,11 @@ class Endpoint:
                     transport.fail(Failure(LOST, workers.index(worker)))
             return self._groups[key][0]
 
+    def groups_of(self, workers: tuple[int, ...], tag: Hashable) -> list[Communicator]:
+        """Those that have been made, on any device."""
+        with self._lock:
+            return [comm for key, (comm, _) in self._groups.items() if (key[0], key[2]) == (workers, tag)]
+
     def drop(self, communicator: Communicator, grace: float = 0.0) -> None:
         """Forget a group. Once all its members have, asking for it again makes a new one."""
         with self._lock:

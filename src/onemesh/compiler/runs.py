@@ -1,5 +1,6 @@
 """Sends a recorded graph to the workers, and runs it: one command forward, and one backward."""
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -117,12 +118,14 @@ class Compiled:
         for slot, source in self.others:
             held[slot] = self.pieces(source, args[source.place])
         state = torch.get_rng_state() if forward.keys and any(forward.tracked) else None
-        numbers = self.sent.run(held, floats if self._floats is None else [])
-        for place, slot in forward.reduced.items():
-            args[place]._node.drop_views()
-            args[place]._node.value = held[slot]
-        if forward.written:
-            writes.finish([args[place]._node for place in forward.written])
+        written = [args[place]._node for place in forward.written]
+        with writes.writing(written) if written else contextlib.nullcontext():
+            numbers = self.sent.run(held, floats if self._floats is None else [])
+            for place, slot in forward.reduced.items():
+                args[place]._node.drop_views()
+                args[place]._node.value = held[slot]
+            writes.finish(written)
+        if written:
             torch.autograd.graph.increment_version([args[place] for place in forward.bumped])
         made = [Storage(held[slot]) for slot in forward.made]
         return ForwardRun(made, {slot: held[slot] for slot in self.saved}, numbers, state)

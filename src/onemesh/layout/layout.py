@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from onemesh.layout import runs, spans
 from onemesh.layout.interning import Interned, lazy
-from onemesh.layout.mesh import DeviceMesh, count_along, index_along, real_axes
+from onemesh.layout.mesh import DeviceMesh, count_along, index_along, present, real_axes, successors
 from onemesh.layout.placements import Partial, Placement, Replicate, Shard
 from onemesh.layout.runs import Runs
 from onemesh.layout.spans import Box, Span
@@ -327,6 +327,16 @@ class Layout:
         if mesh.shape == self.mesh.shape:
             return Layout(mesh, self.splits)
         return Layout.replicated(mesh, self.shape)
+
+    def carried_to(self, mesh: DeviceMesh) -> "Layout":
+        """The like on a mesh with the same axes, some of which may be shorter. No sum is pending in it."""
+        old = self.mesh
+        same = (tuple(axis for axis in s.axes if old.shape[axis] == mesh.shape[axis]) for s in self.splits)
+        return Layout(mesh, tuple(s.over(old, kept).over(mesh, s.axes) for s, kept in zip(self.splits, same)))
+
+    def present(self) -> "Layout":
+        """On the mesh that has taken the place of its own, if a recovery has replaced that."""
+        return self.carried_to(present(self.mesh)) if successors and self.mesh in successors else self
 
     def holds(self, target: "Layout | Region") -> bool:
         """Whether the pieces are already what `target` asks for."""

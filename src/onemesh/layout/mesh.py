@@ -174,4 +174,14 @@ def ranks_along(mesh: DeviceMesh, rank: int, axes: Sequence[int]) -> list[int]:
 def checked_mesh(mesh: object) -> DeviceMesh:
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"Expected a DeviceMesh, such as om.init_device_mesh gives, not {mesh!r}.")
+    return present(mesh)
+
+
+# The meshes that a recovery has replaced. Users and models go on naming the old ones.
+successors: dict[DeviceMesh, DeviceMesh] = {}
+
+
+def present(mesh: DeviceMesh) -> DeviceMesh:
+    while mesh in successors:
+        mesh = successors[mesh]
     return mesh

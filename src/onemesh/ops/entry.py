@@ -8,11 +8,15 @@ from functools import partial
 
 import torch
 
-from onemesh.ops import forms
+from onemesh.errors import WorkerLost
+from onemesh.nested import leaves
+from onemesh.ops import custom, forms
+from onemesh.ops.creation.healing import healing
 from onemesh.ops.creation.unset import allowing_unset
 from onemesh.ops.elementwise.pointwise import pointwise
 from onemesh.ops.reductions.choices import fetching_choice
-from onemesh.sharding.op_table import RULES, Args, Kwargs, Op, base_name, describe, sibling
+from onemesh.sharding.op_table import COMPOSITES, RULES, Args, Kwargs, Op, base_name, describe, sibling
+from onemesh.tensors import rescue
 from onemesh.tensors.dispatch import run
 from onemesh.tensors.fallback import run_on_controller
 from onemesh.tensors.storage import lock
@@ -56,6 +60,8 @@ def _treatment(op: Op) -> Treatment:
         return lambda args, kwargs: handler(op, *args, **kwargs)
     if op.function is None or (op.outs and op.rule is None):
         return partial(run_on_controller, op)
+    if isinstance(op.function, bytes) and not op.is_view and func not in COMPOSITES:
+        return custom.treatment_of(op)
     way = run_view if op.is_view else run
     return lambda args, kwargs: way(op, args, kwargs)  # Python calls a `partial` more slowly.
 
@@ -66,9 +72,23 @@ def _dispatch(
     treatment = treatments.get(id(func))
     if treatment is None:
         op = describe(func)
-        treatment = treatments[id(func)] = allowing_unset(op, fetching_choice(op, _treatment(op)))
+        treatment = treatments[id(func)] = allowing_unset(
+            op, healing(op, fetching_choice(op, _treatment(op)))
+        )
     with lock:
-        return treatment(args, kwargs or {})
+        try:
+            return treatment(args, kwargs or {})
+        except WorkerLost:
+            # Any other write may have been made in part.
+            again = torch.Tag.pointwise in func.tags or not internals.schema(func).is_mutable
+            if not (
+                again
+                and rescue.onto_survivors(
+                    x._node.storage for x in leaves(args, kwargs) if isinstance(x, Tensor)
+                )
+            ):
+                raise
+    return _dispatch(cls, func, types, args, kwargs)
 
 
 def _shares_type(usual: object, a: torch.Tensor, b: torch.Tensor) -> bool:

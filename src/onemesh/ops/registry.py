@@ -5,7 +5,7 @@ from typing import Any
 
 from onemesh.sharding.calls import Call, Composite
 from onemesh.sharding.factors import Factors
-from onemesh.sharding.op_table import FREE_SCALARS, RULES, F, Op, overloads
+from onemesh.sharding.op_table import COMPOSITES, FREE_SCALARS, RULES, F, Op, overloads
 from onemesh.tensors.dispatch import run
 from onemesh.tensors.viewing import run_view
 
@@ -34,6 +34,7 @@ def composite(*ops: object) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         rule(list(ops), free=True)(lambda call, *args, **kwargs: Composite(function))
+        COMPOSITES.update(overloads(list(ops)))
         return function
 
     return register

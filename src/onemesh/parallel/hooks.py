@@ -14,7 +14,7 @@ from torch import nn
 
 from onemesh.compiler.inlined import Placer, Shapes
 from onemesh.layout.layout import Layout
-from onemesh.layout.mesh import DeviceMesh
+from onemesh.layout.mesh import DeviceMesh, present
 from onemesh.parallel.arguments import Argument, Substitution
 from onemesh.parallel.containers import Contents, with_tensors
 from onemesh.parallel.data.inputs import can_be_batch, input_layout
@@ -183,13 +183,14 @@ def _substituted(
 
 def _batch_layout(mesh: DeviceMesh, tensor: torch.Tensor, shapes: Shapes) -> Layout | None:
     """One that a pipeline's later stage has made stays there."""
+    mesh = present(mesh)
     own = layout_of(tensor).mesh if isinstance(tensor, Tensor) else mesh
     is_stage = own.shape == mesh.shape and own.mesh_dim_names == mesh.mesh_dim_names
     return input_layout(own if is_stage and not {*own.workers} & {*mesh.workers} else mesh, tensor, shapes)
 
 
 def _stage_layout(mesh: DeviceMesh, tensor: Tensor) -> Layout | None:
-    layout = layout_of(tensor)
+    layout, mesh = layout_of(tensor), present(mesh)
     return None if layout.mesh is mesh or internals.lazy_bits(tensor) else layout.on(mesh)
 
 

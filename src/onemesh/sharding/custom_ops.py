@@ -1,6 +1,7 @@
 """Finds the Python function behind an op of the user's, so that workers can run it."""
 
 import contextlib
+import functools
 import gc
 import sys
 from collections.abc import Callable, Sequence
@@ -18,11 +19,16 @@ class _Reached(Exception):
     pass
 
 
-def function_of(op: internals.OpOverload) -> Callable[..., object] | None:
+def function_of(op: internals.OpOverload, device_type: str = "cpu") -> Callable[..., object] | None:
     """None if the kernel is not a Python function, as that of a C++ extension is not."""
-    if function := internals.custom_op_function(op):
-        return function
-    kernel = internals.python_kernel(op)
+    return internals.custom_op_function(op, device_type) or _registered(
+        op, device_type, internals.kernel_table(op)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _registered(op: internals.OpOverload, device_type: str, table: str) -> Callable[..., object] | None:
+    kernel = internals.python_kernel(op, device_type, table)
     return _called_by(kernel, internals.schema(op).arguments) if kernel else None
 
 

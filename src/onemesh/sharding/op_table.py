@@ -45,6 +45,7 @@ F = TypeVar("F", bound=Callable[..., object])
 # By op. A rule is asked once for each new set of layouts; a handler takes over every call.
 RULES: dict[OpOverload, Callable[..., object]] = {}
 HANDLERS: dict[OpOverload, Callable[..., object]] = {}
+COMPOSITES: set[OpOverload] = set()  # whose rules are written in other ops, so that their kernels never run
 LOCAL_VIEWS: dict[OpOverload, Callable[..., Any]] = {}
 # Ops, beside the pointwise ones, whose numbers change no shape and no plan.
 FREE_SCALARS: set[OpOverload] = set()

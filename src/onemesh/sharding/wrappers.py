@@ -1,8 +1,10 @@
 """Kernels that a plan runs in the place of an op, or round it: for empty pieces, one seed, or the host."""
 
 import math
+import random
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from onemesh.nested import leaves, mapped
@@ -50,6 +52,8 @@ def seeded(
 ) -> object:
     """A random op on whole inputs: with one seed, every worker draws the same."""
     torch.manual_seed(key)
+    random.seed(key)
+    np.random.seed(key % 2**32)
     return resolve(function)(*args, **kwargs)
 
 

@@ -58,9 +58,12 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
         scalars = (*scalars, draw_key(generator))
     in_place = plan.is_direct and plan.writes and not plan.outputs
     if in_place and (sent := plan.sent) and (written := writes.plain_storages(tensors, plan.writes)):
-        plan.pool.stream.emit(Run(sent.mask, sent.handle, handles_of(tensors), (), scalars, user_site()))
+        command = Run(sent.mask, sent.handle, handles_of(tensors), (), scalars, user_site())
+        held = [tensor._node.value for tensor in tensors]  # A view's pieces must not be freed before it.
         for storage in written:
             storage.drop_views()
+        plan.pool.stream.emit(command)
+        del held
         result = plan.result
         return tensors[result.index] if type(result) is Operand else assembled(plan, (), tensors)
     if plan.composite is not None:
@@ -70,8 +73,10 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if plan.whole_product and (layout := repeated.batch_layout(plan.whole_product, op.name, tensors)):
         return run(op, _with_rows_split(args, plan.whole_product.left, layout, plan.pool), kwargs)
     operands = [tensor._node.value for tensor in tensors] if plan.is_simple else _bring(plan, tensors)
-    result = _queue(plan, operands, tensors, scalars)
-    if plan.writes:
+    if not plan.writes:
+        return _queue(plan, operands, tensors, scalars)
+    with writes.writing([tensors[index]._node for index in plan.writes]):
+        result = _queue(plan, operands, tensors, scalars)
         _write_back(plan, operands, tensors)
     return result
 

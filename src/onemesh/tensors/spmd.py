@@ -121,9 +121,10 @@ class _Job:
 
     def send(self, returns: _Returns, outputs: Sequence[Handle]) -> None:
         commands = self.commands(None, returns, outputs)
-        self.pool.stream.extend(commands)
+        with writing.writing(nodes := [tensor._node for tensor in self._writes]):
+            self.pool.stream.extend(commands)
+            writing.finish(nodes)
         self.pool.stream.carried(sum(len(command.call.pickled) for command in commands))
-        writing.finish([tensor._node for tensor in self._writes])
 
     def ask(self, returns: _Returns, outputs: Sequence[Handle]) -> Future[list[Any]]:
         future = self.pool.request(

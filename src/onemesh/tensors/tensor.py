@@ -15,7 +15,7 @@ from onemesh.layout.placements import Placement
 from onemesh.layout.strides import dense_strides
 from onemesh.runtime.controller.answers import Future
 from onemesh.runtime.controller.pool import Pool
-from onemesh.tensors import transfers
+from onemesh.tensors import rescue, transfers
 from onemesh.tensors.memory import local_copy
 from onemesh.tensors.methods import in_place, kept_in_place, text
 from onemesh.tensors.sharded_parameters import ShardedParameter
@@ -76,11 +76,11 @@ class Tensor(torch.Tensor):
 
     def to_torch(self) -> torch.Tensor:
         """The whole value as a plain CPU tensor, outside autograd."""
-        return self.to_torch_async().result()
+        return rescue.reading(self._node, lambda node: _fetch(node).result())
 
     def to_torch_async(self) -> Future[torch.Tensor]:
         """The value as it is now, as a future that has `.result()` and can be awaited."""
-        return transfers.fetch(fully_reduced(self._node), lambda whole: whole)
+        return rescue.reading(self._node, _fetch)
 
     def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
         return _Fetch.apply(self).to(memory_format=memory_format)
@@ -120,7 +120,7 @@ class Tensor(torch.Tensor):
     def item(self) -> Any:
         if self.numel() != 1:
             raise RuntimeError(f"a Tensor with {self.numel()} elements cannot be converted to Scalar")
-        return transfers.fetch_number(fully_reduced(self._node))
+        return rescue.reading(self._node, _fetch_number)
 
     def tolist(self) -> Any:
         return self.to_torch().tolist()
@@ -262,6 +262,14 @@ class Tensor(torch.Tensor):
         raise RuntimeError("An onemesh tensor has no memory in this process to share: use .to_torch().")
 
 
+def _fetch(node: Node) -> Future[torch.Tensor]:
+    return transfers.fetch(fully_reduced(node), lambda whole: whole)
+
+
+def _fetch_number(node: Node) -> Any:
+    return transfers.fetch_number(fully_reduced(node))
+
+
 def wrap(node: Node) -> Tensor:
     spec = (node.value or node.current()).spec
     if (arguments := spec.wrapping) is None or node.offset:
@@ -300,7 +308,7 @@ def uploaded(tensor: torch.Tensor, pool: Pool, layout: Layout) -> Tensor:
         raise ValueError(
             "Only a dense tensor that holds values can be distributed, not a meta, sparse or quantized one."
         )
-    pool.attach(layout.mesh)
+    pool.attach((layout := layout.present()).mesh)
     spec = spec_for(tensor, pool, layout.reduced())
     value: Value = transfers.upload(tensor.detach(), spec, spec.layout)  # type: ignore[assignment]
     return wrap(Storage(transfers.move(value, layout) if layout.partial else value))
@@ -308,12 +316,12 @@ def uploaded(tensor: torch.Tensor, pool: Pool, layout: Layout) -> Tensor:
 
 def redistributed(tensor: torch.Tensor, layout: Layout, pool: Pool | None = None) -> Tensor:
     """A differentiable copy in exactly this layout. A plain tensor needs the `pool` to go to."""
-    return _Redistribute.apply(tensor, layout, pool)
+    return _Redistribute.apply(tensor, layout.present(), pool)
 
 
 def gradient_in(gradient: torch.Tensor, layout: Layout, pool: Pool) -> torch.Tensor:
     """A gradient in its tensor's layout. A reduction that changes no box stays pending: more may be added."""
-    if isinstance(gradient, Tensor) and layout_of(gradient).reduced().holds(layout):
+    if isinstance(gradient, Tensor) and layout_of(gradient).reduced().holds(layout.present()):
         return gradient
     return gradient if internals.is_transformed(gradient) else redistributed(gradient, layout, pool)
 
@@ -359,9 +367,10 @@ class _Redistribute(torch.autograd.Function):
             assert pool is not None
             ctx.source, ctx.device = None, tensor.device
             return uploaded(tensor, pool, layout)
-        value = tensor._node.current()
-        ctx.source = value.spec
-        return wrap(Storage(transfers.move(value, layout)))
+        ctx.source = tensor._node.current().spec
+        return wrap(
+            Storage(rescue.reading(tensor._node, lambda node: transfers.move(node.current(), layout)))
+        )
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:

@@ -1,6 +1,7 @@
 """Carries a write through a view over to its storage, and from there to every other view."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -100,6 +101,17 @@ def _steps(x: torch.Tensor) -> list[int]:
 
 def _is_dense(x: torch.Tensor) -> bool:
     return extent(x.shape, x.stride()) == x.numel() and not may_overlap(tuple(x.shape), x.stride())
+
+
+@contextlib.contextmanager
+def writing(nodes: Sequence[Node]) -> Iterator[None]:
+    """If Ctrl-C comes between a write and its `finish`, no view and no gathered copy is left with the old values."""
+    try:
+        yield
+    except BaseException:
+        for node in nodes:
+            Storage.drop_views(node.storage)
+        raise
 
 
 def finish(nodes: Sequence[Node]) -> None:

@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from onemesh.topology.cgroups import memory_limit
 from onemesh.topology.machine import Device, Machine, parse_cpus
-from onemesh.topology.model import Host, Topology, with_racks
+from onemesh.topology.model import LEVELS, Host, Topology, with_racks
 
 _BUS_ID = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _GPU_VENDORS = ("0x10de", "0x1002")  # NVIDIA and AMD; a server's own display chip is neither
@@ -26,15 +27,21 @@ def detect_topology() -> Topology:
 
 
 def host_name() -> str:
-    return os.environ.get("ONEMESH_HOST") or socket.gethostname()
+    """Slurm's name for a node is the one in its topology, and may not be the host's own."""
+    return os.environ.get("ONEMESH_HOST") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def rack_id() -> str | None:
-    return os.environ.get("RACK_ID") or None
+    """With the switches above it, where those are known: see `with_racks`."""
+    # Slurm gives each task "top.rack.node", with the pattern "switch.switch.node".
+    pattern = os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN", "")
+    depth = pattern.count(".") if pattern.endswith(".node") else 0
+    switches = os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:depth]
+    return os.environ.get("RACK_ID") or LEVELS.join(filter(None, switches)) or None
 
 
 def memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), memory_limit()))
 
 
 def detect_machine(sysfs: Path = Path("/sys")) -> Machine:

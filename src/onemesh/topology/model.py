@@ -100,13 +100,21 @@ def short_name(name: str) -> str:
     return name if name.replace(".", "").isdigit() else name.partition(".")[0]
 
 
+LEVELS = "\t"  # No switch has it in its name.
+
+
 def with_racks(topology: Topology | None, racks: Mapping[str, str | None]) -> Topology:
-    """Add each host's RACK_ID. A host that the topology already has under a switch stays there."""
+    """Add each host's RACK_ID. A host that the topology already has under a switch stays there.
+
+    A rack's name may follow those of the switches above it, each with `LEVELS` behind it.
+    """
     topology = topology or Topology()
     hosts, switches = dict(topology.hosts), dict(topology.switches)
     for name, rack in sorted(racks.items(), key=lambda item: natural_key(item[1] or "")):
         if rack and not topology.path(name):
             name = topology.find(name) or name
-            hosts[name] = replace(hosts.get(name, Host()), parent=rack)
-            switches.setdefault(rack, Node())
+            path = list(dict.fromkeys(rack.split(LEVELS)))
+            hosts[name] = replace(hosts.get(name, Host()), parent=path[-1])
+            for parent, switch in zip([None, *path], path):
+                switches.setdefault(switch, Node(parent))
     return Topology(hosts, switches, topology.machine)

@@ -1,6 +1,7 @@
 """The private side of torch's tensors, ops, autograd and modules."""
 
 import functools
+import inspect
 import re
 import sys
 from collections import OrderedDict
@@ -101,20 +102,28 @@ def unwrapped(function: Callable[..., object]) -> Callable[..., object]:
     return function._op if isinstance(function, OpOverload) else function
 
 
-def custom_op_function(op: OpOverload) -> Callable[..., object] | None:
-    """The Python function behind an op made by `torch.library.custom_op`."""
-    definition = torch._library.custom_ops._maybe_get_opdef(op)
-    return definition and definition._init_fn
+def custom_op_function(op: OpOverload, device_type: str) -> Callable[..., object] | None:
+    """The Python function that an op made by `torch.library.custom_op` runs on a kind of device."""
+    if (definition := torch._library.custom_ops._maybe_get_opdef(op)) is None:
+        return None
+    kind = next((kind for kind in (device_type, None) if kind in definition._backend_fns), "")
+    if kind == "" or kind in definition._disabled_kernel:
+        return definition._init_fn
+    return inspect.getclosurevars(inspect.unwrap(definition._backend_fns[kind])).nonlocals["fn"]
 
 
 def custom_op_overload(op: Any) -> OpOverload:
     return getattr(op, "_opoverload", op)
 
 
-def python_kernel(op: OpOverload) -> Callable[..., object] | None:
+def kernel_table(op: OpOverload) -> str:
+    return torch._C._dispatch_dump(op.name())
+
+
+def python_kernel(op: OpOverload, device_type: str, table: str) -> Callable[..., object] | None:
     """What calls an op's own kernel, past all other dispatch, if Python registered that kernel."""
-    table = torch._C._dispatch_dump(op.name())
-    for key in ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CUDA"):
+    general = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    for key in (device_type.upper(), *general, "CPU", "CUDA"):
         if line := re.search(rf"^{key}(\[alias\])?: .*", table, re.MULTILINE):
             compiled = re.search(r"\.(cpp|cc|cu|h):\d", line[0])
             return None if compiled else functools.partial(op._op_dk, torch._C._dispatch_key_parse(key))

@@ -115,3 +115,15 @@ class TestPublicLogs:
 
         fit = fit_nccl([sample for nodes in fitted for sample in run(nodes)])["all_reduce"]
         assert median_error(fit.predict, run(predicted)) < 0.2
+
+
+def test_the_time_to_launch_is_not_taken_for_the_collectives(tmp_path):
+    lines = [
+        "# Collective test starting: all_reduce_perf",
+        *(f"#  Rank  {r} Group  0 Pid 7 on node{r} device  0 [0x07] A100" for r in range(2)),
+        "#  size  count  type  redop  root  cputime  algbw  busbw #wrong  cputime  algbw  busbw #wrong",
+        "      8      2 float    sum    -1     4.10   0.00   0.00      0     4.00   0.00   0.00      0",
+        "2000000 500000 float    sum    -1     4.20  10.00  10.00      0     4.10  10.00  10.00      0",
+    ]
+    (tmp_path / "log").write_text("\n".join(lines))
+    assert [sample.seconds for sample in read_nccl_log(tmp_path / "log")] == pytest.approx([200e-6])

@@ -291,3 +291,58 @@ def test_a_torchrun_program_needs_no_import_and_ends_cleanly(tmp_path):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     done = subprocess.run([sys.executable, *launcher, script], capture_output=True, text=True, timeout=240)
     assert (done.returncode, done.stdout.count("onemesh=3.0")) == (0, 2), done.stderr
+
+
+def less_common_calls(rank, size):
+    group, out = dist.group.WORLD, {}
+    functional = vars(torch)["ops"]._c10d_functional  # `torch.ops` would be pickled with this function
+    with torch.profiler.profile() as profile:
+        group.allreduce(tensor=out.setdefault("max", data(rank, 3)), op=dist.ReduceOp.MAX).wait()
+    out["profiled"] = "c10d::allreduce_" in {event.name for event in profile.events()}
+    group.broadcast(
+        tensor=out.setdefault("broadcast", data(rank, 3)), root=1, timeout=timedelta(seconds=60)
+    ).wait()
+    group.reduce(tensor=(total := data(rank, 3)), root=1, op=dist.ReduceOp.MIN).wait()
+    out["reduce"] = total if rank == 1 else None
+    group.allgather(
+        output_tensors=out.setdefault("all", list(torch.empty(size, 2))), input_tensor=data(rank, 2)
+    ).wait()
+    into = functional.all_gather_into_tensor_out(
+        data(rank, 2), size, group.group_name, out=torch.empty(2 * size)
+    )
+    out["into"] = functional.wait_tensor(into)
+    return out
+
+
+def test_keywords_gathers_into_a_tensor_and_the_profiler(ranks, tmp_path):
+    ours, theirs = (
+        ranks.run(launched, name, tmp_path, SIZE, less_common_calls) for name in ("onemesh", "gloo")
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def backend_for_cpus(rank, size):
+    with torch.profiler.profile() as profile:
+        dist.all_reduce(total := torch.ones(1))
+    names = {event.name for event in profile.events()}
+    return total.item(), dist.group.WORLD.name(), "onemesh:all_reduce" in names
+
+
+@pytest.mark.parametrize(
+    ("backends", "name", "ours"),
+    [
+        ("cpu:gloo,cuda:onemesh", "onemesh", False),
+        ("cpu:onemesh", "onemesh", True),
+    ],
+)
+def test_a_backend_string_gives_each_device_to_the_one_that_it_names(ranks, tmp_path, backends, name, ours):
+    assert ranks.run(launched, backends, tmp_path, SIZE, backend_for_cpus) == [(SIZE, name, ours)] * SIZE
+
+
+def test_a_program_that_does_not_ask_for_the_backend_sees_no_change():
+    script = """
+import torch.distributed as dist
+dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+print(dist.group.WORLD.name(), dist.is_backend_available("onemesh"))"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=240)
+    assert done.stdout.split()[-2:] == ["gloo", "True"], done.stderr

@@ -251,3 +251,11 @@ def test_a_fault_gets_one_line(saved, name, content, message):
     with pytest.raises(InputError, match=message) as caught:
         read_graph(saved(name, content))
     assert name in str(caught.value) and "\n" not in str(caught.value)
+
+
+def test_a_compressed_file_is_not_unpacked_without_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("onemesh.science.partition.readers.text._ALWAYS_UNPACKED", 1 << 20)
+    header = b"%%MatrixMarket matrix coordinate real general\n4 4 1\n"
+    (tmp_path / "a.mtx.gz").write_bytes(gzip.compress(header + b" " * (8 << 20)))
+    with pytest.raises(InputError, match="unpack it first"):
+        read_matrix(tmp_path / "a.mtx.gz")

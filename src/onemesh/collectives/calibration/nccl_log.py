@@ -14,6 +14,7 @@ _LAUNCHER = re.compile(r"\s*(\[[0-9]+,[0-9]+\]<stdout>:|[0-9]+: |\[[0-9]+\] )") 
 _RANK = re.compile(r"\brank\s+([0-9]{1,7})\s+(?:group\s+([0-9]{1,7})\s+)?pid\s+[0-9]+\s+on\s+(\S+)\s+device")
 _PROGRAM = re.compile(r"\b([a-z_]{1,20})_perf\b")
 _NUMBER = re.compile(r"[0-9]{1,15}(\.[0-9]*)?(e[+-]?[0-9]{1,2})?")
+_LEAST_BANDWIDTH = 0.1  # GB/s, which then gives a time to within 5%
 _NAMES = {name.replace("_", ""): name for name in NCCL_COLLECTIVES}
 
 
@@ -85,6 +86,12 @@ def _samples(run: _Run, file_name: str) -> list[Sample]:
         return []
     collective = _NAMES.get(run.program.replace("_", "")) if run.program else _infer(run, file_name)
     rows = [(int(row["size"]), float(row["time"]) * 1e-6) for row in run.rows]
+    if "cputime" in run.columns:
+        # That is the time to launch the calls. The bandwidth is still that of the collective, but has two decimals.
+        exact = (row for row in run.rows if float(row["algbw"]) >= _LEAST_BANDWIDTH)
+        rows = [(int(row["size"]), int(row["size"]) / float(row["algbw"]) * 1e-9) for row in exact]
+        if not rows:
+            raise InputError("the table has the processor's time, not the collective's: run it without -C 1")
     return [Sample(collective, None, hosts, *row) for row in rows if collective and min(row) > 0]
 
 

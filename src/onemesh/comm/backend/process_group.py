@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from onemesh import devices
+from onemesh.comm.backend.calls import call
 from onemesh.comm.backend.pairs import Pairs, held, release_held
 from onemesh.comm.backend.rendezvous import meet
 from onemesh.comm.backend.torch_work import Completer, TorchWork, joined
@@ -24,7 +25,7 @@ from onemesh.comm.failure import CommError
 from onemesh.comm.request import OPS
 from onemesh.comm.transports.cpu import CPU
 from onemesh.comm.work import Work
-from onemesh.torch_compat.groups import PythonGroup
+from onemesh.torch_compat.groups import PythonGroup, other_backends, serve_gathers_into
 
 _TORCH_NAMES = {"mean": "AVG", "and": "BAND", "or": "BOR", "xor": "BXOR"}
 _OPS = {int(getattr(dist.ReduceOp, _TORCH_NAMES.get(op, op.upper()))): op for op in OPS}
@@ -92,6 +93,9 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
     ) -> None:
         super().__init__(rank, len(ranks))  # type: ignore[call-arg]
         self._ranks, self._name, self._description, self._store = ranks, name, "", store
+        # In a string such as "cpu:onemesh,cuda:nccl", torch takes a group like this one for all devices.
+        self.own_devices, self.others = other_backends(store, rank, len(ranks), timeout)
+        serve_gathers_into(ProcessGroup)
         self._endpoint = meet(store, rank, ranks)
         self.set_timeout(timeout)
         self._watchdog = Watchdog(self._endpoint)
@@ -103,36 +107,44 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
         atexit.register(self.shutdown)
         self._cpu.barrier()  # from here on, no rank needs the store or another's segment server
 
+    @call("allreduce_", "all_reduce")
     def allreduce(self, tensors: One, opts: object = None) -> TorchWork:
         tensor = _one(tensors)
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, _op(opts))
         return self._work(self._comm(tensor).all_reduce(tensor, _op(opts), _async(opts)), (tensor,))
 
+    @call("allreduce_coalesced_", "all_reduce")
     def allreduce_coalesced(self, tensors: Tensors, opts: object = None) -> TorchWork:
         works = [self._comm(t).all_reduce(t, _op(opts), _async(opts)) for t in tensors]
         return self._work(joined(works), tensors)
 
+    @call("broadcast_", "broadcast")
     def broadcast(self, tensors: One, opts: object = None) -> TorchWork:
         tensor = _one(tensors)
         return self._work(self._comm(tensor).broadcast(tensor, _root(opts), _async(opts)), (tensor,))
 
+    @call("reduce_", "reduce")
     def reduce(self, tensors: One, opts: object = None, op: object = None) -> TorchWork:
         tensor, op = _one(tensors), _op(opts if hasattr(opts, "reduceOp") else op)
         return self._work(self._comm(tensor).reduce(tensor, _root(opts), op, _async(opts)), (tensor,))
 
+    @call("allgather_", "all_gather")
     def allgather(self, outputs: Parts, inputs: One, opts: object = None) -> TorchWork:
         return self._work(self._allgather(_parts(outputs), _one(inputs), _async(opts)), _parts(outputs))
 
+    @call("allgather_coalesced_", "all_gather")
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: object = None
     ) -> TorchWork:
         works = [self._allgather([row[i] for row in outputs], t, _async(opts)) for i, t in enumerate(inputs)]
         return self._work(joined(works), [tensor for row in outputs for tensor in row])
 
+    @call("_allgather_base_", "all_gather")
     def all_gather_single(self, output: Tensor, input: Tensor, opts: object = None) -> TorchWork:
-        return self.all_gather_single_coalesced([output], [input], opts)
+        return self._work(self._comm(input).all_gather(output, input, None, _async(opts)), (output,))
 
+    @call("allgather_into_tensor_coalesced_", "all_gather")
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: object = None
     ) -> TorchWork:
@@ -140,15 +152,19 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
         works = [self._comm(i).all_gather(o, i, None, _async(opts)) for o, i in pairs]
         return self._work(joined(works), outputs)
 
+    @call("reduce_scatter_", "reduce_scatter")
     def reduce_scatter(self, outputs: One, inputs: Parts, opts: object = None) -> TorchWork:
         output = _one(outputs)
         whole, counts = _concatenated(_parts(inputs), output, fill=True)
         work = self._comm(output).reduce_scatter(output, whole, _op(opts), counts, _async(opts))
         return self._work(work, (output,))
 
+    @call("_reduce_scatter_base_", "reduce_scatter")
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: object = None) -> TorchWork:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
+        work = self._comm(input).reduce_scatter(output, input, _op(opts), None, _async(opts))
+        return self._work(work, (output,))
 
+    @call("reduce_scatter_tensor_coalesced_", "reduce_scatter")
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: object = None
     ) -> TorchWork:
@@ -156,21 +172,25 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
         works = [self._comm(i).reduce_scatter(o, i, _op(opts), None, _async(opts)) for o, i in pairs]
         return self._work(joined(works), outputs)
 
+    @call("gather_", "gather")
     def gather(self, outputs: Parts, inputs: One, opts: object = None) -> TorchWork:
         input, parts = _one(inputs), _parts(outputs)
         whole = _concatenated(parts, input, fill=False)[0] if parts else None
         work = self._comm(input).gather(whole, input, _root(opts), None, _async(opts))
         return self._work(joined([work], None if whole is None else _spread(whole, parts)), parts)
 
+    @call("scatter_", "scatter")
     def scatter(self, outputs: One, inputs: Parts, opts: object = None) -> TorchWork:
         output, parts = _one(outputs), _parts(inputs)
         whole, counts = _concatenated(parts, output, fill=True) if parts else (None, None)
         work = self._comm(output).scatter(output, whole, _root(opts), counts, _async(opts))
         return self._work(work, (output,))
 
+    @call("alltoall_", "all_to_all")
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: object = None) -> TorchWork:
         return self._work(self._comm(inputs[0]).all_to_all(outputs, inputs, _async(opts)), outputs)
 
+    @call("alltoall_base_", "all_to_all")
     def all_to_all_single(
         self,
         output: Tensor,
@@ -182,6 +202,7 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
         outputs, inputs = self._split(output, output_rows), self._split(input, input_rows)
         return self._work(self._comm(input).all_to_all(outputs, inputs, _async(opts)), (output,))
 
+    @call("barrier", "barrier")
     def barrier(self, opts: object = None) -> TorchWork:
         """Also ends the calls before it, as Gloo's does."""
         release_held()
@@ -190,14 +211,17 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
             device.current_stream().synchronize()
         return self._work(joined([*earlier, self._cpu.barrier(async_op=True)]), ())
 
+    @call("send", "send")
     def send(self, tensors: One, peer: int, tag: int = 0) -> TorchWork:
         work = self._pairs.transfer(_one(tensors), peer, tag, sending=True)
         return TorchWork(work, [_one(tensors)], self._completer)
 
+    @call("recv_", "recv")
     def recv(self, tensors: One, peer: int, tag: int = 0) -> TorchWork:
         work = self._pairs.transfer(_one(tensors), peer, tag, sending=False)
         return TorchWork(work, [_one(tensors)], self._completer, lambda: peer)
 
+    @call("recv_any_source_", "recv")
     def recv_anysource(self, tensors: One, tag: int = 0) -> TorchWork:
         work, source = self._pairs.receive_from_any(_one(tensors), tag)
         return TorchWork(work, [_one(tensors)], self._completer, source.result)
@@ -212,6 +236,8 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
         return TorchWork(joined(list(self._in_flight)), (), self._completer)
 
     def abort(self) -> None:
+        for other in self.others.values():
+            other.abort()
         for transport in self._endpoint.transports():
             transport.abort()
         self.shutdown()
@@ -222,6 +248,8 @@ class ProcessGroup(PythonGroup, dist.ProcessGroup):
             release_held()
         self._completer.close(_EXIT_SECONDS)
         self._watchdog.stop()
+        while self.others:
+            self.others.popitem()[1].shutdown()
         self._endpoint.close(_EXIT_SECONDS)
 
     def set_timeout(self, timeout: timedelta) -> None:

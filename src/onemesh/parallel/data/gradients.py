@@ -129,7 +129,9 @@ class _Bucket(threading.local):
     def send(self) -> None:
         waiting, self._waiting, self._bytes = self._waiting, [], 0
         with lock:
-            moved = move_all([s.value for s, _ in waiting], [layout for _, layout in waiting], share=True)
+            moved = move_all(
+                [s.value for s, _ in waiting], [layout.present() for _, layout in waiting], share=True
+            )
             for (storage, _), value in zip(waiting, moved):
                 storage.replace(value)
 

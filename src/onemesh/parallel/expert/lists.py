@@ -10,7 +10,7 @@ import torch
 from onemesh.layout import spans
 from onemesh.layout.batches import DATA_KINDS, axes_named
 from onemesh.layout.layout import Layout, Split
-from onemesh.layout.mesh import DeviceMesh
+from onemesh.layout.mesh import DeviceMesh, present
 from onemesh.nested import leaves
 from onemesh.runtime.controller.api import current_pool
 from onemesh.tensors.sharded_parameters import forward
@@ -28,7 +28,7 @@ def meshes_for(mesh: DeviceMesh, count: int) -> list[DeviceMesh]:
 
 def as_rows(mesh: DeviceMesh, tensor: Tensor) -> Layout | None:
     """The layout in which a tensor goes to an expert or comes back, unless it is on that mesh already."""
-    if layout_of(tensor).mesh is mesh or internals.lazy_bits(tensor):
+    if layout_of(tensor).mesh is (mesh := present(mesh)) or internals.lazy_bits(tensor):
         return None
     whole, axes = Layout.replicated(mesh, tensor.shape), axes_named(mesh, *DATA_KINDS)
     return whole.with_split(0, Split.whole(len(tensor)).over(mesh, axes)) if tensor.ndim else whole

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from onemesh.errors import WorkerError
 from onemesh.runtime.protocol.commands import Failure, mask_of
 
 T = TypeVar("T")
@@ -65,7 +64,7 @@ class Answers(Generic[T]):
         self,
         workers: Sequence[int],
         combine: Callable[[list[Any]], T],
-        explain: Callable[[Failure], Exception],
+        explain: Callable[[list[Failure]], Exception],
     ) -> None:
         self.workers = workers
         self.mask = self._waiting = mask_of(workers)
@@ -83,7 +82,7 @@ class Answers(Generic[T]):
         values, self._values = list(map(self._values.get, self.workers)), {}
         try:
             if failures := [value for value in values if type(value) is Failure]:
-                raise self._explain(min(failures))
+                raise self._explain(failures)
             result = self._combine(values)
         except Exception as error:
             self.fail(error)
@@ -94,7 +93,3 @@ class Answers(Generic[T]):
     def fail(self, error: Exception) -> None:
         with contextlib.suppress(concurrent.futures.InvalidStateError):
             self.future.set_exception(error)
-
-
-def worker_error(failure: Failure) -> WorkerError:
-    return WorkerError(f"{failure.headline} failed {failure.details}")

@@ -2,10 +2,12 @@
 
 import atexit
 import contextlib
+import ctypes
 import math
 import numbers
 import operator
 import os
+import sys
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,8 +15,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onemesh.comm.settings import complete
-from onemesh.errors import WorkerLost
+from onemesh.errors import WorkerError, WorkerLost
 from onemesh.layout.mesh import DeviceMesh
+from onemesh.runtime.controller.failures import Failures
 from onemesh.runtime.controller.pool import Pool
 from onemesh.runtime.launchers.launcher import Launcher
 from onemesh.runtime.launchers.local import LocalLauncher
@@ -22,6 +25,7 @@ from onemesh.runtime.launchers.local import LocalLauncher
 _File = str | os.PathLike[str]
 _DEFAULT_TIMEOUT = 30.0
 _LEAST_JOIN_TIMEOUT = 20.0
+_LAST_WAIT = 2.0  # for work whose results nobody wants, but whose failures the user does
 _pool: Pool | None = None
 # While the planner runs a step, its thread has a pool without workers.
 stand_in: ContextVar[Pool | None] = ContextVar("stand_in", default=None)
@@ -81,7 +85,7 @@ def init(
     try:
         _pool.grow(num_workers or 0)
     except BaseException:
-        shutdown()
+        _end(waits=False)
         raise
 
 
@@ -113,6 +117,7 @@ def init_device_mesh(
         raise ValueError(f"mesh_shape must have one or more sizes of at least 1, not {shape}.")
     count = math.prod(shape)
     DeviceMesh(device_type, np.zeros([1] * len(shape), int), mesh_dim_names)  # Refuse before starting any.
+    current_pool().for_gpus = device_type != "cpu"
     mesh = DeviceMesh(device_type, np.reshape(current_pool().first(count), shape), mesh_dim_names)
     current_pool().attach(mesh)
     return mesh
@@ -144,18 +149,50 @@ def _describe(pool: Pool, worker: int, memory: int) -> WorkerInfo:
 
 
 def synchronize() -> None:
-    """Wait for all work. Raises `WorkerError` for a failed op that no read has reported yet."""
+    """Wait for all work. Raises `WorkerError` for all failed ops that no read has reported yet."""
     if _pool is not None:
-        _pool.synchronize()
+        try:
+            _pool.synchronize()
+        except WorkerError:
+            Failures.ever_read = True
+            raise
+
+
+def shutdown() -> None:
+    """End the workers. Their tensors go with them; a new mesh can be made afterwards."""
+    _end(waits=True)
 
 
 @atexit.register
-def shutdown() -> None:
-    """End the workers. Their tensors go with them; a new mesh can be made afterwards."""
+def _at_exit() -> None:
+    """A script that has handled none of its failures ends as it would have with plain PyTorch."""
+    handled = Failures.ever_read
+    if _end(waits=not hasattr(sys, "last_value")) and not (handled or hasattr(sys, "last_value")):
+        # Python's own handlers can set no status. The C library's come after them all.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], 1, None)
+
+
+def _end(waits: bool) -> bool:
+    """Says whether it has printed failures that nobody had read."""
     global _pool
-    pool, _pool = _pool, None
-    if pool is not None:
-        pool.close()
+    pool = _pool
+    try:
+        while pool is not None and pool.in_background:
+            with contextlib.suppress(Exception):  # It has been reported.
+                pool.in_background.pop().result()
+        if pool is not None and pool.links:
+            pool.synchronize(_LAST_WAIT if waits else 0)
+    except WorkerLost:
+        pass
+    except WorkerError as error:
+        print(f"onemesh: nothing has read the result of an op that failed.\n{error}", file=sys.stderr)
+        return True
+    finally:
+        _pool = None
+        if pool is not None:
+            pool.close()
+    return False
 
 
 def _disown() -> None:

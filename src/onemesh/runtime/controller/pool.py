@@ -8,16 +8,17 @@ import time
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import InvalidStateError
 from typing import Any, TypeVar
 
 from onemesh.collectives.cost.axes import axis_prices
 from onemesh.comm.settings import Settings
 from onemesh.errors import WorkerLost
-from onemesh.layout.mesh import DeviceMesh, mesh_mask, real_axes
+from onemesh.layout.mesh import DeviceMesh, mesh_mask, real_axes, successors
 from onemesh.runtime.controller.affinity import choose_affinity, thread_counts
-from onemesh.runtime.controller.answers import Answers, Future, worker_error
+from onemesh.runtime.controller.answers import Answers, Future
+from onemesh.runtime.controller.failures import Failures, worker_error
 from onemesh.runtime.controller.link import Link, show
 from onemesh.runtime.controller.plan_cache import PlanCache
 from onemesh.runtime.controller.stream import Stream
@@ -25,14 +26,17 @@ from onemesh.runtime.controller.tree import Tree
 from onemesh.runtime.launchers.launcher import Launcher, NewWorker, Sockets
 from onemesh.runtime.protocol.channel import Channel, encode
 from onemesh.runtime.protocol.commands import (
+    Aborted,
     Ask,
     Bind,
     Command,
+    Failed,
     Failure,
     Goodbye,
     Hello,
     Lost,
     Meet,
+    Regroup,
     Reply,
     Start,
     mask_of,
@@ -58,10 +62,11 @@ class Pool:
         self.links: list[Link] = []
         self.lost: dict[int, str] = {}
         self.closed = False
+        self.for_gpus = False  # whether the last mesh was one of GPUs, so that new workers need one each
         self.handles = itertools.count()
         # Plans, by key. They name handles on these workers, so they end with the pool.
         self.plans = PlanCache()
-        self._attached: set[DeviceMesh] = set()
+        self.attached: set[DeviceMesh] = set()
         self._prices: dict[DeviceMesh, tuple[float, ...]] = {}
         self.sent_plans: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by handle
         self._timeout = timeout
@@ -71,7 +76,9 @@ class Pool:
         self.stream = Stream(self._channels, self.sent_plans, self.tree)
         self._introduced = 0  # how many workers have been told where the others are
         self._requests: dict[int, Answers[Any]] = {}
-        self._raised: set[str] = set()
+        self._failures = Failures()
+        self.have_failed: set[int] = set()  # the workers that have reported a failure of their own
+        self.in_background: list[Future[Any]] = []  # what must end before the workers do
         self._lock = threading.Lock()
         self._loss_noticed = threading.Condition(self._lock)
         self._seen_losses: set[int] = set()  # the lost workers that the user knows of
@@ -89,7 +96,7 @@ class Pool:
         """Have at least `count` workers, lost ones included. New ones get their ids in topology order."""
         if count > len(self.links):
             try:
-                new_workers = self.launcher.start(count - len(self.links), len(self.alive))
+                new_workers = self.launcher.start(count - len(self.links), len(self.alive), self.for_gpus)
             except ValueError:
                 self._raise_unseen_loss()
                 raise
@@ -140,16 +147,26 @@ class Pool:
         self._seen_losses.update(self.lost)
         return [workers[index] for index in order_workers([*map(self.host, workers)], topology=self.topology)]
 
+    def spares(self, count: int, used: Collection[int] = ()) -> list[int]:
+        """Up to so many live workers beside those that are `used`, or beside all. They are started as needed."""
+        self._seen_losses.update(self.lost)
+        used = used or self.alive
+        for wanted in range(count - len(set(self.alive).difference(used)), 0, -1):
+            with contextlib.suppress(ValueError, TimeoutError):
+                self.grow(len(self.links) + wanted)
+                break
+        return [worker for worker in self.alive if worker not in used][:count]
+
     def attach(self, mesh: DeviceMesh) -> int:
         """Make a mesh's workers ready for commands, and give their mask."""
         self.require_open()
-        if mesh in self._attached and not self.lost:
+        if mesh in self.attached and not self.lost:
             return mesh_mask(mesh)
         self.grow(max(mesh.workers) + 1)
         self.require_alive(mesh.workers)
         if mesh.device_type != "cpu":
             self._bind([w for w in mesh.workers if self.links[w].device == "cpu"], mesh.device_type)
-        self._attached.add(mesh)
+        self.attached.add(mesh)
         return mesh_mask(mesh)
 
     def prices(self, mesh: DeviceMesh) -> tuple[float, ...]:
@@ -172,6 +189,7 @@ class Pool:
                 raise RuntimeError(
                     f'A "{device_type}" mesh needs a GPU, but torch finds none on {self.host(worker)} '
                     f'(worker {worker}). Use "cpu", or install a CUDA or ROCm build of torch.'
+                    " Under Ray, leave out num_workers=, so that the workers are asked for with GPUs."
                 )
         taken = Counter(card for worker, card in self._cards.items() if worker not in self.lost)
         affinities = {}
@@ -237,14 +255,14 @@ class Pool:
     def ask(self, workers: Sequence[int], question: str, *args: object) -> Future[list[Any]]:
         return self.request(workers, lambda request: [Ask(mask_of(workers), request, question, args)], list)
 
-    def synchronize(self) -> None:
-        """Wait for all work. Raises for a loss or a failure that the user has not yet seen."""
-        failures = itertools.chain.from_iterable(self.ask(self.alive, "finish").result())
-        raised, self._raised = self._raised, set()
+    def synchronize(self, seconds: float | None = None) -> None:
+        """Wait for all work, or for so long. Raises for a loss or for failures that the user has not yet seen."""
+        with contextlib.suppress(TimeoutError):
+            self._failures.add(itertools.chain(*self.ask(self.alive, "finish").result(seconds)))
         self._raise_unseen_loss()
-        # After a loss, a failed wait for another worker is no news.
-        if fresh := [f for f in failures if f.headline not in raised and not (self.lost and f.follows)]:
-            raise worker_error(min(fresh))
+        self.have_failed.intersection_update(self.lost)
+        if error := self._failures.take(after_loss=bool(self.lost)):
+            raise error
 
     def close(self) -> None:
         with self._lock:
@@ -253,6 +271,7 @@ class Pool:
         for answers in waiting.values():
             answers.fail(RuntimeError("The workers were shut down before they answered."))
         self.plans.clear()
+        successors.clear()
         self.stream.close()
         self.tree.close()
         try:
@@ -280,6 +299,11 @@ class Pool:
             self._answered(message.request, 1 << worker, {worker: message.value})
         elif type(message) is Hello:
             self.links[worker].greeted(message)
+        elif type(message) is Failed:
+            self._failures.add([message.failure])
+            self.have_failed.add(message.worker)
+        elif type(message) is Aborted:
+            self.stream.append(Regroup(mask_of(message.group), *message))
         else:
             show(message)
 
@@ -292,9 +316,10 @@ class Pool:
         self.tree.settle(request, answers.mask)
         answers.complete()
 
-    def _explain(self, failure: Failure) -> Exception:
-        """The error to raise for a worker's failure, which may show that another worker is lost."""
-        self._raised.add(failure.headline)
+    def _explain(self, failures: list[Failure]) -> Exception:
+        """The error to raise for workers' failures, which may show that another worker is lost."""
+        self._failures.note_read(failures)
+        failure = min(failures)
         if failure.lost < 0:
             return worker_error(failure)
         # A worker's peers often see its end before the controller does.

@@ -193,7 +193,7 @@ class JoinLauncher:
         self._first = True
         self.stop, self.disown = port.close, port.disown
 
-    def start(self, count: int, running: int) -> list[NewWorker]:
+    def start(self, count: int, running: int, for_gpus: bool) -> list[NewWorker]:
         first, self._first = self._first, False
         if not first and (spares := self._port.present()) < count:
             raise ValueError(

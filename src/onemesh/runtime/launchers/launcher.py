@@ -36,7 +36,7 @@ class NewWorker:
 
 
 class Launcher(Protocol):
-    def start(self, count: int, running: int) -> list[NewWorker]:
+    def start(self, count: int, running: int, for_gpus: bool) -> list[NewWorker]:
         """`count` workers more, beside `running` live ones. Raises ValueError if there cannot be so many."""
 
     def stop(self) -> None:

@@ -39,7 +39,7 @@ class LocalLauncher:
                 start_new_session=True,
             )
 
-    def start(self, count: int, running: int) -> list[NewWorker]:
+    def start(self, count: int, running: int, for_gpus: bool) -> list[NewWorker]:
         limit = max(_LEAST_LIMIT, 2 * len(os.sched_getaffinity(0)))
         if running + count > limit:
             raise ValueError(f"The mesh needs {running + count} workers, but this host runs at most {limit}.")

@@ -37,6 +37,11 @@ class RayLauncher:
     def __init__(self, address: str, cpus: int | None, timeout: float, join_timeout: float) -> None:
         self._ray = require("ray", "ray")
         self._cpus, self._join_timeout = cpus, join_timeout
+        if address.startswith("ray://"):
+            raise ValueError(
+                f"{address} is an address for Ray Client, whose machine the workers cannot be sure to reach. Run the "
+                'script on the cluster, as `ray job submit` does, with ray="auto".'
+            )
         self._groups: list[PlacementGroup] = []
         self._tasks: dict[_Bundle, ObjectRef[str]] = {}
         self._connected = not self._ray.is_initialized()
@@ -52,11 +57,11 @@ class RayLauncher:
             raise
         self.disown = self._port.disown
 
-    def start(self, count: int, running: int) -> list[NewWorker]:
+    def start(self, count: int, running: int, for_gpus: bool) -> list[NewWorker]:
         bundles, groups = self._vacated(len(self._tasks) - running)[:count], len(self._groups)
         tasks: list[ObjectRef[str]] = []
         try:
-            bundles += self._reserve(count - len(bundles))
+            bundles += self._reserve(count - len(bundles), for_gpus)
             tasks += map(self._run_in, bundles)
             new_workers = self._port.admit(count, self._join_timeout, lambda: self._require_running(tasks))
         except BaseException:
@@ -73,20 +78,25 @@ class RayLauncher:
         return new_workers
 
     def _vacated(self, lost: int) -> list[_Bundle]:
-        """The room of lost workers, where their hosts live on."""
+        """The room of lost workers. Where a host has gone, Ray finds its bundles another, if it has one."""
         bundles = []
         if lost > 0:
             ended = self._ray.wait([*self._tasks.values()], num_returns=lost, timeout=_REPORT_SECONDS)[0]
             for bundle, task in self._tasks.items():
-                with contextlib.suppress(self._ray.exceptions.RayError):
-                    if task in ended and self._ray.get(task):
-                        bundles.append(bundle)
+                if task in ended and self._is_placed(bundle, task):
+                    bundles.append(bundle)
         return bundles
 
-    def _reserve(self, count: int) -> list[_Bundle]:
+    def _is_placed(self, bundle: _Bundle, ended: ObjectRef[str]) -> bool:
+        with contextlib.suppress(self._ray.exceptions.RayError):
+            return bool(self._ray.get(ended))
+        return self._groups[bundle.group].wait(_REPORT_SECONDS)
+
+    def _reserve(self, count: int, for_gpus: bool) -> list[_Bundle]:
         if not count:
             return []
-        gpus = int(self._are_free("GPU", count))
+        # A cluster that scales itself has no GPU until one is asked for.
+        gpus = int(for_gpus or self._are_free("GPU", count))
         needs = {"CPU": self._cpus or 1, **({"GPU": 1} if gpus else {})}
         # GPUs talk fastest within a host; CPU workers gain from having a host's cores and memory alone.
         self._groups.append(self._ray.util.placement_group([needs] * count, "PACK" if gpus else "SPREAD"))

@@ -168,13 +168,22 @@ class Channel:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def receive(self) -> Any:
+    def receive(self, may_drop: bool = False) -> Any:
+        """With `may_drop`, a large buffer for which there is no memory arrives empty."""
         size, count = _HEADER.unpack(self._fill(bytearray(_HEADER.size)))
         body = self._fill(bytearray(size))
         buffers = []
         for _ in range(count):
             (size,) = _LENGTH.unpack(self._fill(bytearray(_LENGTH.size)))
-            buffers.append(self._fill(np.empty(size, np.uint8).data))
+            try:
+                room = np.empty(size, np.uint8).data
+            except MemoryError:
+                if not may_drop:
+                    raise
+                for start in range(0, size, INLINE_BYTES):
+                    self._fill(bytearray(min(INLINE_BYTES, size - start)))
+                room = memoryview(bytearray())
+            buffers.append(self._fill(room))
         return pickle.loads(body, buffers=buffers)
 
     def _fill(self, buffer: Buffer) -> Buffer:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from onemesh.torch_compat.settings import Settings
 
 EVERY_WORKER = -1  # as a mask
+HEALING = "making room to overwrite"  # the name and the function of a step: see `ops/creation/healing.py`
 
 Site = tuple[str, int]  # the user's file and line
 
@@ -132,6 +133,13 @@ class Meet(Command):
 
     addresses: Mapping[int, Address]
     threads: int
+
+
+class Regroup(Command):
+    """Later moves among these workers get a new communicator, in the place of one that was `Aborted`."""
+
+    group: tuple[int, ...]
+    generation: int
 
 
 class Bind(Command):
@@ -303,6 +311,21 @@ class Failure(NamedTuple):
     headline: str
     details: str
     lost: int = -1  # the worker that had ended, or could not be reached
+    others: tuple[float, ...] = ()  # the times of other workers' failures that it stands for
+
+
+class Failed(NamedTuple):
+    """From a worker, unasked: the first failure of an op since the controller last asked for all."""
+
+    worker: int
+    failure: Failure
+
+
+class Aborted(NamedTuple):
+    """From a worker that could not take its part in a move, and has released the others of this group."""
+
+    group: tuple[int, ...]
+    generation: int
 
 
 class Start(NamedTuple):

@@ -1,5 +1,7 @@
 """Packs a local tensor's bytes for the wire, and reads and writes boxes of it."""
 
+import math
+import pickle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,13 @@ class Packed(NamedTuple):
     shape: tuple[int, ...]
     data: Any  # a uint8 array, which NumPy's stubs do not count as a buffer before Python 3.12
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _arrived, (self.dtype, self.shape, pickle.PickleBuffer(self.data))
+
+
+def _arrived(dtype: torch.dtype, shape: tuple[int, ...], data: bytearray) -> Packed:
+    return Packed(dtype, shape, np.frombuffer(data, np.uint8))
+
 
 def pack(tensor: torch.Tensor, copy: bool = False) -> Packed:
     """A tensor's bytes in row-major order. Without `copy` they may be the tensor's own memory."""
@@ -25,6 +34,10 @@ def pack(tensor: torch.Tensor, copy: bool = False) -> Packed:
 
 def unpack(packed: Packed) -> torch.Tensor:
     if not packed.data.size:
+        if all(packed.shape):  # See `Channel.receive`.
+            raise MemoryError(
+                f"there was no room for its {math.prod(packed.shape) * packed.dtype.itemsize:,} bytes"
+            )
         return torch.empty(packed.shape, dtype=packed.dtype, device="cpu")
     return torch.from_numpy(packed.data).view(packed.dtype).view(packed.shape)
 

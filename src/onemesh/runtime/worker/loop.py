@@ -1,10 +1,12 @@
 """The worker's main loop, which runs the controller's commands in order."""
 
+import contextlib
 import functools
 import gc
 import pickle
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ from onemesh.runtime.worker.routes import Mover
 from onemesh.runtime.worker.settings import settings
 from onemesh.runtime.worker.spmd import JointRunner, SpmdRunner
 from onemesh.runtime.worker.stalls import watched
-from onemesh.runtime.worker.steps import Runner
+from onemesh.runtime.worker.steps import HealingRunner, Runner
 from onemesh.runtime.worker.values import Values, allocate, conformed
 
 # Longer than a pause for data or for a checkpoint: faulting the heap back in can take as long as a step.
@@ -38,7 +40,7 @@ class Worker:
     def __init__(self, worker_id: int, channel: Channel, endpoint: Endpoint) -> None:
         self.id = worker_id
         self.channel = channel
-        self.values = Values(worker_id)
+        self.values = Values(worker_id, channel.send)
         self.peers = Peers(worker_id, endpoint)
         self.recorder = Recorder(self.values)
         self.mover = Mover(self.values, self.peers, self.recorder)
@@ -61,6 +63,7 @@ class Worker:
             commands.Taint: self._taint,
             commands.Ask: self._ask,
             commands.Meet: self._meet,
+            commands.Regroup: self._regroup,
             commands.Bind: self._bind,
             commands.ApplySettings: self._apply_settings,
         }
@@ -75,7 +78,7 @@ class Worker:
             start = time.time()
             if not self.channel.ready(_IDLE_SECONDS):
                 heap.give_back()
-            batch = self.channel.receive()
+            batch = self.channel.receive(may_drop=True)
             if recorder.active:
                 recorder.ran("wait for commands", "wait", start)
             for kind, fields in zip(*batch):
@@ -121,6 +124,8 @@ class Worker:
         self.plans[define.plan] = self.runner(part, shared) if isinstance(part, Step) else part
 
     def runner(self, step: Step, shared: dict[Any, Any] | None = None) -> Runner:
+        if step.function == commands.HEALING:
+            return HealingRunner(step, self.peers.device)
         if step.group:
             return JointRunner(step, self._spmd, self.peers, self.recorder)
         return Runner(step, self.peers.device, shared)
@@ -161,10 +166,14 @@ class Worker:
 
     def _upload(self, upload: commands.Upload) -> None:
         device = devices.get(self.peers.device(upload.device_type))
-        tensor, piece = device.upload(unpack(upload.packed)), upload.piece
-        # On the host that is still the message's memory, which is not aligned as kernels would like.
-        own = allocate(piece, device.where).copy_(tensor) if device.is_host else conformed(tensor, piece)
-        self.values[upload.handle] = own
+        try:
+            tensor, piece = device.upload(unpack(upload.packed)), upload.piece
+            # On the host that is still the message's memory, which is not aligned as kernels would like.
+            own = allocate(piece, device.where).copy_(tensor) if device.is_host else conformed(tensor, piece)
+            self.values[upload.handle] = own
+        except Exception as error:
+            name = f"an upload of shape {upload.piece.shape}"
+            self.values.fail([upload.handle], self.values.failure(error, name, ("<worker>", self.id)))
 
     def _fetch(self, fetch: commands.Fetch) -> None:
         answer: object = None
@@ -183,11 +192,22 @@ class Worker:
         self.values.taint(taint.handle, taint.sharer)
 
     def _ask(self, ask: commands.Ask) -> None:
-        self.channel.send(Reply(ask.request, QUESTIONS[ask.question](self, *ask.args)))
+        def reply(answer: object) -> None:
+            with contextlib.suppress(ConnectionError):
+                self.channel.send(Reply(ask.request, answer))
+
+        if isinstance(answer := QUESTIONS[ask.question](self, *ask.args), Future):
+            answer.add_done_callback(lambda done: reply(done.result()))
+        else:
+            reply(answer)
 
     def _meet(self, meet: commands.Meet) -> None:
         self.peers.endpoint.add_peers(meet.addresses)
         torch.set_num_threads(meet.threads)
+
+    def _regroup(self, regroup: commands.Regroup) -> None:
+        self.values.finish_moves()
+        self.peers.regroup(regroup.group, regroup.generation)
 
     def _bind(self, bind: commands.Bind) -> None:
         self.peers.bind(bind.device_type, bind.gpu, bind.shared)
@@ -201,7 +221,13 @@ class Worker:
         self.values.resolve(wait=True)
         self.peers.wait_for_device()
         failures, self.values.unreported = self.values.unreported, {}
-        return list(failures.values())
+        return [failure for alike in failures.values() for failure in alike]
+
+    def failed(self, handles: Sequence[int]) -> list[int]:
+        """Those of the handles whose values here have failed."""
+        self.values.finish_moves()
+        self.values.resolve(wait=True)
+        return [handle for handle in handles if handle in self.values.failed]
 
     def memory(self) -> int:
         self.values.finish_moves()
@@ -217,6 +243,9 @@ QUESTIONS: dict[str, Callable[..., object]] = {
     "finish": Worker.finish,
     "profile": Worker.profile,
     "memory": Worker.memory,
+    "failed": Worker.failed,
+    # Of an SPMD call that has kept a `Future`. The worker goes on meanwhile.
+    "outcome": lambda worker, handle: worker.values.get(handle) or worker.values.failed[handle],
     "gpus": lambda worker, device_type: inventory.gpus(device_type),
     "pin": lambda worker, cpus: hardware.pin(cpus[worker.id]),
 }

@@ -14,11 +14,13 @@ from onemesh.comm.failure import CommError
 from onemesh.comm.transports.cpu import CPU
 from onemesh.comm.transports.nccl import share_card
 from onemesh.devices.device import Check
-from onemesh.runtime.protocol.commands import Failure, Route
+from onemesh.runtime.protocol.commands import Aborted, Failure, Route
 from onemesh.runtime.worker.checks import PendingCheck, first_failure
 from onemesh.runtime.worker.values import Poisoned
 
 _NOTICE_BYTES = 4096
+_GRACE_SECONDS = 1.0
+_MOST_OTHERS = 64  # They must fit into a notice.
 # The tags of groups that carry no tensors, only word of failures. Different threads use them.
 AGREEMENTS, NOTICES = "agreements", "notices"
 
@@ -28,6 +30,7 @@ class Peers:
         self.worker_id = worker_id
         self.endpoint = endpoint
         self._devices = {"cpu": CPU}
+        self._generations: dict[tuple[int, ...], int] = {}  # of the groups for moves that have been aborted
         # A notice may have to wait for checks, and the worker must not.
         self._notifier = ThreadPoolExecutor(1, "onemesh-notices")
 
@@ -50,9 +53,21 @@ class Peers:
 
     def group(self, workers: tuple[int, ...], device: torch.device) -> Communicator:
         """For moves, which all members make."""
-        comm = self.endpoint.group(workers, device)
+        comm = self.endpoint.group(workers, device, self._generations.get(workers, 0))
         comm.connect()
         return comm
+
+    def abort(self, workers: tuple[int, ...], device: torch.device) -> Aborted:
+        """Release those that wait for this worker in a move."""
+        generation = self._generations.get(workers, 0)
+        self.endpoint.group(workers, device, generation).abort()
+        return Aborted(workers, generation)
+
+    def regroup(self, workers: tuple[int, ...], generation: int) -> None:
+        if self._generations.get(workers, 0) == generation:
+            self._generations[workers] = generation + 1
+            for comm in self.endpoint.groups_of(workers, generation):
+                self.endpoint.drop(comm, _GRACE_SECONDS)
 
     def agree(self, workers: tuple[int, ...], failure: Failure | None) -> Failure | None:
         """Every worker hears of one failure among them all, a cause rather than a consequence."""
@@ -92,7 +107,8 @@ class Peers:
         def verify() -> None:
             work.wait()
             if failures := [failure for _, notice in receives if (failure := _failure(notice))]:
-                raise Poisoned(min(failures))
+                others = [time for failure in failures for time in (failure.time, *failure.others)]
+                raise Poisoned(min(failures)._replace(others=tuple(others[:_MOST_OTHERS])))
 
         return Check(work.done, verify)
 
@@ -110,4 +126,7 @@ def _notice(failure: Failure | None) -> torch.Tensor:
 
 def _failure(notice: torch.Tensor) -> Failure | None:
     text = notice.numpy().tobytes().strip()
-    return Failure(*json.loads(text)) if text else None
+    if not text:
+        return None
+    failure = Failure(*json.loads(text))
+    return failure._replace(others=tuple(failure.others))

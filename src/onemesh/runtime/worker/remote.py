@@ -13,6 +13,7 @@ from onemesh.runtime.relay.starting import Entry, enter
 from onemesh.runtime.worker import process
 from onemesh.runtime.worker.supervisor import Supervised, channel_pair, fork_tied, wait_for_events
 from onemesh.topology.detect import host_name, rack_id
+from onemesh.topology.model import LEVELS
 from onemesh.topology.readers import read_topology, topology_files
 
 _RELAY_TIMEOUTS = 1.5  # that a relay may be silent for: by then the controller has given it up
@@ -69,13 +70,7 @@ def _supervise(worker: Supervised, entry: Entry) -> NoReturn:
 
 
 def _rack() -> str | None:
-    if rack := rack_id():
-        return rack
     switches: tuple[str, ...] = ()
     with contextlib.suppress(InputError, OSError):  # The variable may name a file on the controller's host.
         switches = read_topology(topology_files()).path(host_name())
-    # Slurm's tree plugin gives each task "top.rack.node", with the pattern "switch.switch.node".
-    if not switches and os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN", "").endswith(".node"):
-        depth = os.environ["SLURM_TOPOLOGY_ADDR_PATTERN"].count(".")
-        switches = tuple(os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:depth])
-    return (switches[-1] or None) if switches else None
+    return os.environ.get("RACK_ID") or LEVELS.join(switches) or rack_id()

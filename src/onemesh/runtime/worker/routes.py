@@ -11,7 +11,7 @@ from onemesh.comm.failure import CommError
 from onemesh.comm.transports.cpu import CPU
 from onemesh.comm.work import Work
 from onemesh.layout.moves import AllReduce, Exchange, Neutral, ReduceScatter, Stage
-from onemesh.runtime.protocol.commands import Failure, Route, Site
+from onemesh.runtime.protocol.commands import Aborted, Failure, Route, Site
 from onemesh.runtime.worker import moves
 from onemesh.runtime.worker.moves import Tensors
 from onemesh.runtime.worker.peers import Peers
@@ -30,6 +30,7 @@ class Mover:
     def __init__(self, values: Values, peers: Peers, recorder: Recorder) -> None:
         self._values, self._peers, self._recorder = values, peers, recorder
         self._sends: deque[tuple[Work, PendingMove]] = deque()
+        self._aborted: Aborted | None = None  # the last that the controller was told of
         self._scatters: deque[int] = deque()  # a result of each of the latest
 
     def start(
@@ -39,14 +40,18 @@ class Mover:
         values = self._values
         self._finish_sends()
         pieces, failures = zip(*map(self._source, routes, inputs))
-        sources = [memory_of(piece) for piece in pieces]
+        reached = [0]  # the stage
         try:
             behind = values.checks.behind(inputs[0]) if routes[0].leaving else ()
             checks = [self._peers.notify(routes[0], failures[0], behind)]
-            works, arrive = self._stages(routes, pieces)
-        except CommError as error:
+            pieces = tuple(map(self._or_zeros, routes, pieces))
+            sources = [memory_of(piece) for piece in pieces]
+            works, arrive = self._stages(routes, pieces, reached)
+        except Exception as error:
+            failure = values.failure(error, "a move", site)
+            self._abandon(routes[0], reached[0])
             if routes[0].target is not None:
-                values.fail(outputs, values.failure(error, "a move", site))
+                values.fail(outputs, failure)
             return
 
         work = works[-1] if works else None
@@ -98,7 +103,10 @@ class Mover:
         def reduce(source: int, result: int, site: Site) -> bool:
             if source not in values or values.checks.masks or self._recorder.active:
                 return False
-            total = values[source] if in_place else values[source].clone()
+            try:
+                total = values[source] if in_place else values[source].clone()
+            except RuntimeError:  # no memory
+                return False
             try:
                 self._peers.group(stage.group, CPU).all_reduce(total, stage.op)
                 values[result] = total if in_place else conformed(total, piece)
@@ -108,15 +116,32 @@ class Mover:
 
         return reduce
 
-    def _source(self, route: Route, handle: int) -> tuple[torch.Tensor, Failure | None]:
-        """The piece to move. A failed one still takes part, as zeros, so that no other worker is left waiting."""
+    def _source(self, route: Route, handle: int) -> tuple[torch.Tensor | None, Failure | None]:
+        try:
+            return None if route.source is None else self._values[handle], None
+        except Poisoned as poisoned:
+            return None, poisoned.failure
+
+    def _or_zeros(self, route: Route, piece: torch.Tensor | None) -> torch.Tensor:
+        """A failed piece still takes part, so that no other worker is left waiting."""
+        if piece is not None:
+            return piece
         if route.source is None:
             assert route.target is not None
-            return torch.empty(0, dtype=route.target.dtype, device=self._wire(route)), None
-        try:
-            return self._values[handle], None
-        except Poisoned as poisoned:
-            return allocate(route.source, self._peers.device(route.device_types[0])).zero_(), poisoned.failure
+            return torch.empty(0, dtype=route.target.dtype, device=self._wire(route))
+        return allocate(route.source, self._peers.device(route.device_types[0])).zero_()
+
+    def _abandon(self, route: Route, reached: int) -> None:
+        """This worker cannot take part in a stage, nor in those after it. The controller mends their groups."""
+        for stage in route.stages[reached:]:
+            if not isinstance(stage, Neutral) and len(stage.group) > 1:
+                own = self._peers.device(route.device_types[0]) if route.source else CPU
+                aborted = self._peers.abort(
+                    stage.group, self._wire(route) if isinstance(stage, Exchange) else own
+                )
+                if aborted != self._aborted:
+                    self._aborted = aborted
+                    self._values.tell(aborted)
 
     def _wire(self, route: Route) -> torch.device:
         here, there = route.device_types
@@ -131,11 +156,16 @@ class Mover:
             return allocate(route.target, device).copy_(result)
         return conformed(result, route.target)
 
-    def _stages(self, routes: Sequence[Route], pieces: Tensors) -> tuple[list[Work], Callable[[], Tensors]]:
-        """The communication of all stages, and what waits for the last and gives the results."""
+    def _stages(
+        self, routes: Sequence[Route], pieces: Tensors, reached: list[int]
+    ) -> tuple[list[Work], Callable[[], Tensors]]:
+        """The communication of all stages, and what waits for the last and gives the results.
+
+        `reached` gets the place of the stage that is being started.
+        """
         works, mine = [], False
         arrive: Callable[[], Tensors] = lambda: pieces  # noqa: E731
-        for stages in zip(*(route.stages for route in routes)):
+        for reached[0], stages in enumerate(zip(*(route.stages for route in routes))):
             if isinstance(stages[0], Exchange | Neutral) or len(stages[0].group) > 1:
                 work, results, buffers = self._stage(routes[0], stages, arrive(), mine)
                 arrive, mine = functools.partial(_after, self._recorder.started(work, buffers), results), True

@@ -84,6 +84,7 @@ class SpmdRunner:
             failure = values.failure(error, name, site)
             if comm is not None:
                 comm.abort()
+        own = failure
         try:
             with waiting("wait for the others"):
                 failure = peers.agree(workers, failure)
@@ -94,6 +95,9 @@ class SpmdRunner:
         self._failures[workers] += 1
         if comm is not None:
             peers.endpoint.drop(comm)
+        # Whoever reads the one that all have agreed on has been told of this worker's too.
+        if own and own != failure:
+            return failure._replace(others=(*failure.others, own.time, *own.others))
         return failure
 
     def _call_function(self, call: SpmdCall, written: list[int], comm: Communicator) -> bytes | None:

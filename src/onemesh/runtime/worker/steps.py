@@ -1,5 +1,6 @@
 """Turns a step, a worker's part of a plan, into a function that runs it with little overhead."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
@@ -10,9 +11,9 @@ from onemesh.devices import cpu_linear
 from onemesh.devices.device import begun_checks
 from onemesh.layout.strides import dense_strides
 from onemesh.nested import leaves
-from onemesh.runtime.protocol.commands import Input, LocalDevice, Piece, Scalar, Site, Step
+from onemesh.runtime.protocol.commands import Failure, Input, LocalDevice, Piece, Scalar, Site, Step
 from onemesh.runtime.protocol.functions import resolve
-from onemesh.runtime.worker.values import Handles, Values, conformed
+from onemesh.runtime.worker.values import Handles, Values, allocate, conformed
 from onemesh.torch_compat.internals import unwrapped
 
 # Common ops whose Python bindings take the schema's arguments. On small tensors they save a third of a call.
@@ -165,3 +166,33 @@ def _check_of(piece: Piece, good: torch.Tensor) -> Callable[[torch.Tensor], obje
     if piece.strides is None:
         return type  # A view may have any.
     return torch.Tensor.is_contiguous if good.is_contiguous() else lambda x: x.stride() == piece.strides
+
+
+class HealingRunner(Runner):
+    """Gives a failed value fresh memory, which the next op overwrites. With a false scalar it takes that back."""
+
+    __slots__ = ("_healed",)
+
+    def __init__(self, step: Step, device: Callable[[str], torch.device]) -> None:
+        super().__init__(step, device)
+        self._healed: dict[int, Failure] = {}
+
+    def run(
+        self, values: Values, inputs: Handles, outputs: Handles, scalars: Sequence[object], site: Site
+    ) -> None:
+        (handle,), (piece,) = inputs, self.step.outputs
+        failure = self._healed.pop(handle, None)
+        if not scalars[0]:
+            if failure:
+                values.fail(inputs, failure)
+            return
+        if handle in values.arriving:
+            values.finish_move(values.arriving[handle])
+        if handle in values.checks.masks:
+            values.resolve(wait=False)
+        if piece is not None and handle in values.failed:
+            with contextlib.suppress(RuntimeError):  # With no memory for it, it stays as it is.
+                values[handle] = allocate(piece, self._device(self.step.device_type))
+                self._healed[handle] = values.failed.pop(handle)
+
+    __call__ = run

@@ -14,10 +14,12 @@ from onemesh.comm.failure import CommError
 from onemesh.devices.device import Check, begun_checks
 from onemesh.errors import DeviceLost, first_line
 from onemesh.layout.strides import dense_strides, same_strides
-from onemesh.runtime.protocol.commands import Failure, Piece, Site
+from onemesh.runtime.protocol.commands import Failed, Failure, Piece, Site
 from onemesh.runtime.worker.checks import PendingChecks
 
 Handles = Sequence[int]
+
+_MOST_ALIKE = 16  # Of one line's failures, the first so many are kept, and the last.
 
 
 class Poisoned(Exception):
@@ -40,13 +42,14 @@ class PendingMove:
 class Values(dict[int, Any]):
     """Ready values are the dictionary's own, so that the common case is one look-up."""
 
-    __slots__ = ("arriving", "checks", "failed", "unreported", "worker_id")
+    __slots__ = ("arriving", "checks", "failed", "tell", "unreported", "worker_id")
 
-    def __init__(self, worker_id: int) -> None:
-        self.worker_id = worker_id
+    def __init__(self, worker_id: int, tell: Callable[[object], None] = lambda message: None) -> None:
+        """`tell` sends a message to the controller."""
+        self.worker_id, self.tell = worker_id, tell
         self.arriving: dict[int, PendingMove] = {}
         self.failed: dict[int, Failure] = {}
-        self.unreported: dict[str, Failure] = {}  # since the controller last asked, by headline
+        self.unreported: dict[str, list[Failure]] = {}  # since the controller last asked, by headline
         self.checks = PendingChecks()
 
     def __missing__(self, handle: int) -> object:
@@ -71,7 +74,7 @@ class Values(dict[int, Any]):
             del self.arriving[handle]
         try:
             results = move.finish()
-        except CommError as error:
+        except Exception as error:  # such as too little memory to unpack it
             results = [self.failure(error, "a move", move.site)] * len(move.handles)
         for handle, result in zip(move.handles, results):
             if isinstance(result, Failure):
@@ -140,7 +143,10 @@ class Values(dict[int, Any]):
         details = f"on worker {self.worker_id}: {cause}\n\n{''.join(traceback.format_exception(error))}"
         follows, lost = (True, error.lost) if isinstance(error, CommError) else (False, -1)
         failure = Failure(follows, time.time(), headline, details, lost)
-        self.unreported.setdefault(headline, failure)
+        alike = self.unreported.setdefault(headline, [])
+        if not (alike or follows):
+            self.tell(Failed(self.worker_id, failure))
+        alike[_MOST_ALIKE:] = [failure]
         return failure
 
     def ready_bytes(self) -> int:

@@ -7,7 +7,8 @@ from onemesh.text_files import at
 from onemesh.topology.machine import MAX_DEVICES, PATHS, Device, Machine, parse_cpus
 from onemesh.topology.model import Topology
 
-SIGNATURE = re.compile(r"(?i)^[ \t]*+GPU0\b", re.MULTILINE)
+# Another column follows. A host that is called gpu0 has its slots there, or nothing.
+SIGNATURE = re.compile(r"(?i)^[ \t]*+GPU0[ \t]++[a-z][\w-]*+(?! ?=)", re.MULTILINE)
 
 _GPU = re.compile(r"(?i)GPU[0-9]+")
 _CELL = re.compile(rf"X|NV[0-9]{{1,3}}|C2C|SOC|{'|'.join(PATHS)}")
@@ -17,7 +18,7 @@ _MOST_LINKS_TO_PEERS = 18  # no GPU has more NVLinks, so a row that adds up to m
 
 def read(lines: list[str]) -> Topology:
     rows = [(number, line.split()) for number, line in enumerate(lines, 1) if line.strip()]
-    start = next(i for i, (_, words) in enumerate(rows) if SIGNATURE.match(words[0]))
+    start = next(i for i, (_, words) in enumerate(rows) if SIGNATURE.match(" ".join(words)))
     number, header = rows[start]
     names = re.split(r"(?i) (?:CPU|NUMA|GPU) (?:Affinity|NUMA)", " ".join(header))[0].split()
     if "X" in map(str.upper, names):

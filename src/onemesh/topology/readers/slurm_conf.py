@@ -25,7 +25,9 @@ def read(lines: list[str]) -> Topology:
             if name:
                 hosts, children = expand(values.get("nodes", "")), expand(values.get("switches", ""))
                 if hosts or children or "blockname" not in values:  # Slurm allows an empty block
-                    switches.append(Switch(name, number, hosts, children))
+                    switches.append(
+                        Switch(name, number, hosts, children, is_empty="(null)" in line or '""' in line)
+                    )
             elif values.keys() - _IGNORED and "aggregatedblock" not in values:
                 raise InputError("the line has no SwitchName or BlockName")
     if not switches:

@@ -17,16 +17,19 @@ class Switch:
     switches: list[str]
     uplink: tuple[float | None, float | None] = (None, None)  # bandwidth and latency
     host_link: tuple[float | None, float | None] = (None, None)
+    is_empty: bool = False  # whether the file says in so many words that nothing is under it
 
 
 def build_tree(declared: list[Switch]) -> Topology:
     """What has several parents, as in a fat tree, goes under the first of the lowest ones."""
     switches: dict[str, Switch] = {}
+    # Slurm allows a leaf with no nodes. As the last line, and under no other switch, it is more likely cut off.
+    for last in declared[-1:]:
+        if not (
+            last.hosts or last.switches or last.is_empty or any(last.name in s.switches for s in declared)
+        ):
+            raise InputError(f"line {last.line}: {last.name!r} has nothing under it: is the file cut off?")
     for switch in declared:
-        if not switch.hosts and not switch.switches:
-            raise InputError(
-                f"line {switch.line}: {switch.name!r} has nothing under it: is the file cut off?"
-            )
         if (first := switches.setdefault(switch.name, switch)) is not switch:
             raise InputError(f"line {switch.line}: {switch.name!r} is already defined on line {first.line}")
     heights = _heights(switches)

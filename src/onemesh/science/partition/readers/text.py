@@ -15,6 +15,34 @@ from onemesh.errors import InputError
 
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _LONGEST_HEADER = 100_000
+_ALWAYS_UNPACKED, _MOST_RATIO = 64 << 20, 100
+
+
+class _Bounded(io.RawIOBase):
+    """Stops a compressed file that unpacks to far more than a real one of its size would."""
+
+    def __init__(self, content: IO[bytes], path: Path) -> None:
+        self._content, self._path = content, path
+        self._limit = _ALWAYS_UNPACKED + _MOST_RATIO * path.stat().st_size
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._content.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._content.read(len(buffer))
+        if self._content.tell() > self._limit:
+            raise InputError(
+                f"{self._path}: it unpacks to more than {self._limit >> 20:,} MiB, which is over {_MOST_RATIO} times "
+                "its size: if that is right, unpack it first."
+            )
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def plain_name(path: Path) -> str:
@@ -33,7 +61,8 @@ def opened_bytes(path: Path) -> Iterator[IO[bytes]]:
             with opener(raw) as unpacked:
                 is_archive = unpacked.read(262)[257:] == b"ustar"
                 unpacked.seek(0)
-                yield _matrix_in(path, unpacked) if is_archive else unpacked
+                content = _matrix_in(path, unpacked) if is_archive else unpacked
+                yield io.BufferedReader(_Bounded(content, path))
         except (EOFError, OSError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
             raise InputError(f"{path}: the compressed file is cut off or damaged ({error}).") from None
 

@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The linters run beside the tests, and the browser is installed beside the packages.
 MAKEFLAGS += --jobs=2
 
-.PHONY: demo test quick-tests test-gpu lint chromium ops sweeps test-models benchmarks
+.PHONY: demo test quick-tests test-gpu lint chromium ops sweeps kills test-models benchmarks
 
 demo: .venv/.demo
 	$(BIN)/onemesh demo
@@ -51,6 +51,9 @@ ops: .venv/.dev
 
 sweeps: .venv/.dev
 	$(BIN)/python $(PYTEST) -m "sweep and not gpu"
+
+kills: .venv/.dev
+	$(BIN)/python -m tests.kills
 
 test-models: .venv/.dev
 	$(BIN)/pytest -q -m hub

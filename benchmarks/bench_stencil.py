@@ -74,30 +74,41 @@ def check(ours, theirs):
         raise SystemExit(f"The values differ by up to {error}.")
 
 
+def devito_python():
+    return os.environ.get("DEVITO_PYTHON") or (sys.executable if importlib.util.find_spec("devito") else None)
+
+
 @contextlib.contextmanager
-def devito(python, name, fields):
+def peer(script, *arguments):
+    """Once a script of Devito's has run, gives a function that has it run again."""
+    command = [devito_python(), Path(__file__).with_name(script), *arguments]
+    environment = os.environ | {"OMP_NUM_THREADS": str(CORES)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
+
+        def answer():
+            if not process.stdout.readline():
+                raise SystemExit("Devito failed.")
+
+        def run():
+            print(file=process.stdin, flush=True)
+            answer()
+
+        answer()
+        yield run
+
+
+@contextlib.contextmanager
+def devito(name, fields):
     """Gives a function that takes the steps, and the result of the first time."""
     with tempfile.TemporaryDirectory() as folder:
         for index, field in enumerate(fields):
             np.save(f"{folder}/{index}.npy", field.numpy())
-        command = [python, Path(__file__).with_name("devito_stencil.py"), name, str(STEPS), folder]
-        environment = os.environ | {"OMP_NUM_THREADS": str(CORES)}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(command, env=environment, text=True, **pipes) as peer:
-
-            def answer():
-                if not peer.stdout.readline():
-                    raise SystemExit("Devito failed.")
-
-            def run():
-                print(file=peer.stdin, flush=True)
-                answer()
-
-            answer()
+        with peer("devito_stencil.py", name, str(STEPS), folder) as run:
             yield run, np.load(f"{folder}/result.npy")
 
 
-def on_cpu(python, case, function, shape, target):
+def on_cpu(case, function, shape, target):
     fields = fields_for(function, shape)
     ours = Ours(function, fields, CORES, "cpu")
     start = time.perf_counter()
@@ -105,7 +116,7 @@ def on_cpu(python, case, function, shape, target):
     first = time.perf_counter() - start
     peak = (memory("VmHWM") - ours.empty) / sum(field.nbytes for field in fields)
     result = result.to_torch()
-    with devito(python, function.__name__, fields) as (theirs, expected):
+    with devito(function.__name__, fields) as (theirs, expected):
         check(result, expected)
         seconds = medians({"ours": ours, "theirs": theirs}, rounds=3, warmup=0)
     report(f"{case}, {STEPS} steps on {CORES} cores", "Devito", seconds["ours"], seconds["theirs"], target)
@@ -168,12 +179,11 @@ def on_gpu(case, function, shape, target, device="cuda"):
 
 
 def main():
-    python = os.environ.get("DEVITO_PYTHON") or (importlib.util.find_spec("devito") and sys.executable)
     with tempfile.TemporaryDirectory() as os.environ["ONEMESH_CACHE_DIR"]:
-        if python:
-            on_cpu(python, "5-point stencil, 8192²", heat2d, (8192,) * 2, 2.0)
-            on_cpu(python, "7-point stencil, 400³", heat3d, (400,) * 3, 1.3)
-            on_cpu(python, "8th-order wave, 400³", wave, (400,) * 3, 1.0)
+        if devito_python():
+            on_cpu("5-point stencil, 8192²", heat2d, (8192,) * 2, 2.0)
+            on_cpu("7-point stencil, 400³", heat3d, (400,) * 3, 1.3)
+            on_cpu("8th-order wave, 400³", wave, (400,) * 3, 1.3)
         else:
             not_run("Devito", "it is neither installed nor in `DEVITO_PYTHON`")
         if torch.cuda.is_available():

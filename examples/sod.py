@@ -1,4 +1,4 @@
-"""Sod's shock tube: WENO5, Lax-Friedrichs splitting, third-order Runge-Kutta, and a CFL limit read late."""
+"""Sod's shock tube: WENO5, Lax-Friedrichs splitting, third-order Runge-Kutta, and a CFL limit, all in one scan."""
 
 import argparse
 
@@ -7,7 +7,7 @@ import torch
 
 import onemesh as om
 
-GAMMA, END = 1.4, 0.2
+GAMMA, END, COURANT = 1.4, 0.2, 0.5
 
 
 def pressure(rho, momentum, energy):
@@ -61,20 +61,25 @@ x = (torch.arange(args.cells, dtype=torch.float64) + 0.5) / args.cells
 sides = [(1.0, 0.125), (0.0, 0.0), (1 / (GAMMA - 1), 0.1 / (GAMMA - 1))]
 state = [om.distribute_tensor(torch.where(x < 0.5, *x.new_tensor(pair)), mesh, placements) for pair in sides]
 
-monitor, time = om.Monitor(every=2), 0.0
-while time < END:
-    monitor.update(speed=(signal_speed(*state), "max"), mass=(state[0], "mean"))
-    # The speed is a few steps old, so it gets a margin.
-    fastest = 1.2 * monitor["speed"]
-    dt = min(0.6 / args.cells / fastest, END - time)
-    start, time = state, time + dt
+
+def step(carry, _):
+    start, time = carry
+    fastest = signal_speed(*start).max()
+    dt = torch.minimum(COURANT / args.cells / fastest, END - time)  # Steps after the end change nothing.
+    state = start
     for weight in (1, 1 / 4, 2 / 3):
         fluxes = face_fluxes(*state, fastest)
         state = [stage(*fields, weight, dt * args.cells) for fields in zip(start, state, fluxes)]
+    return (state, time + dt), state[0].mean()
+
+
+time = x.new_zeros(())
+while time < END:
+    (state, time), masses = om.scan(step, (state, time), length=args.cells // 4)
 
 rho, momentum, energy = (field.to_torch() for field in state)
 profiles = {"density": rho, "velocity": momentum / rho, "pressure": pressure(rho, momentum, energy)}
-print(f"mass {monitor['mass']:.6f}")
+print(f"mass {masses[-1]:.6f}")
 # The exact values between the rarefaction and the shock, on either side of the contact.
 for name, at, exact in [
     ("pressure", 0.68, 0.303130),

@@ -4,6 +4,7 @@ from .checkpoint.loading import load as load
 from .checkpoint.ordinary import export as export
 from .checkpoint.saving import save as save
 from .compiler.api import compile as compile
+from .compiler.scan.api import scan as scan
 from .errors import FallbackError as FallbackError
 from .errors import FallbackWarning as FallbackWarning
 from .errors import WorkerError as WorkerError
@@ -40,6 +41,7 @@ from .runtime.controller.profiling import profile as profile
 from .runtime.worker.spmd import communicator as communicator
 from .science import partition as partition
 from .science import sparse as sparse
+from .science.output.series import TimeSeries as TimeSeries
 from .science.particles.particles import Particles as Particles
 from .science.stencil.decompose import decompose as decompose
 from .science.stencil.monitor import Monitor as Monitor

@@ -8,6 +8,7 @@ import resource
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import onemesh as om
 from tests.compare import assert_same
@@ -76,3 +77,13 @@ def test_a_file_of_torch_save_is_refused_as_that(tmp_path, zipped):
     torch.save({"step": 1}, tmp_path / "last", _use_new_zipfile_serialization=zipped)
     with pytest.raises(ValueError, match="is a pickle"):
         om.load({"step": 0}, tmp_path / "last")
+
+
+def test_export_fetches_a_block_at_a_time(make_mesh, tmp_path, monkeypatch):
+    monkeypatch.setattr("onemesh.checkpoint.ordinary._BLOCK_BYTES", 100)
+    fetched, fetch, plain = [], om.Tensor.to_torch, torch.randn(3, 50, 7)
+    monkeypatch.setattr(om.Tensor, "to_torch", lambda x: fetched.append(x.nbytes) or fetch(x))
+    x = om.distribute_tensor(plain, make_mesh((2, 2)), [om.Shard(0), om.Shard(2)])
+    om.export({"x": x, "turned": x.mT}, tmp_path / "a.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "a.safetensors"), {"x": plain, "turned": plain.mT})
+    assert max(fetched) <= 100

@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -18,6 +18,8 @@ from onemesh.checkpoint.trees import inside
 from onemesh.runtime.protocol.packing import pack
 from onemesh.tensors.tensor import Tensor
 from onemesh.torch_compat import internals
+
+_BLOCK_BYTES = 8 << 20
 
 
 def parts_of(state: object, where: str = "") -> dict[str, nn.Module | torch.Tensor]:
@@ -49,7 +51,7 @@ def _contents(state: object) -> tuple[dict[str, torch.Tensor], dict[str, object]
 def export(state: object, path: str | os.PathLike[str]) -> None:
     """Write a module, or a dict of modules and tensors, as one ordinary safetensors file.
 
-    Tensors are fetched one at a time, so the whole may be larger than this process's memory.
+    Tensors are fetched a block at a time, so even one may be larger than this process's memory.
     """
     tensors, versions = _contents(state)
     # Wider elements first keep every tensor aligned.
@@ -68,11 +70,24 @@ def export(state: object, path: str | os.PathLike[str]) -> None:
         with open(draft, "wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)
             for tensor in tensors.values():
-                file.write(pack(tensor.to_torch() if isinstance(tensor, Tensor) else tensor).data)
+                for block in _blocks(tensor.detach()):
+                    file.write(pack(block.to_torch() if isinstance(block, Tensor) else block).data)
         sync(draft)
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _blocks(x: torch.Tensor) -> Iterator[torch.Tensor]:
+    """In the file's order."""
+    if x.nbytes <= _BLOCK_BYTES:
+        yield x
+        return
+    dim = next(dim for dim, size in enumerate(x.shape) if size > 1)
+    size = x.shape[dim]
+    rows = max(1, _BLOCK_BYTES * size // x.nbytes)
+    for start in range(0, size, rows):
+        yield from _blocks(x.narrow(dim, start, min(rows, size - start)))
 
 
 def _code(dtype: torch.dtype, name: str) -> str:

@@ -161,6 +161,14 @@ class Communicator:
         """
         return self._exchange(sends, recvs, False, async_op)
 
+    def repeated_exchange(self, sends: Messages, recvs: Messages) -> Callable[[], object]:
+        """What runs this exchange to its end, again and again, for contiguous tensors that do not overlap."""
+        return self._transport.repeated_exchange(list(sends), list(recvs))
+
+    @property
+    def is_on_one_host(self) -> bool:
+        return self._transport.is_shared_memory
+
     def has_message(self, rank: int) -> bool:
         """Whether `rank` has begun a send that no receive here has asked for. On the CPU only."""
         return self._transport.has_message(self._rank(rank))

@@ -47,6 +47,7 @@ class Members:
 class Transport(ABC):
     """Tensors that come here are contiguous, on `device`, and do not overlap but as the request says."""
 
+    is_shared_memory = False  # whether all ranks reach one another that way
     sums_bfloat16 = False  # see `dtypes.accumulator`
 
     def __init__(self, members: Members, device: torch.device, planner: Planner, checked: bool) -> None:
@@ -61,6 +62,9 @@ class Transport(ABC):
 
     def make_repeatable(self, key: Hashable, request: Request) -> None:  # noqa: B027
         """Offer a function of a tensor's address that runs this all-reduce, if there is a quicker way."""
+
+    def repeated_exchange(self, sends: Transfers, recvs: Transfers) -> Callable[[], object]:
+        return lambda: self.exchange(sends, recvs, False, None, False)
 
     def connect(self) -> None:  # noqa: B027
         """See `Communicator.connect`."""

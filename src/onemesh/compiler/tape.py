@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -141,15 +141,11 @@ class Tape:
             entry.site = site
 
     def _bind(self, entries: list[Entry], state: torch.Tensor) -> None:
-        """Find the keys by drawing them again: whatever else took random numbers shows as a key that none uses."""
-        now = torch.get_rng_state()
-        if not torch.equal(state, now):
-            used = {scalar for entry in entries for scalar in entry.scalars if type(scalar) is int}
-            generator = torch.Generator().set_state(state)
-            while not torch.equal(generator.get_state(), now):
-                if (key := draw_key(generator)) not in used:
-                    raise Uncapturable("it draws random numbers on the controller")
-                self.keys[key] = Scalar(self._first_key + len(self.keys))
+        keys = keys_drawn(state, (scalar for entry in entries for scalar in entry.scalars))
+        if keys is None:
+            raise Uncapturable("it draws random numbers on the controller")
+        for key in keys:
+            self.keys[key] = Scalar(self._first_key + len(self.keys))
         for entry in entries:
             entry.scalars = [self._placeholder(scalar) or scalar for scalar in entry.scalars]
 
@@ -233,6 +229,18 @@ class Tape:
         step = Step("a constant", function, args, {}, [piece], (), upload.device_type)
         self.entries[-1].parts[0].steps.update(dict.fromkeys(Workers(mask), step))
         self.masks[-1] |= mask
+
+
+def keys_drawn(state: torch.Tensor, scalars: Iterable[object]) -> list[int] | None:
+    """Those since the generator had `state`, by drawing them again. None if one of them is not among the `scalars`."""
+    now, keys = torch.get_rng_state(), list[int]()
+    if not torch.equal(state, now):
+        used, generator = {x for x in scalars if type(x) is int}, torch.Generator().set_state(state)
+        while not torch.equal(generator.get_state(), now):
+            keys.append(draw_key(generator))
+            if keys[-1] not in used:
+                return None
+    return keys
 
 
 def collectives_of(entries: Sequence[Entry]) -> Counter[str]:

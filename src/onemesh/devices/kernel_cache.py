@@ -61,6 +61,19 @@ def cpu_features() -> frozenset[str]:
     return frozenset()
 
 
+@functools.cache
+def cache_bytes(level: int) -> int:
+    """A core's share of the data cache at this level, or a common size where Linux does not say."""
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with contextlib.suppress(OSError, ValueError):
+            own, kind, size, users = (
+                (folder / name).read_text().strip() for name in ("level", "type", "size", "shared_cpu_map")
+            )
+            if int(own) == level and kind != "Instruction":
+                return (int(size.removesuffix("K")) << 10) // int(users.replace(",", ""), 16).bit_count()
+    return {1: 32 << 10, 2: 512 << 10, 3: 2 << 20}[level]
+
+
 @functools.lru_cache(maxsize=256)
 def _load_c(source: str, libraries: tuple[str, ...], compiler: tuple[str, ...]) -> ctypes.CDLL:
     def build(path: Path) -> None:

@@ -15,6 +15,7 @@ from onemesh.ops.creation.healing import healing
 from onemesh.ops.creation.unset import allowing_unset
 from onemesh.ops.elementwise.pointwise import pointwise
 from onemesh.ops.reductions.choices import fetching_choice
+from onemesh.ops.shape.points import at_points
 from onemesh.sharding.op_table import COMPOSITES, RULES, Args, Kwargs, Op, base_name, describe, sibling
 from onemesh.tensors import rescue
 from onemesh.tensors.dispatch import run
@@ -72,9 +73,8 @@ def _dispatch(
     treatment = treatments.get(id(func))
     if treatment is None:
         op = describe(func)
-        treatment = treatments[id(func)] = allowing_unset(
-            op, healing(op, fetching_choice(op, _treatment(op)))
-        )
+        treatment = at_points(op, fetching_choice(op, _treatment(op)))
+        treatment = treatments[id(func)] = allowing_unset(op, healing(op, treatment))
     with lock:
         try:
             return treatment(args, kwargs or {})

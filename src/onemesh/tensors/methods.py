@@ -35,6 +35,20 @@ def kept_in_place(layout: Layout, index: Any, value: object) -> tuple[Any, Any]:
     return tuple(items), value
 
 
+def is_there(x: torch.Tensor, index: Any, view: torch.Tensor) -> bool:
+    """Whether a view of the storage of `x` is `x[index]` itself, as at the end of `x[index] += 1`."""
+    items = index if type(index) is tuple else (index,)
+    if not all(type(item) in (int, slice) or item is ... or item is None for item in items):
+        return False
+    base = internals.base_of(x)
+    if internals.base_of(view) is not base or (base.requires_grad and None in (base.grad_fn, view.grad_fn)):
+        return False
+    there = torch.empty_strided(x.shape, x.stride(), device="meta")[index]
+    place = there.shape, there.stride(), there.storage_offset() + x.storage_offset()
+    alike = (view.dtype, internals.lazy_bits(view)) == (x.dtype, internals.lazy_bits(x))
+    return alike and place == (view.shape, view.stride(), view.storage_offset())
+
+
 def in_place(name: str) -> Callable[..., torch.Tensor]:
     """The in-place form of the view method `name`, such as `t_`.
 

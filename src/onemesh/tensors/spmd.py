@@ -7,7 +7,7 @@ object. If the function raises on one worker, the others are released and the re
 
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -20,14 +20,15 @@ from onemesh.nested import mapped
 from onemesh.runtime.controller.answers import Future
 from onemesh.runtime.controller.api import current_pool
 from onemesh.runtime.controller.pool import Pool
-from onemesh.runtime.protocol.commands import Input, PerRank, RunSpmd, SpmdCall
+from onemesh.runtime.protocol.commands import Input, PerRank, Run, RunSpmd, SpmdCall
 from onemesh.runtime.protocol.functions import shipped
+from onemesh.runtime.protocol.plans import Steps
 from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors import writes as writing
 from onemesh.tensors.settings import share_settings
-from onemesh.tensors.storage import Storage, fully_reduced
+from onemesh.tensors.storage import Storage, fully_reduced, lock
 from onemesh.tensors.tensor import Tensor, redistributed, wrap
-from onemesh.tensors.values import Handle, Spec, Value, spec_of
+from onemesh.tensors.values import Handle, SentPlan, Spec, Value, spec_of
 
 
 def pick(comm: Communicator, kept: list[torch.Tensor | None]) -> list[torch.Tensor]:
@@ -182,6 +183,27 @@ def adopt(kept: Resident, specs: Sequence[Spec]) -> list[Tensor]:
         return []
     values = [Value(spec) for spec in specs]
     _Job(pick, specs[0].layout.mesh, [kept], ()).send("pieces", values)
+    return [wrap(Storage(value)) for value in values]
+
+
+def run_steps(
+    key: Hashable,
+    plan: Callable[[], Steps],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Spec],
+    scalars: Sequence[object] = (),
+) -> list[Tensor]:
+    """Runs a plan that no rule has made, and that is kept under `key`. Unlike a call, it is an op like any other."""
+    pool = outputs[0].pool
+    if (sent := pool.plans.find(key)) is None:
+        pool.attach(outputs[0].layout.mesh)
+        sent = pool.plans.add(key, SentPlan(pool, plan()))
+    with lock:
+        held, values = [x._node.current() for x in inputs], list(map(Value, outputs))
+        for value in held:
+            value.pool.require_open()
+        handles = [[value.handle for value in some] for some in (held, values)]
+        pool.stream.emit(Run(sent.mask, sent.handle, handles[0], handles[1], scalars, user_site()))
     return [wrap(Storage(value)) for value in values]
 
 

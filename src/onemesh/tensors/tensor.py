@@ -17,7 +17,7 @@ from onemesh.runtime.controller.answers import Future
 from onemesh.runtime.controller.pool import Pool
 from onemesh.tensors import rescue, transfers
 from onemesh.tensors.memory import local_copy
-from onemesh.tensors.methods import in_place, kept_in_place, text
+from onemesh.tensors.methods import in_place, is_there, kept_in_place, text
 from onemesh.tensors.sharded_parameters import ShardedParameter
 from onemesh.tensors.storage import Node, Storage, copied, fully_reduced, lock
 from onemesh.tensors.values import Spec, Value, spec_of
@@ -156,7 +156,9 @@ class Tensor(torch.Tensor):
         return self
 
     def __setitem__(self, index: object, value: object) -> None:
-        super().__setitem__(*kept_in_place(layout_of(self), index, value))
+        shares = isinstance(value, Tensor) and value._node.storage is self._node.storage
+        if not (shares and is_there(self, index, value)):  # type: ignore[arg-type]
+            super().__setitem__(*kept_in_place(layout_of(self), index, value))
 
     t_, transpose_, swapaxes_, swapdims_ = map(in_place, ("t", "transpose", "swapaxes", "swapdims"))
     squeeze_, unsqueeze_, as_strided_ = map(in_place, ("squeeze", "unsqueeze", "as_strided"))

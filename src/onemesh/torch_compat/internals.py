@@ -209,6 +209,15 @@ def without_onednn() -> Iterator[None]:
 forbid_memory_access: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
 
 
+def flattened(tree: object) -> tuple[list[Any], object]:
+    """The leaves and the structure, also of named tuples and of the classes that are registered with torch."""
+    return torch.utils._pytree.tree_flatten(tree)
+
+
+def tree_mapped(function: Callable[..., object], *trees: object) -> Any:
+    return torch.utils._pytree.tree_map(function, *trees)
+
+
 def lazy_bits(tensor: torch.Tensor) -> int:
     """1 for a pending conjugation, plus 2 for a pending negation."""
     return tensor.is_conj() + 2 * tensor.is_neg()
@@ -412,6 +421,10 @@ def submodules(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
 def next_node_number() -> int:
     """Autograd numbers this thread's nodes as it makes them."""
     return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
 
 
 def running_node_number() -> int | None:

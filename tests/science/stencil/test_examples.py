@@ -54,3 +54,8 @@ def test_sods_star_state(example):
     profiles = example("sod.py", "--cells 100")["profiles"]
     found = [profiles["pressure"][68], profiles["velocity"][68], *profiles["density"][[58, 77]]]
     assert found == pytest.approx([0.303130, 0.927453, 0.426319, 0.265574], rel=0.01)
+
+
+@pytest.mark.sweep
+def test_the_inversion_finds_the_body(example):
+    assert example("inversion.py", "--cells 48 --iterations 12")["error"] < 0.35

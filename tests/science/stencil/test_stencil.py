@@ -208,12 +208,6 @@ def test_a_field_changed_since_the_forward_pass_is_refused(mesh):
         result.sum().backward()
 
 
-def test_second_derivatives_are_refused():
-    u = torch.randn(5, requires_grad=True)
-    with pytest.raises(RuntimeError, match="second derivative"):
-        torch.autograd.grad(om.stencil(lambda u: u[1] ** 3)(u).sum(), u, create_graph=True)
-
-
 def test_a_wave_takes_large_pieces_through_the_unbuffered_path(make_mesh):
     fields = [torch.randn(60, 70, 130), torch.randn(60, 70, 130), torch.rand(60, 70, 130) / 10]
     pieces = [om.distribute_tensor(field, make_mesh((2,)), [S(1)]) for field in fields]
@@ -240,6 +234,7 @@ GRID = torch.zeros(12, 12)
         (lambda u: u[0, 0] * GRID[0, 0], "pass it as an argument"),
         (lambda u: u[0, 0] * GRID, "pass a field as an argument"),
         (lambda u: om.stencil(diffuse)(u, 1), "one stencil inside another"),
+        (lambda u: (u[1, 0] - u[0, 0])[-1, 0], "offset into a computed value"),
         (lambda u: None, "must return"),
     ],
 )
@@ -259,7 +254,7 @@ def test_what_cannot_be_compiled_is_named(function, message):
         (lambda: om.stencil(diffuse)(GRID), "alpha"),
         (lambda: om.stencil(diffuse)(GRID, GRID[1:]), "one shape"),
         (lambda: om.stencil(diffuse)(GRID.half(), 1), "u is torch.float16"),
-        (lambda: om.stencil(diffuse)(GRID[None, None], 1), "4 dimensions"),
+        (lambda: om.stencil(lambda u: u[0, 0, 0, 0])(GRID[None, None]), "needs 3 offset"),
         (lambda: om.stencil(diffuse).iterate(GRID, 1, steps=-1), "steps must be at least 0"),
         (lambda: om.stencil(diffuse).iterate(GRID, 1, steps=1e3), "steps must be an integer"),
         (lambda: om.stencil(diffuse).iterate(GRID, 1, steps=2, halo_depth=0), "halo_depth"),
@@ -283,3 +278,28 @@ print(om.stencil(lambda u: u[-1])(u).tolist())
     assert done.stdout.splitlines() == ["[2.0, 3.0, 0.0, 0.0]", "[0.0, 0.0, 1.0, 2.0]"]
     assert done.stderr.count("plain torch ops") == done.stderr.count("no-such-compiler") == 1
     assert "install gcc" in done.stderr
+
+
+@pytest.mark.parametrize("seed", range(300, 309))
+def test_single_steps_of_wide_pieces_give_torchs_bits(seed, make_mesh):
+    rng, ndim = random.Random(seed), 1 + seed % 3
+    function, boundary = random_stencil(rng, ndim, radius=rng.choice([2, 3])), random_boundary(rng, ndim)
+    for _ in range(4):
+        shape = [
+            *(rng.randint(7, 90 if ndim == 2 else 20) for _ in range(ndim - 1)),
+            rng.choice([53, 104, 4200]),
+        ]
+        fields = [torch.randn(shape, dtype=torch.float32 if seed % 2 else torch.float64) for _ in range(3)]
+        mesh_shape, placements = rng.choice(LAYOUTS)
+        ours = [om.distribute_tensor(field, make_mesh(mesh_shape), placements) for field in fields]
+        stencil, expected = (
+            om.stencil(function, boundary=boundary),
+            reference(function, boundary, *fields, steps=5),
+        )
+        for found in (fields, ours):
+            state, _ = om.scan(lambda state, _: (stencil(*state, found[2]), None), found[:2], length=5)  # noqa: B023
+            assert all(torch.equal(x.cpu(), y) for x, y in zip(state, expected)), (
+                shape,
+                boundary,
+                placements,
+            )

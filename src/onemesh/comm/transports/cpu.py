@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache, lru_cache, partial
 from itertools import chain
 from typing import NamedTuple
@@ -57,7 +57,7 @@ class CpuTransport(Transport):
         """`local` are the ranks on this host, which share `segment`; `oversubscribed`, if cores too."""
         super().__init__(members, CPU, planner, checked)
         self._local_ranks = {rank: index for index, rank in enumerate(local)}
-        self._local = local
+        self._local, self.is_shared_memory = local, len(local) == self.size
         self._closed = False
         spin = _OVERSUBSCRIBED_SPIN_NS if oversubscribed else _SPIN_NS
         ring_bytes = _ring_bytes(len(local))
@@ -101,6 +101,18 @@ class CpuTransport(Transport):
             sends[0][1].dtype if collective else torch.uint8,
         )
         return self._launch(plan, [tensor for _, tensor in chain(sends, recvs)], finish, async_op)
+
+    def repeated_exchange(self, sends: Transfers, recvs: Transfers) -> Callable[[], object]:
+        sizes = (tuple([(peer, t.nbytes) for peer, t in side]) for side in (sends, recvs))
+        program, _, sent = self._exchange_plan(*sizes, False, torch.uint8)
+        addresses = [tensor.data_ptr() for _, tensor in chain(sends, recvs)]
+
+        def repeat() -> None:
+            if outcome := self._group.run(program, *addresses):
+                raise self._error(outcome)
+            self.bytes_sent += sent
+
+        return repeat
 
     def agree(self, request: Request) -> None:
         """Wait for all ranks, and raise unless all have this request. No data moves."""

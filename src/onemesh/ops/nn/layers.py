@@ -61,12 +61,6 @@ def _weight_norm_backward(
     return (gradient - v * (along / norms)) * (g / norms), along
 
 
-rule(aten.grid_sampler_2d.default, "nchw,nijk->ncij", whole="hwk")
-rule(aten.grid_sampler_3d.default, "ncdhw,nijkl->ncijk", whole="dhwl")
-rule(aten.grid_sampler_2d_backward.default, "ncij,nchw,nijk->nchw,nijk", whole="hwk")
-rule(aten.grid_sampler_3d_backward.default, "ncijk,ncdhw,nijkl->ncdhw,nijkl", whole="dhwl")
-
-
 @rule(aten.affine_grid_generator.default)
 def _affine_grid(call: Call, theta: Operand, size: Sequence[int], aligned: bool) -> Factors:
     def kernel(place: Place) -> Kernel:

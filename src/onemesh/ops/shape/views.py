@@ -13,6 +13,7 @@ from onemesh.layout.layout import Layout, Split
 from onemesh.layout.reshape import common_shape, reshaped, sliced
 from onemesh.layout.windows import Window
 from onemesh.ops.registry import dims_of, rule
+from onemesh.ops.shape.points import note_read
 from onemesh.ops.windows import range_of, windowed
 from onemesh.runtime.protocol.functions import resolve
 from onemesh.runtime.protocol.plans import ResultShape
@@ -106,6 +107,7 @@ def _select(op: Op, x: Tensor, dim: int, index: int) -> torch.Tensor:
     valid = -x.ndim <= dim < x.ndim and -x.shape[dim] <= index < x.shape[dim]
     if valid and layout_of(x).splits[dim].axes:
         # Only the chosen index moves.
+        note_read(x)
         index %= x.shape[dim]
         return aten.squeeze.dim(aten.slice.Tensor(x, dim, index, index + 1), dim)
     return run_view(op, (x, dim, index), {})

@@ -36,6 +36,14 @@ _POLL_SECONDS = 0.02  # between looks at the size of the heap, and at pending ch
 _YOUNG_OBJECTS = 20_000
 
 
+_serving: list["Worker"] = []
+
+
+def this_worker() -> "Worker":
+    """For an SPMD call that runs plans."""
+    return _serving[-1]
+
+
 class Worker:
     def __init__(self, worker_id: int, channel: Channel, endpoint: Endpoint) -> None:
         self.id = worker_id
@@ -73,6 +81,7 @@ class Worker:
         handlers, recorder, plans, values = self.handlers, self.recorder, self.plans, self.values
         run, free = commands.Run, commands.Free
         gc.set_threshold(_YOUNG_OBJECTS)
+        _serving.append(self)
         memory, clock, due = heap.Heap(), time.monotonic, 0.0
         while True:
             start = time.time()
@@ -129,6 +138,12 @@ class Worker:
         if step.group:
             return JointRunner(step, self._spmd, self.peers, self.recorder)
         return Runner(step, self.peers.device, shared)
+
+    def prepared(self, step: Step) -> Runner:
+        """One whose `compute` can be called at once, on pieces that are not images."""
+        runner = Runner(step, self.peers.device)
+        runner.prepare(self.values, ())
+        return runner
 
     def _forget(self, forget: commands.Forget) -> None:
         self.plans.pop(forget.plan, None)

@@ -143,7 +143,7 @@ class JointRunner(Runner):
             for handle in inputs:
                 values.checked(handle)  # Other workers could not follow a check on what they are sent.
             if not self.has_run:
-                self._prepare(values, inputs)
+                self.prepare(values, inputs)
             values.before_write(inputs[index] for index in step.writes)
             self.compute(values, inputs, outputs, scalars)
 

@@ -59,6 +59,8 @@ class _Timed:
         object.__setattr__(self, "_target", target)
 
     def __getattr__(self, name: str) -> object:
+        if name == "repeated_exchange":
+            return lambda *args: functools.partial(_call, self._target, "exchange", *args)
         return functools.partial(_call, self._target, name) if name in _CALLS else getattr(self._target, name)
 
     def __setattr__(self, name: str, value: object) -> None:

@@ -109,7 +109,7 @@ class Runner:
         try:
             # Built here, so that a function that cannot be loaded fails like any op.
             if self._call is None:
-                self._prepare(values, inputs)
+                self.prepare(values, inputs)
             if values.failed:
                 for handle in inputs:
                     values[handle]  # A step may ignore an input, but must not hide its failure.
@@ -139,7 +139,7 @@ class Runner:
         elif outputs:
             self._store(pieces, outputs, result)
 
-    def _prepare(self, values: Values, inputs: Handles) -> None:
+    def prepare(self, values: Values, inputs: Handles) -> None:
         read = () if self.step.is_view else inputs
         ambiguous = tuple([place for place, handle in enumerate(read) if _may_be_ambiguous(values[handle])])
         shared = {} if self._shared is None else self._shared

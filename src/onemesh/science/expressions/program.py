@@ -26,6 +26,10 @@ OPS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
+class CannotCompile(TypeError):
+    """A traced function did something that has no pointwise kernel."""
+
+
 class Node(NamedTuple):
     """One value. `op` is a key of OPS, or one of three others:
 

@@ -7,20 +7,34 @@ meets a symbol becomes a scalar of the program: a new value needs no new kernel.
 import math
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, NoReturn, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 import torch
 
-from onemesh.science.expressions.program import BINARY, COMPARISONS, LOGICAL, UNARY, Node, Offset, Program
+from onemesh.science.expressions import complex as pairs
+from onemesh.science.expressions.program import (
+    BINARY,
+    COMPARISONS,
+    LOGICAL,
+    UNARY,
+    CannotCompile,
+    Node,
+    Offset,
+    Program,
+)
 
 Scalar = float | torch.Tensor
 Expression: TypeAlias = "Symbol | Scalar"
 Keywords = Mapping[str, object] | None  # as `__torch_function__` gets them
 
 
-class CannotCompile(TypeError):
-    """A traced function did something that has no pointwise kernel."""
+@dataclass(frozen=True)
+class Given:
+    """Stands for a scalar whose value comes later."""
+
+    index: int
 
 
 class Tracer:
@@ -45,6 +59,21 @@ class Tracer:
         if value.tracer is not self:
             raise CannotCompile("a value was kept from an earlier call: compute it from the arguments.")
         return self._record(Node("number", (value.at,))) if value.is_truth else value
+
+    def node(self, symbol: "Symbol") -> Node:
+        return list(self._places)[symbol.at]
+
+    def replayed(
+        self, program: Program, load: Callable[[int, Offset], "Symbol"], scalar: Callable[[int], object]
+    ) -> list["Symbol"]:
+        """Records a program again, with other loads and scalars. Gives a symbol for each of its nodes."""
+        symbols: list[Symbol] = []
+        for op, operands, index, offset in program.nodes:
+            if op in ("load", "scalar"):
+                symbols.append(load(index, offset) if op == "load" else self.number(scalar(index)))
+            else:
+                symbols.append(self._record(Node(op, tuple(symbols[operand].at for operand in operands))))
+        return symbols
 
     def finish(self, results: Sequence[object]) -> tuple[Program, list[Scalar]]:
         """The program for `results`, without what they do not use, and the values of its scalars."""
@@ -73,7 +102,9 @@ class Tracer:
 
     def _scalar(self, value: object) -> "Symbol":
         key: Hashable
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, Given):
+            key = value
+        elif isinstance(value, torch.Tensor):
             if value.numel() != 1 or value.is_complex():
                 raise CannotCompile(
                     f"a {value.dtype} tensor of shape {tuple(value.shape)} is used as one real number: "
@@ -87,7 +118,7 @@ class Tracer:
             raise CannotCompile(f"cannot compile arithmetic on {value!r}: it is not a real number.")
         if key not in self._scalar_places:
             self._scalar_places[key] = len(self._scalars)
-            self._scalars.append(value)
+            self._scalars.append(value)  # type: ignore[arg-type]
         return self._record(Node("scalar", (), self._scalar_places[key]))
 
 
@@ -117,6 +148,8 @@ class Symbol:
     def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name in ("real", "imag"):
+            return self if name == "real" else self.tracer.number(0)  # type: ignore[return-value]
         if name == "where":
             return lambda condition, other: self.tracer.apply("where", condition, self, other)
         _function(name)
@@ -131,12 +164,19 @@ class Symbol:
     def __float__(self) -> NoReturn:
         raise CannotCompile("cannot compile `float` or `math` on a field's value: use torch's functions.")
 
+    def __getitem__(self, index: object) -> NoReturn:
+        raise CannotCompile(
+            "cannot compile an offset into a computed value, which is that of one cell: index the fields themselves."
+        )
+
     def __index__(self) -> NoReturn:
         raise CannotCompile("cannot compile a field's value as an integer or an index.")
 
 
 def call(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Symbol:
     """Record the torch function `name`."""
+    if any(map(pairs.is_complex, args)):
+        return pairs.call(_ALIASES.get(name, name), args, kwargs)
     function = _function(name)
     tracer = next(x.tracer for x in (*args, *kwargs.values()) if isinstance(x, Symbol))
     try:
@@ -270,8 +310,9 @@ _FUNCTIONS: dict[str, Callable[..., Symbol]] = {
     "zeros_like": lambda t, x: t.number(0),
     "ones_like": lambda t, x: t.number(1),
     "full_like": lambda t, x, fill_value: t.number(fill_value),
+    "complex": lambda t, real, imag: pairs.Pair(t.number(real), t.number(imag)),  # type: ignore[dict-item, return-value]
     "bool": lambda t, x: _to(t, x, torch.bool),
-    **dict.fromkeys(("float", "double", "clone", "positive"), lambda t, x: t.number(x)),
+    **dict.fromkeys(("float", "double", "clone", "positive", "conj", "real"), lambda t, x: t.number(x)),
 }
 
 _OPERATORS = {"truediv": "div", "mod": "remainder", "floordiv": "floor_divide"}
@@ -289,7 +330,13 @@ _ALIASES = {
 
 
 def _method(name: str, reflected: bool = False) -> Callable[..., Symbol]:
-    return lambda *args: _function(name)(args[0].tracer, *(args[::-1] if reflected else args))
+    def method(*args: Any) -> Symbol:
+        ordered = args[::-1] if reflected else args
+        if type(args[-1]) not in (Symbol, float, int) and pairs.is_complex(args[-1]):
+            return pairs.call(name, ordered, {})
+        return _function(name)(args[0].tracer, *ordered)
+
+    return method
 
 
 for _operator, _name in (_OPERATORS | _UNARY_OPERATORS).items():

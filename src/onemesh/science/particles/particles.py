@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.spans import even_counts
-from onemesh.science.expressions.tracing import CannotCompile, Symbol, Tracer
+from onemesh.science.expressions.program import CannotCompile
+from onemesh.science.expressions.tracing import Symbol, Tracer
 from onemesh.science.irregular.numbering import Numbering, row_layout
 from onemesh.science.irregular.tensor import IrregularTensor, as_rows, as_tensor, stored_in
 from onemesh.science.particles import cloud

@@ -1,5 +1,5 @@
 """Stencils on grids: `om.stencil`, `om.decompose` and `om.Monitor`. Start with `stencil.py`.
 
-A call is traced into a `Scheme` (`trace.py`), sent to the workers (`stepping.py`) and run by `worker/loop.py`.
-Halos are exchanged in `_Round.run` there, by the messages that `worker/halo_exchange.py` builds.
+A call is traced into a `Scheme` (`trace.py`), sent to the workers (`stepping.py`) and run by `worker/kernel.py`.
+`worker/loop.py` takes many steps and `worker/single_step.py` one, with the messages of `worker/halo_exchange.py`.
 """

@@ -8,6 +8,7 @@ import torch
 
 from onemesh.comm.communicator import Communicator
 from onemesh.layout.layout import Layout
+from onemesh.science.irregular.tensor import IrregularTensor
 from onemesh.tensors import spmd
 from onemesh.tensors.storage import fully_reduced
 from onemesh.tensors.tensor import Tensor
@@ -121,9 +122,16 @@ class Monitor:
 
 def sample(reductions: Mapping[str, tuple[torch.Tensor, torch.Tensor | None, str]]) -> Reading:
     """Start to reduce each (tensor, what to subtract from it, reduction). Returns what waits for them."""
+    # No reduction depends on the order of the rows.
+    reductions = {
+        name: (x._stored if isinstance(x, IrregularTensor) else x, base, how)
+        for name, (x, base, how) in reductions.items()
+    }
     for name, (tensor, _, how) in reductions.items():
         if not isinstance(tensor, torch.Tensor) or tensor.is_complex():
-            raise TypeError(f"{name} must be a real tensor, not {getattr(tensor, 'dtype', type(tensor))}.")
+            raise TypeError(
+                f"{name} must be a real tensor, not {tensor.dtype if torch.is_tensor(tensor) else type(tensor)}."
+            )
         if how in ("min", "max") and not tensor.numel():
             raise ValueError(f"{name} is empty, so it has no {how}.")
     mesh = next((x.device_mesh for x, _, _ in reductions.values() if isinstance(x, Tensor)), None)

@@ -1,24 +1,24 @@
 """`om.stencil`: a function of one cell and its neighbours, applied to a grid once, many times or to a tolerance."""
 
-import contextlib
 import functools
 import inspect
 import math
 import operator
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
 import torch
 
+from onemesh.progress import progress_bar
+from onemesh.science.stencil.boundaries import GivenSide, check_boundary
 from onemesh.science.stencil.monitor import Reading, sample
-from onemesh.science.stencil.scheme import Side
 from onemesh.science.stencil.stepping import Fields, Stepper
-from onemesh.science.stencil.trace import Traced, check_boundary, trace
+from onemesh.science.stencil.trace import Traced, trace
 
 CellFunction = Callable[..., object]
-FieldBoundary = Side | Sequence[Side | Sequence[Side]]
+FieldBoundary = GivenSide | Sequence[GivenSide | Sequence[GivenSide]]
 BoundaryLike = FieldBoundary | Mapping[str, FieldBoundary]
 # `halo_depth` and `steps_per_pass`, as the user gave them.
 _Depths = tuple[int | None, int | None]
@@ -35,17 +35,38 @@ class Solution:
 
 
 class Stencil:
-    """Call it for one step. Tensors of 1 to 3 dimensions are fields, and other arguments are scalars."""
+    """Call it for one step. Tensors with dimensions are fields, and other arguments are scalars."""
 
     def __init__(self, function: CellFunction, boundary: BoundaryLike) -> None:
         self._function, self._boundary, self._signature = function, boundary, inspect.signature(function)
+        self._home: tuple[dict[str, object], str] | None = None
         self.__name__ = getattr(function, "__name__", "stencil")
         functools.update_wrapper(self, function, updated=())
+
+    @property
+    def boundary(self) -> BoundaryLike:
+        return self._boundary
+
+    @boundary.setter
+    def boundary(self, boundary: BoundaryLike) -> None:
+        check_boundary(boundary)
+        self._boundary = boundary
+        if self._home is not None:
+            self._home[0][self._home[1]] = self
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_") and name != "boundary":
+            raise AttributeError(f"A stencil has no setting {name!r}: only its boundary can be assigned.")
+        super().__setattr__(name, value)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Stencil":
         if instance is None:
             return self
-        return Stencil(types.MethodType(self._function, instance), self._boundary)
+        bound = Stencil(types.MethodType(self._function, instance), self._boundary)
+        if hasattr(instance, "__dict__"):  # so that a boundary that is assigned to it holds
+            names = (name for kind in type(instance).__mro__ for name, x in vars(kind).items() if x is self)
+            bound._home = vars(instance), next(names, self.__name__)
+        return bound
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._steps(args, kwargs, 1, (None, None))
@@ -85,8 +106,8 @@ class Stencil:
         if not tolerance >= 0:
             raise ValueError(f"tolerance must be a number from 0 up, not {tolerance!r}.")
         every, max_steps = _count("every", every, 1), _count("max_steps", max_steps, 1)
-        stepper, _ = self._stepper(args, kwargs, True, (halo_depth, steps_per_pass))
-        return _converge(stepper, float(tolerance), every, max_steps, progress)
+        stepper, call = self._stepper(args, kwargs, True, (halo_depth, steps_per_pass))
+        return _converge(stepper, call, float(tolerance), every, max_steps, progress)
 
     def _steps(
         self, args: Sequence[object], kwargs: Mapping[str, object], steps: int, depths: _Depths
@@ -95,7 +116,7 @@ class Stencil:
             # A stencil has its own tracer, which Dynamo must not follow.
             return torch.compiler.disable(self._steps)(args, kwargs, steps, depths)
         stepper, call = self._stepper(args, kwargs, steps != 1, depths)
-        results = stepper.advance(stepper.start, steps)
+        results = call.results(stepper.advance(steps, *call.fields, *call.scalars))
         return results if call.returns_tuple else results[0]
 
     def _stepper(
@@ -108,13 +129,8 @@ class Stencil:
         except TypeError as error:
             raise TypeError(f"{self.__name__}{self._signature}: {error}") from None
         arguments.apply_defaults()
-        call = trace(self._function, arguments, self._boundary)
-        if feeds_back and call.scheme.num_outputs > call.num_given:
-            raise ValueError(
-                f"{self.__name__} returns {call.scheme.num_outputs} values but takes {call.num_given} "
-                "field(s), so its results cannot feed its next step."
-            )
-        return Stepper(self.__name__, call, halo_depth, steps_per_pass), call
+        call = trace(self._function, arguments, self._boundary, feeds_back)
+        return Stepper(self.__name__, call.scheme, halo_depth, steps_per_pass), call
 
 
 @overload
@@ -130,8 +146,8 @@ def stencil(
 ) -> Stencil | Callable[[CellFunction], Stencil]:
     """Decorates a function that indexes its fields by offset, and returns a cell's new value or values.
 
-    `boundary` is the number outside the grid, "periodic", "replicate" or "reflect". A list has an entry for
-    each axis, an entry may be a (low, high) pair, and a dict by argument name gives each field its own.
+    `boundary` is the number or the tensor outside the grid, "periodic", "replicate" or "reflect". A list has
+    an entry for each axis, an entry may be a (low, high) pair, and a dict by argument name gives each field its own.
     """
     check_boundary(boundary)
     if function is None:
@@ -152,7 +168,7 @@ def _count(name: str, value: int, least: int) -> int:
 
 
 def _converge(
-    stepper: Stepper, tolerance: float, every: int, max_steps: int, progress: bool | None
+    stepper: Stepper, call: Traced, tolerance: float, every: int, max_steps: int, progress: bool | None
 ) -> Solution:
     def residual(reading: Reading) -> float:
         changes = reading().values()
@@ -161,13 +177,29 @@ def _converge(
     def is_over(residual: float) -> bool:
         return not tolerance < residual < math.inf
 
-    state, steps, earlier = stepper.start, 0, None
-    with _bar(stepper.name, tolerance, progress) as show:
+    highest = 0.0
+
+    def show(steps: int, residual: float) -> None:
+        """The bar fills as the residual falls from its highest to the tolerance, on a log scale."""
+        nonlocal highest
+        done = float(residual <= tolerance)
+        if 0 < tolerance < residual < math.inf:
+            highest = max(highest, residual)
+            done = math.log(highest / residual) / math.log(highest / tolerance)
+        draw(done, f"{stepper.name}: {steps:,} steps, residual {residual:.2e}")
+
+    _, inputs = stepper.placed([*call.fields, *call.scalars])
+    state, others = tuple(inputs[: call.scheme.num_outputs]), inputs[call.scheme.num_outputs :]
+    steps, earlier = 0, None
+    with progress_bar(progress) as draw:
         while True:
             batch = min(every, max_steps - steps)
             if batch > 1:
-                state = stepper.advance(state, batch - 1)
-            state, reading = _measured_step(stepper, state)
+                state = stepper.advance(batch - 1, *state, *others)
+            before, state = state, stepper.advance(1, *state, *others)
+            reading = sample(
+                {f"field {at}": (*pair, "max_abs") for at, pair in enumerate(zip(state, before))}
+            )
             steps += batch
             # The batch before is read while this one runs. Only if it looks finished is this one waited for.
             late = None if earlier is None else residual(earlier)
@@ -175,36 +207,5 @@ def _converge(
                 show(steps - batch, late)
             if steps == max_steps or (late is not None and is_over(late) and is_over(residual(reading))):
                 show(steps, last := residual(reading))
-                return Solution(state, steps, last, last <= tolerance)
+                return Solution(call.results(state), steps, last, last <= tolerance)
             earlier = reading
-
-
-def _measured_step(stepper: Stepper, before: Fields) -> tuple[Fields, Reading]:
-    after = stepper.advance(before, 1)
-    return after, sample({f"field {at}": (*pair, "max_abs") for at, pair in enumerate(zip(after, before))})
-
-
-@contextlib.contextmanager
-def _bar(name: str, tolerance: float, wanted: bool | None) -> Iterator[Callable[[int, float], None]]:
-    """A bar that fills as the residual falls from its highest to the tolerance, on a log scale."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
-    console = Console(stderr=True)
-    if not (console.is_terminal or console.is_jupyter if wanted is None else wanted):
-        yield lambda steps, residual: None
-        return
-    text = TextColumn("{task.description}", markup=False)
-    columns = (text, BarColumn(), TaskProgressColumn(), TimeRemainingColumn(elapsed_when_finished=True))
-    with Progress(*columns, console=console, redirect_stdout=False) as bar:
-        task, highest = bar.add_task(name, total=1), 0.0
-
-        def show(steps: int, residual: float) -> None:
-            nonlocal highest
-            done = float(residual <= tolerance)
-            if 0 < tolerance < residual < math.inf:
-                highest = max(highest, residual)
-                done = math.log(highest / residual) / math.log(highest / tolerance)
-            bar.update(task, completed=done, description=f"{name}: {steps:,} steps, residual {residual:.2e}")
-
-        yield show

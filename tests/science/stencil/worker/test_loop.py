@@ -81,7 +81,7 @@ def test_threads_and_tiles_work_in_place(shape, boundary):
 @pytest.mark.parametrize("shape", [(300,), (30, 200), (40, 90, 20)])
 def test_a_halo_may_be_deeper_than_a_tile(shape, monkeypatch):
     monkeypatch.setattr(cpu_engine, "_ROW_BYTES", dict.fromkeys((1, 2, 3), (64, 64)))
-    monkeypatch.setattr(cpu_engine, "_RING_BYTES", dict.fromkeys((1, 2, 3), 0))
+    monkeypatch.setattr(cpu_engine, "_ring_bytes", lambda ndim: 0)
     here = (0,) * len(shape)
     far = (*here[1:], -5) if len(shape) < 3 else (1, -2, 1)
 

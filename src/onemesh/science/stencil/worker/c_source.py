@@ -1,4 +1,4 @@
-"""Generates the C for a stencil: its innermost loop, in front of the pass in sweep.c.
+"""Generates the C for a stencil: its innermost loop, in front of the pass in sweep.c or the step in step.c.
 
 Every cell is computed by the same vector instructions, with no scalar remainder, so where a cell lies in a
 tile or on a worker cannot change its bits.
@@ -33,14 +33,71 @@ def vector_bytes() -> int:
 
 
 def load_sweep(scheme: Scheme, shape: Shape) -> ctypes.CDLL:
+    return _load(scheme, _compute(scheme, shape), "sweep.c")
+
+
+@functools.lru_cache(maxsize=256)
+def load_step(scheme: Scheme) -> ctypes.CDLL:
+    return _load(scheme, _row(scheme), "step.c")
+
+
+def rows_read(scheme: Scheme) -> dict[tuple[int, int, int], tuple[int, int]]:
+    """By field, z and y: how far a row is read on either side of the cell, with the cells that a mirror shows."""
+    rows: dict[tuple[int, int, int], tuple[int, int]] = {}
+    for node in scheme.program.nodes:
+        if node.op == "load":
+            z, y, x = (0, 0, *node.offset)[-3:]
+            below, above = rows.get((node.index, z, y), (0, 0))
+            mirrored = abs(x) * (scheme.sides[node.index][-1][x > 0] == "reflect")
+            rows[node.index, z, y] = max(below, -x, mirrored), max(above, x, mirrored)
+    return rows
+
+
+def _row(scheme: Scheme) -> str:
+    printer, rows, newline = Printer(), rows_read(scheme), "\n"
+
+    def load(field: int, offset: Offset) -> str:
+        z, y, x = (0, 0, *offset)[-3:]
+        return f"AT(in{list(rows).index((field, z, y))} + at + {x})"
+
+    names = printer.emit(scheme.kernel_program, load, "scalar{}".format)
+    setup = [
+        *(f"const real *in{index} = in[{index}];" for index in range(len(rows))),
+        *(f"real *out{index} = out[{index}];" for index in range(len(names))),
+        *(
+            f"const value scalar{index} = SPLAT(scalars[{index}]);"
+            for index in range(scheme.program.num_scalars)
+        ),
+    ]
+    # Memory would idle while a tile is computed, so each field's next plane is asked for meanwhile.
+    fronts = {row[0]: list(rows).index(row) for row in sorted(rows)} if scheme.ndim == 3 else {}
+    prefetches = [f"__builtin_prefetch(in{index} + at + ahead, 0, 2);" for index in fronts.values()]
+    table = "".join("{{{}, {}, {}, {}, {}}}, ".format(*row, *reach) for row, reach in rows.items())
+    return f"""
+enum {{ READS = {len(rows)}, OUTPUTS = {len(names)}, WIDEST = {max(map(max, rows.values()), default=0)} }};
+typedef struct {{ int field, z, y, below, above; }} Read;
+static const Read READ[READS + 1] = {{{table}}};
+
+static __attribute__((noinline))
+void compute(const real **in, real **out, const real *scalars,
+             int64_t start, int64_t stop, int64_t step, int64_t ahead) {{
+{newline.join(setup)}
+for (int64_t at = start; at < stop; at += step) {{
+{newline.join([*prefetches, *printer.lines])}
+{newline.join(f"AT(out{index} + at) = {name};" for index, name in enumerate(names))}
+}}}}
+"""
+
+
+def _load(scheme: Scheme, compute: str, file: str) -> ctypes.CDLL:
     used = {node.op for node in scheme.program.nodes}
     used |= {name for op, name in (("sigmoid", "exp"), ("round", "nearbyint")) if op in used}
     functions = {op: _vector_symbol(op, scheme.dtype) for op in (*UNARY, *BINARY, "nearbyint") if op in used}
     parts = (
         _prelude(scheme.dtype),
         *(_function(name, symbol, scheme.dtype) for name, symbol in functions.items()),
-        _compute(scheme, shape),
-        resources.files(__package__).joinpath("sweep.c").read_text(),
+        compute,
+        *(resources.files(__package__).joinpath(name).read_text() for name in ("patches.c", file)),
     )
     return load_c("\n".join(parts), (":libmvec.so.1", "m") if any(functions.values()) else ("m",))
 

@@ -8,26 +8,21 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from onemesh.devices.kernel_cache import cache_bytes
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
-from onemesh.science.stencil.scheme import Scheme, Side
+from onemesh.science.stencil.scheme import Scheme
 from onemesh.science.stencil.worker import c_source
-from onemesh.science.stencil.worker.patches import Patch, Sources, Task, as_zyx, copier, flat_zyx, within
+from onemesh.science.stencil.worker.patches import Patch, Sources, Task, copier, flat_zyx, within
 from onemesh.science.stencil.worker.pipeline import Pipeline, Version
+from onemesh.science.stencil.worker.words import Word, Words, boundary_words
 from onemesh.science.stencil.worker.workspace import Workspace
 
 _LINE_BYTES = 64
 # The least and the most that a tile's row may take, by the number of dimensions. Memory is slow to start a row.
 _ROW_BYTES = {1: (8192, 8192), 2: (4096, 32768), 3: (4096, 4096)}
-# What the rings of a tile may take. 3-D tiles small enough for L2 computed too much twice.
-_RING_BYTES = {1: 0, 2: 512 << 10, 3: 1536 << 10}
 # A thread is worth waking for about this many cell updates.
 _THREAD_WORK = 1 << 16
-# As sweep.c numbers them. 1 is a constant.
-_SIDE_CODES: dict[Side, int] = {"periodic": 0, "replicate": 2, "reflect": 3}
-
-# A tensor stands for its address.
-Word = int | torch.Tensor
 
 
 class CpuEngine:
@@ -46,10 +41,10 @@ class CpuEngine:
         self._planes = 1 if scheme.ndim == 1 or size > 120 else 4 if scheme.ndim == 2 and size < 40 else 2
 
     def prepare(self, pipeline: Pipeline, sources: Sources, targets: Sequence[Patch], block: Block) -> Task:
-        scheme, line, words = self._scheme, self._line, _Words()
+        scheme, line, words = self._scheme, self._line, Words()
         rings, num_planes = self._rings(pipeline)
         # What a plane may take: those of constants are seldom touched.
-        room = _RING_BYTES[scheme.ndim] // max(num_planes - 2 * len(rings), 1)
+        room = _ring_bytes(scheme.ndim) // max(num_planes - 2 * len(rings), 1)
         tile, prefetches = self._width, max(1, min(len(scheme.reaches), 3))
         if scheme.ndim < 3:
             tile = self._tile_width(blocks.shape_of(block)[-1], int(np.clip(room, *_ROW_BYTES[scheme.ndim])))
@@ -111,7 +106,7 @@ class CpuEngine:
         part: Block,
         tile: int,
         saves: list[tuple[torch.Tensor, torch.Tensor]],
-        words: "_Words",
+        words: Words,
     ) -> list[Word]:
         """A `Job` of sweep.c. What it reads and another job overwrites is added to `saves`, to be copied first."""
         overwritten = {target.data.untyped_storage().data_ptr() for target in targets}
@@ -160,12 +155,10 @@ class CpuEngine:
             for field, version in stage.reads.items():
                 ghosts[version] = blocks.widest(ghosts[version], scheme.reaches[field])
         for version in sorted(pipeline.margins, key=lambda version: version[::-1]):
-            sides = flat_zyx(scheme.sides[version.field], (0.0, 0.0))
             depth = pipeline.window(version) + self._planes - 1 if scheme.ndim > 1 else 1
             rings[version] = [
                 *flat_zyx(pipeline.margins[version], (0, 0)),
-                *(_SIDE_CODES.get(side, 1) for side in sides),
-                *np.array([0.0 if isinstance(side, str) else side for side in sides]).view(np.int64).tolist(),
+                *boundary_words(scheme.sides[version.field]),
                 -1 if version.step else version.field,
                 not (version.step or version in pipeline.results or any(map(any, ghosts[version]))),
                 *flat_zyx(ghosts[version], (0, 0)),
@@ -183,36 +176,20 @@ class CpuEngine:
         return [self._scratches[thread] for thread in range(threads)]
 
 
-class _Words:
-    """Builds the structures of sweep.c, all of whose members take 8 bytes, and holds what they point to."""
-
-    def __init__(self) -> None:
-        self._arrays: list[np.ndarray] = []
-        self._pointers: list[tuple[np.ndarray, int, torch.Tensor]] = []
-
-    def array(self, entries: Sequence[Word | Sequence[Word]]) -> int:
-        words = [word for entry in entries for word in (entry if isinstance(entry, Sequence) else [entry])]
-        array = np.array([0 if isinstance(word, torch.Tensor) else word for word in words], dtype=np.int64)
-        self._arrays.append(array)
-        self._pointers += [(array, at, x) for at, x in enumerate(words) if isinstance(x, torch.Tensor)]
-        return array.ctypes.data
-
-    def locate(self) -> None:
-        """Fill in where the tensors are now."""
-        for array, at, tensor in self._pointers:
-            array[at] = tensor.data_ptr()
-
-    def patch(self, patch: Patch) -> list[Word]:
-        strides = as_zyx(patch.data.stride(), 0)
-        return [patch.data, *flat_zyx(patch.block, (0, 1)), *strides[:2]]
-
-
 @functools.lru_cache(maxsize=256)
 def _sweep(scheme: Scheme, shape: c_source.Shape) -> Callable[..., None]:
     sweep = c_source.load_sweep(scheme, shape).sweep
     sweep.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64]
     sweep.restype = None
     return sweep
+
+
+def _ring_bytes(ndim: int) -> int:
+    """What the rings of a tile may take. 3-D tiles that fit a small L2 would compute too much twice."""
+    own = cache_bytes(2)
+    if own >= 1 << 20:
+        return own * (0, 2, 3)[ndim - 1] // 4
+    return (0, own, max(own, min(3 * own, cache_bytes(3))))[ndim - 1]
 
 
 def _ceil(value: int, unit: int) -> int:

@@ -1,7 +1,7 @@
 """One worker's halo messages: one to each neighbour and one from each, in buffers that are used again."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -49,13 +49,17 @@ class Exchange:
                     messages.append((peer, flat.data))
                     for (field, block), start in zip(message, itertools.accumulate(sizes, initial=0)):
                         patches[field].append(flat.folded(start, block))
+        self.has_messages = bool(self._sends or self._receives)
 
     def packing(self, fields: dict[int, Patch]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each part of the messages, with the cells of `fields` that it stands for."""
         return [(p.data, fields[f].view(p.block)) for f, parts in self.outgoing.items() for p in parts]
 
-    def start(self, comm: Communicator | None, backwards: bool = False) -> Work | None:
-        if comm is None or not (self._sends or self._receives):
+    def start(self, comm: Communicator | None) -> Work | None:
+        if comm is None or not self.has_messages:
             return None
-        sends, receives = (self._receives, self._sends) if backwards else (self._sends, self._receives)
-        return comm.exchange(sends, receives, async_op=True)
+        return comm.exchange(self._sends, self._receives, async_op=True)
+
+    def repeated(self, comm: Communicator) -> Callable[[], object]:
+        """What exchanges the messages and waits for them, for buffers that stay where they are."""
+        return comm.repeated_exchange(self._sends, self._receives)

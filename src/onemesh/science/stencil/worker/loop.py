@@ -20,7 +20,7 @@ from onemesh.science.stencil.worker.cpu_engine import CpuEngine
 from onemesh.science.stencil.worker.cuda_engine import CudaEngine
 from onemesh.science.stencil.worker.halo_exchange import Exchange
 from onemesh.science.stencil.worker.patches import Patch, Sources, Task, alias, copier, in_turn, repeats
-from onemesh.science.stencil.worker.pipeline import Pipeline, choose_depths, pipeline_of
+from onemesh.science.stencil.worker.pipeline import Pipeline, choose_depths, pipeline_of, without_halos
 from onemesh.science.stencil.worker.torch_engine import TorchEngine
 from onemesh.science.stencil.worker.workspace import Workspace
 
@@ -37,10 +37,6 @@ class Engine(Protocol):
 
     def prepare(self, pipeline: Pipeline, sources: Sources, targets: Sequence[Patch], block: Block) -> Task:
         """The task that writes the results of `pipeline` on `block` into `targets`."""
-
-
-def hold(comm: Communicator, run: StencilCall) -> StencilCall:
-    return run
 
 
 def advance(
@@ -74,7 +70,7 @@ def advance(
     return outputs
 
 
-def set_scalars(target: torch.Tensor, scalars: Sequence[Scalar]) -> None:
+def _set_scalars(target: torch.Tensor, scalars: Sequence[Scalar]) -> None:
     numbers = [0.0 if isinstance(value, torch.Tensor) else value for value in scalars]
     target.copy_(devices.get(target.device).constant(numbers, torch.float64))
     for index, value in enumerate(scalars):
@@ -102,7 +98,7 @@ class Loop:
         self._exchanges: dict[int, list[Exchange]] = {}
 
     def run(self, comm: Communicator | None, scalars: Sequence[Scalar]) -> list[torch.Tensor]:
-        set_scalars(self.scalars, scalars)
+        _set_scalars(self.scalars, scalars)
         full, rest = divmod(self._steps, self.halo_depth)
         at, previous = _INPUT, 0
         for index in range(full + bool(rest)):
@@ -143,10 +139,6 @@ class Loop:
 compiler_failures: dict[str, str] = {}
 
 
-def compiler_failure(comm: Communicator | None, device_type: str) -> str | None:
-    return compiler_failures.get(device_type)
-
-
 class _Round:
     """`depth` steps, with one exchange."""
 
@@ -160,7 +152,7 @@ class _Round:
         passes, interior, self.end = [], piece, start
         for done in range(0, depth, loop.steps_per_pass):
             pipeline = pipeline_of(scheme, min(loop.steps_per_pass, depth - done))
-            interior = _without_halos(pipeline, interior, piece)
+            interior = without_halos(pipeline, interior, piece)
             source = loop.state(self.end)
             self.end = max(self.end, 0) if engine.works_in_place else int(self.end == 0)
             if blocks.volume(interior):
@@ -208,14 +200,3 @@ class _Round:
             self._rim()
         self._side.join()
         self._finish()
-
-
-def _without_halos(pipeline: Pipeline, known: Block, piece: Block) -> Block:
-    """The part of `known` that a pass can compute from `known` alone."""
-    scheme, interior = pipeline.scheme, []
-    for axis, ((start, stop), (low, high), size) in enumerate(zip(known, pipeline.halo, scheme.shape)):
-        if piece[axis] != (0, size):
-            below, above = (any(sides[axis][end] == "periodic" for sides in scheme.sides) for end in (0, 1))
-            start, stop = start + low * (start > 0 or below), stop - high * (stop < size or above)
-        interior.append((start, max(start, stop)))
-    return tuple(interior)

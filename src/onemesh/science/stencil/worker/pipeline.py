@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onemesh.layout.blocks import Margins, shape_of, widest
+from onemesh.layout.blocks import Block, Margins, shape_of, widest
 from onemesh.science.stencil.scheme import Scheme, StencilCall
 
 # Seconds: for one operation on one cell, for one byte of a pass over memory, and to set an exchange going.
@@ -114,3 +114,14 @@ def choose_depths(run: StencilCall, device_type: str) -> tuple[int, int]:
     depths = [per_pass * passes for passes in ((1, 2, 4) if any(growth) else (1,))]
     depth = min(depths if steps_per_pass else [*range(1, per_pass), *depths], key=seconds_per_step)
     return depth, min(per_pass, depth)
+
+
+def without_halos(pipeline: Pipeline, known: Block, piece: Block) -> Block:
+    """The part of `known` that a pass can compute from `known` alone."""
+    scheme, interior = pipeline.scheme, []
+    for axis, ((start, stop), (low, high), size) in enumerate(zip(known, pipeline.halo, scheme.shape)):
+        if piece[axis] != (0, size):
+            below, above = (any(sides[axis][end] == "periodic" for sides in scheme.sides) for end in (0, 1))
+            start, stop = start + low * (start > 0 or below), stop - high * (stop < size or above)
+        interior.append((start, max(start, stop)))
+    return tuple(interior)

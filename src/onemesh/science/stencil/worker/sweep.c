@@ -5,14 +5,8 @@
  * grid and only the last are written to it, so the pass can work in place.
  *
  * c_source.py puts the types, the sizes and `compute` in front of this text; cpu_engine.py fills the structures.
- * Axes are always z, y, x: a 2-D grid has no y, and a 1-D grid has only x.
+ * A 2-D grid has no y, and a 1-D grid has only x.
  */
-
-enum { Z, Y, X };
-enum { PERIODIC, CONSTANT, REPLICATE, REFLECT };
-
-typedef struct { int64_t start, stop; } Range;
-typedef struct { real *data; Range block[3]; int64_t strides[2]; } Patch;
 
 typedef struct {
     int64_t margins[3][2], kinds[3][2];
@@ -47,18 +41,6 @@ typedef struct {
 } Job;
 
 typedef struct { const Pass *pass; const Job *job; real *origin; Range block[3]; } Tile;
-
-static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline Range overlap(Range a, Range b) { return (Range){most(a.start, b.start), least(a.stop, b.stop)}; }
-static inline int holds(Range range, int64_t at) { return range.start <= at && at < range.stop; }
-static inline int covers(Range outer, Range inner) { return outer.start <= inner.start && inner.stop <= outer.stop; }
-static inline int64_t length(Range range) { return range.stop - range.start; }
-
-static inline real *cell(const Patch *patch, int64_t z, int64_t y, int64_t x) {
-    return patch->data + (z - patch->block[Z].start) * patch->strides[Z]
-        + (y - patch->block[Y].start) * patch->strides[Y] + (x - patch->block[X].start);
-}
 
 /* The cells of a ring that this tile needs and that are not beyond a wall. */
 static inline Range extent(const Tile *tile, const Ring *ring, int axis) {
@@ -127,17 +109,6 @@ static void fill_constant_planes(const Tile *tile, const Ring *ring) {
         for (int64_t y = ys.start; y < ys.stop; y++)
             for (int64_t x = xs.start; x < xs.stop; x++) cells[y * tile->pass->row + x] = ring->constants[Z][side];
         fill_ghosts(tile, ring, cells);
-    }
-}
-
-static inline void copy(real *to, int64_t to_row, const real *from, int64_t from_row, int64_t rows, int64_t count) {
-    for (int64_t y = 0; y < rows; y++, to += to_row, from += from_row) {
-        if (count < LANES) {
-            for (int64_t x = 0; x < count; x++) to[x] = from[x];
-            continue;
-        }
-        for (int64_t x = 0; x < count - LANES; x += LANES) AT(to + x) = AT(from + x);
-        AT(to + count - LANES) = AT(from + count - LANES);
     }
 }
 

@@ -1,4 +1,4 @@
-"""Stencils by plain torch ops: where there is no compiler, and for gradients."""
+"""Stencils by plain torch ops: where there is no compiler."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,7 @@ class TorchEngine:
             for stage in pipeline.stages:
                 region = scheme.around(stage.writes[0].field, block, stage.margins)
                 inputs = {field: versions[version] for field, version in stage.reads.items()}
-                outputs = step(scheme, inputs, scalars, region)
+                outputs = _step(scheme, inputs, scalars, region)
                 versions |= {version: Patch(outputs[version.field], region) for version in stage.writes}
             for target, version in zip(targets, pipeline.results):
                 target.view(block).copy_(versions[version].view(block))
@@ -42,7 +42,7 @@ class TorchEngine:
         return run
 
 
-def step(
+def _step(
     scheme: Scheme, inputs: Mapping[int, Patch], scalars: torch.Tensor, region: Block
 ) -> list[torch.Tensor]:
     """The outputs of one step on `region`. The inputs reach as far around it as it reads, or to a wall."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from onemesh.comm.transports.cpu import CPU
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
 from onemesh.runtime.worker import heap
@@ -49,14 +50,21 @@ class Workspace:
             buffer.attach(self._allocate(shape, zeroed))
 
     def _allocate(self, shape: tuple[int, ...], zeroed: bool) -> torch.Tensor:
-        data = torch.empty(shape, dtype=self.dtype, device=self.device)
-        if data.is_cpu and data.nbytes >= 2 * _HUGE_PAGE and not _is_resident(data):
-            if self._save_memory:
-                heap.give_back()  # The freed memory that the heap keeps did not fit.
-            if hasattr(mmap, "MADV_HUGEPAGE"):
-                # First touching small pages takes as long as many steps do.
-                _libc.madvise(_page(data.data_ptr()), ctypes.c_size_t(data.nbytes), mmap.MADV_HUGEPAGE)
+        data = allocated(shape, self.dtype, self.device, self._save_memory)
         return data.zero_() if zeroed else data
+
+
+def allocated(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU, save_memory: bool = False
+) -> torch.Tensor:
+    data = torch.empty(shape, dtype=dtype, device=device)
+    if data.nbytes >= 2 * _HUGE_PAGE and data.is_cpu and not _is_resident(data):
+        if save_memory:
+            heap.give_back()  # The freed memory that the heap keeps did not fit.
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            # First touching small pages takes as long as many steps do.
+            _libc.madvise(_page(data.data_ptr()), ctypes.c_size_t(data.nbytes), mmap.MADV_HUGEPAGE)
+    return data
 
 
 def _is_resident(data: torch.Tensor) -> bool:

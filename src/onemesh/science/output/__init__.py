@@ -1,0 +1,1 @@
+"""Results for ParaView: `series.py` is the user's side, and `vtk_files.py` writes the formats."""

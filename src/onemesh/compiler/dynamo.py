@@ -15,7 +15,7 @@ from typing import TypeVar
 import torch
 from torch.fx import GraphModule, map_arg
 
-from onemesh.compiler import inlined
+from onemesh.compiler import inlined, opaque
 from onemesh.compiler.lines import Env, lines_of
 from onemesh.compiler.steps import markers
 from onemesh.compiler.steps.calls import as_one_step
@@ -33,13 +33,14 @@ from onemesh.torch_compat.step_tracing import StepTracer
 T = TypeVar("T")
 
 _PACKAGE = Path(inlined.__file__).parents[1]
-# The files of ours that Dynamo may trace into: placements, `om.autocast`, what `parallelize` adds, and the demo.
+# The files of ours that Dynamo may trace into: placements, `om.autocast`, what `parallelize` adds, stencils, the demo.
 _TRACED = (
     "layout/placements.py",
     "tensors/autocast.py",
     "compiler/inlined.py",
     "parallel/traced_hooks.py",
     "parallel/static_caches.py",
+    "science/stencil/calls.py",
     "cli/demo.py",
 )
 # An optimizer's step is few commands already, and tracing one takes longer than tracing its model.
@@ -53,6 +54,7 @@ def captured(fn: Callable[..., T]) -> Callable[..., T]:
     traced = _dynamo()(fn if _is_users(fn) else _caller(fn))
 
     def call(*args: object, **kwargs: object) -> T:
+        opaque.notice_changes()
         if profiling.active:
             with _watched(current_pool()):
                 return as_one_step(traced, *args, **kwargs)
@@ -87,7 +89,7 @@ def _caller(fn: Callable[..., T]) -> Callable[..., T]:
 def _dynamo() -> capture.Dynamo:
     files = (path for path in _PACKAGE.rglob("*.py") if path.relative_to(_PACKAGE).as_posix() not in _TRACED)
     capture.never_trace([str(path) for path in files])
-    torch.compiler.allow_in_graph(inlined.IN_GRAPH)
+    torch.compiler.allow_in_graph([*inlined.IN_GRAPH, opaque.call])
     # Dynamo cannot follow the lazy loading of these names.
     for name in ("Partial", "Replicate", "Shard", "Tensor", "autocast"):
         getattr(import_module("onemesh"), name)

@@ -146,3 +146,25 @@ def test_a_time_is_not_fed_into_a_coefficient():
     forced = om.stencil(lambda u, t, source: (u[0] + source[0] * t, t + 1))
     with pytest.raises(ValueError, match="would become the field source"):
         forced.iterate(torch.zeros(4), torch.tensor(1.0), torch.ones(4), steps=3)
+
+
+def test_compile_puts_stencils_and_point_updates_into_one_graph(mesh):
+    weights = [0.5, 0.25]
+
+    def scheme(u, gain):
+        return weights[0] * u[1, 0] + (gain if gain > 0.15 else weights[1]) * u[0, -1] ** 2
+
+    def step(advance, u, gain):
+        new = advance(u, gain)
+        new[2, 3] += 1
+        return advance(new, gain)[:, 1].sum()
+
+    stencil, compiled, plain = om.stencil(scheme, boundary="replicate"), om.compile(step), randn(7, 5)
+    u = om.distribute_tensor(plain, mesh, [S(0)])
+    for gain, weights[0] in [(0.1, 0.5), (0.1, 0.5), (0.2, 0.5), (0.15, 0.5), (0.12, 0.5), (0.12, 0.75)]:
+        with om.profile() as profile:
+            found = compiled(stencil, u, gain)
+            gradient = torch.autograd.grad(found, u)
+        expected = step(lambda *args: reference(scheme, "replicate", *args)[0], plain, gain)
+        assert_same((found, gradient), (expected, torch.autograd.grad(expected, plain)))
+        assert (profile.not_captured, profile.graphs) == ([], {"forward": 1, "backward": 1})

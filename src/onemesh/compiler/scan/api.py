@@ -11,8 +11,8 @@ import torch
 
 from onemesh.compiler.scan.repeating import Repetition
 from onemesh.compiler.scan.steps import StepFunction, WatchedStep, taken, tensors_of, with_tensors
-from onemesh.compiler.scan.surroundings import Surroundings
 from onemesh.compiler.scan.watching import Watcher
+from onemesh.compiler.surroundings import Surroundings
 from onemesh.compiler.tape import Tape, Uncapturable
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.runtime.controller.api import current_pool

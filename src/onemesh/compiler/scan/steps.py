@@ -10,8 +10,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from onemesh.compiler.scan import bodies
-from onemesh.compiler.scan.surroundings import Surroundings
 from onemesh.compiler.scan.watching import Watcher
+from onemesh.compiler.surroundings import Surroundings
 from onemesh.compiler.tape import Uncapturable
 from onemesh.compiler.worker.loops import Body
 from onemesh.layout.layout import Layout

@@ -218,11 +218,14 @@ def _replace_meshes(pool: Pool, own: list[DeviceMesh]) -> None:
     """Every mesh that has a lost worker gets a successor. Those of the state decide who stands in for whom."""
     used = {worker for mesh in own for worker in mesh.workers}
     related = [mesh for mesh in pool.attached if mesh not in successors and {*mesh.workers} <= used]
-    spares = pool.spares(len(used.intersection(pool.lost)), used)
+    lost: set[int] = set()
+    spares: list[int] = []
+    while lost != (lost := set(pool.lost)):  # More may be lost while replacements start.
+        spares = pool.spares(len(used & lost), used)
     if not pool.alive:
         worker = next(reversed(pool.lost))
         raise WorkerLost(f"{pool.lost[worker]}. No worker is left, and none can be started.", worker)
-    successors.update(successors_of(dict.fromkeys([*own, *related]), pool.lost, spares, pool.alive))
+    successors.update(successors_of(dict.fromkeys([*own, *related]), lost, spares, pool.alive))
     pool.plans.clear()
 
 

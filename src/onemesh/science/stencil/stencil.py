@@ -11,11 +11,14 @@ from typing import Any, overload
 
 import torch
 
+from onemesh.nested import leaves, mapped
 from onemesh.progress import progress_bar
 from onemesh.science.stencil.boundaries import GivenSide, check_boundary
+from onemesh.science.stencil.calls import Calls
 from onemesh.science.stencil.monitor import Reading, sample
 from onemesh.science.stencil.stepping import Fields, Stepper
 from onemesh.science.stencil.trace import Traced, trace
+from onemesh.tensors import fallback
 
 CellFunction = Callable[..., object]
 FieldBoundary = GivenSide | Sequence[GivenSide | Sequence[GivenSide]]
@@ -34,23 +37,28 @@ class Solution:
     converged: bool
 
 
-class Stencil:
+class Stencil(Calls):
     """Call it for one step. Tensors with dimensions are fields, and other arguments are scalars."""
 
     def __init__(self, function: CellFunction, boundary: BoundaryLike) -> None:
-        self._function, self._boundary, self._signature = function, boundary, inspect.signature(function)
+        super().__init__()
+        self._function, self._signature, self._reading = (
+            function,
+            inspect.signature(function),
+            [function, boundary],
+        )
         self._home: tuple[dict[str, object], str] | None = None
         self.__name__ = getattr(function, "__name__", "stencil")
         functools.update_wrapper(self, function, updated=())
 
     @property
-    def boundary(self) -> BoundaryLike:
-        return self._boundary
+    def boundary(self) -> Any:
+        return self._reading[1]
 
     @boundary.setter
     def boundary(self, boundary: BoundaryLike) -> None:
         check_boundary(boundary)
-        self._boundary = boundary
+        self._reading[1] = boundary
         if self._home is not None:
             self._home[0][self._home[1]] = self
 
@@ -62,30 +70,11 @@ class Stencil:
     def __get__(self, instance: object, owner: type | None = None) -> "Stencil":
         if instance is None:
             return self
-        bound = Stencil(types.MethodType(self._function, instance), self._boundary)
+        bound = Stencil(types.MethodType(self._function, instance), self.boundary)
         if hasattr(instance, "__dict__"):  # so that a boundary that is assigned to it holds
             names = (name for kind in type(instance).__mro__ for name, x in vars(kind).items() if x is self)
             bound._home = vars(instance), next(names, self.__name__)
         return bound
-
-    def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        return self._steps(args, kwargs, 1, (None, None))
-
-    def iterate(
-        self,
-        /,
-        *args: object,
-        steps: int,
-        halo_depth: int | None = None,
-        steps_per_pass: int | None = None,
-        **kwargs: object,
-    ) -> Any:
-        """Take `steps` steps, in which the results feed the first fields.
-
-        `halo_depth` is the steps between two exchanges, and `steps_per_pass` those in one pass over memory.
-        They are chosen if None, and never change a value.
-        """
-        return self._steps(args, kwargs, _count("steps", steps, 0), (halo_depth, steps_per_pass))
 
     def solve(
         self,
@@ -109,14 +98,23 @@ class Stencil:
         stepper, call = self._stepper(args, kwargs, True, (halo_depth, steps_per_pass))
         return _converge(stepper, call, float(tolerance), every, max_steps, progress)
 
-    def _steps(
-        self, args: Sequence[object], kwargs: Mapping[str, object], steps: int, depths: _Depths
-    ) -> torch.Tensor | Fields:
-        if torch.compiler.is_compiling():
-            # A stencil has its own tracer, which Dynamo must not follow.
-            return torch.compiler.disable(self._steps)(args, kwargs, steps, depths)
-        stepper, call = self._stepper(args, kwargs, steps != 1, depths)
-        results = call.results(stepper.advance(steps, *call.fields, *call.scalars))
+    def _reads(self) -> object:
+        return self._reading
+
+    def _run(self, args: Sequence[object], kwargs: Mapping[str, object], options: Any, fake: bool) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # by torch's own `compile`, which must not follow our tracer
+            return torch.compiler.disable(self._run)(args, kwargs, options, fake)
+        if fake:  # Dynamo's symbols become numbers, which it then guards.
+            args, kwargs, options = mapped((args, kwargs, options), _concrete)
+        steps = _count("steps", options[0], 0)
+        stepper, call = self._stepper(args, kwargs, steps != 1, options[1:])
+        if fake:
+            scalars = (x.sum() for x in call.scalars if isinstance(x, torch.Tensor) and x.requires_grad)
+            total = sum(scalars, sum(call.fields[1:], call.fields[0])).to(call.scheme.dtype).contiguous()
+            outputs: Sequence[torch.Tensor] = [total.clone() for _ in call.scheme.program.outputs]
+        else:
+            outputs = stepper.advance(steps, *call.fields, *call.scalars)
+        results = call.results(outputs)
         return results if call.returns_tuple else results[0]
 
     def _stepper(
@@ -129,8 +127,12 @@ class Stencil:
         except TypeError as error:
             raise TypeError(f"{self.__name__}{self._signature}: {error}") from None
         arguments.apply_defaults()
-        call = trace(self._function, arguments, self._boundary, feeds_back)
-        return Stepper(self.__name__, call.scheme, halo_depth, steps_per_pass), call
+        call = trace(self._function, arguments, self.boundary, feeds_back)
+        name = self.__name__
+        if fallback.recorded.reports is not None:
+            # A graph must not be taken to hold for other floats, since the function may branch on them.
+            name += "".join(f" {x!r}" for x in leaves(args, kwargs) if type(x) is float)
+        return Stepper(name, call.scheme, halo_depth, steps_per_pass), call
 
 
 @overload
@@ -155,6 +157,10 @@ def stencil(
     if not callable(function):
         raise TypeError(f"om.stencil decorates a function, not {function!r}: give a boundary as boundary=.")
     return Stencil(function, boundary)
+
+
+def _concrete(x: object) -> object:
+    return float(x) if isinstance(x, torch.SymFloat) else int(x) if isinstance(x, torch.SymInt) else x
 
 
 def _count(name: str, value: int, least: int) -> int:

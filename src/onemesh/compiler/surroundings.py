@@ -60,7 +60,8 @@ class Surroundings:
         file = getattr(sys.modules.get(type(thing).__module__), "__file__", None) or ""
         if file.startswith(LIBRARIES) and type(thing).__name__ != "Namespace":
             inner = thing.children() if isinstance(thing, torch.nn.Module) else ()
-            return [vars(thing).get("__wrapped__"), *inner]
+            reads = thing._reads() if hasattr(type(thing), "_reads") else None  # see `opaque.py`
+            return [reads, vars(thing).get("__wrapped__"), *inner]
         return [
             *vars(thing).values(),
             *(x for x in vars(type(thing)).values() if isinstance(x, FunctionType)),

@@ -73,7 +73,8 @@ def failed(pool: Pool, values: Iterable[Value]) -> set[int]:
     values = list(values)
     if not values:
         return set()
-    found = {h for own in pool.ask(pool.alive, "failed", [v.handle for v in values]).result() for h in own}
+    answers = pool.ask(pool.alive, "failed", {value.handle: value.mask for value in values}).result()
+    found = {handle for own in answers for handle in own}
     silenced = sum(1 << worker for worker in pool.have_failed.intersection(pool.lost))
     return found | {value.handle for value in values if value.mask & silenced}
 

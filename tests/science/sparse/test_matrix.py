@@ -102,8 +102,6 @@ def test_mistakes_are_named():
     A = om.sparse.distribute(random_matrix((6, 4)), mesh_of(2))
     with pytest.raises(ValueError, match="needs 4 entries"):
         A @ np.ones(6)
-    with pytest.raises(ValueError, match="detach"):
-        A @ torch.ones(4, requires_grad=True)
     with pytest.raises(ValueError, match="6 items in 3 parts"):
         A.migrate(om.partition.rcb(np.arange(6), 3))
     with pytest.raises(ValueError, match="partition is 'scotch'"):

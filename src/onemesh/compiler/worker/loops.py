@@ -143,7 +143,7 @@ class _Views:
             runner.compute(own, (0,), (0,), scalars)
         view = pieces[outputs[0]] = own[0]
         self._shape, self._steps, self._strides = tuple(view.shape), view.stride(), x.stride()
-        self._offset = view.storage_offset() - x.storage_offset() if view.numel() else 0
+        self._offset = int(view.storage_offset() - x.storage_offset()) if view.numel() else 0
 
 
 def _reusing(runner: Runner, statement: Statement, untouched: set[int]) -> _Compute:

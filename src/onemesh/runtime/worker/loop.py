@@ -5,7 +5,7 @@ import functools
 import gc
 import pickle
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -238,11 +238,11 @@ class Worker:
         failures, self.values.unreported = self.values.unreported, {}
         return [failure for alike in failures.values() for failure in alike]
 
-    def failed(self, handles: Sequence[int]) -> list[int]:
-        """Those of the handles whose values here have failed."""
+    def failed(self, masks: Mapping[int, int]) -> list[int]:
+        """Those of the handles whose values here have failed or, like those of a recording, were never made."""
         self.values.finish_moves()
         self.values.resolve(wait=True)
-        return [handle for handle in handles if handle in self.values.failed]
+        return [handle for handle, mask in masks.items() if mask >> self.id & 1 and handle not in self.values]
 
     def memory(self) -> int:
         self.values.finish_moves()

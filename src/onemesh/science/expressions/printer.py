@@ -17,6 +17,7 @@ _TEMPLATES = {
     "detach": "{0}",
     "abs": "MATH1(fabs, {0})",
     "round": "MATH1(nearbyint, {0})",
+    "entry": "entries[(int){0}]",
     "where": "SELECT({0}, {1}, {2})",
     "number": "SELECT({0}, SPLAT(1), SPLAT(0))",
     "sign": "SELECT({0} > 0, SPLAT(1), SELECT({0} < 0, SPLAT(-1), SPLAT(0)))",

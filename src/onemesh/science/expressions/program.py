@@ -31,9 +31,10 @@ class CannotCompile(TypeError):
 
 
 class Node(NamedTuple):
-    """One value. `op` is a key of OPS, or one of three others:
+    """One value. `op` is a key of OPS, or one of four others:
 
-    "load" is field `index` at `offset`; "scalar" is scalar `index`; "number" turns a truth into 0 or 1.
+    "load" is field `index` at `offset`; "scalar" is scalar `index`; "number" turns a truth into 0 or 1;
+    "entry" is the one at its operand among those of all tables, and is only in pair forces.
     """
 
     op: str

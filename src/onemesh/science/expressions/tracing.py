@@ -4,6 +4,7 @@ Only fields are symbols. Numbers stay numbers, so `if`, `range` and `math` work 
 meets a symbol becomes a scalar of the program: a new value needs no new kernel.
 """
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 import numpy as np
 import torch
 
+from onemesh.nested import leaves
 from onemesh.science.expressions import complex as pairs
 from onemesh.science.expressions.program import (
     BINARY,
@@ -40,7 +42,13 @@ class Given:
 class Tracer:
     """Records the nodes of one program, each distinct node once."""
 
-    def __init__(self) -> None:
+    def __init__(self, looks_up: bool = False) -> None:
+        """If it `looks_up`, a tensor may be indexed by loads."""
+        self._looks_up = looks_up
+        self.tables: list[torch.Tensor] = []
+        self.indices: set[tuple[int, int]] = (
+            set()
+        )  # each such load's offset, with the size that it must be below
         self._places: dict[Node, int] = {}
         self._scalars: list[Scalar] = []
         self._scalar_places: dict[Hashable, int] = {}
@@ -59,6 +67,33 @@ class Tracer:
         if value.tracer is not self:
             raise CannotCompile("a value was kept from an earlier call: compute it from the arguments.")
         return self._record(Node("number", (value.at,))) if value.is_truth else value
+
+    def lookup(self, table: torch.Tensor, index: object) -> "Symbol | _Rows":
+        indices = index if isinstance(index, tuple) else (index,)
+        if not self._looks_up or table.is_complex() or len(indices) > table.ndim:
+            raise CannotCompile(
+                f"cannot compile a field's value as an index into a tensor of shape {tuple(table.shape)}."
+            )
+        if len(indices) < table.ndim:
+            return _Rows(self, table, indices)
+        if not any(known is table for known in self.tables):
+            self.tables.append(table)
+        before = itertools.takewhile(lambda known: known is not table, self.tables)
+        place: Any = sum(known.numel() for known in before)
+        for dim, (at, size) in enumerate(zip(indices, table.shape)):
+            if isinstance(at, Symbol) and self.node(at).op == "load" and self.node(at).offset:
+                self.indices.add((self.node(at).offset[0], size))
+            elif not isinstance(at, int):
+                raise CannotCompile(
+                    "a table's index must be an integer, or a field as it is, such as a.kind."
+                )
+            place = place + (range(size)[at] if isinstance(at, int) else at) * math.prod(
+                table.shape[dim + 1 :]
+            )
+        return self.apply("entry", place)
+
+    def entries(self) -> list[float]:
+        return [entry for table in self.tables for entry in table.flatten().tolist()]
 
     def node(self, symbol: "Symbol") -> Node:
         return list(self._places)[symbol.at]
@@ -140,7 +175,9 @@ class Symbol:
     def __torch_function__(
         cls, func: object, types: object, args: Sequence[object] = (), kwargs: Keywords = None
     ) -> "Symbol":
-        return call(getattr(func, "__name__", str(func)), args, kwargs or {})
+        if (name := getattr(func, "__name__", str(func))) == "__getitem__":
+            return next(x for x in leaves(args) if isinstance(x, Symbol)).tracer.lookup(*args)  # type: ignore[arg-type, return-value]
+        return call(name, args, kwargs or {})
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> "Symbol":
         return call(ufunc.__name__, args, kwargs)
@@ -170,7 +207,21 @@ class Symbol:
         )
 
     def __index__(self) -> NoReturn:
-        raise CannotCompile("cannot compile a field's value as an integer or an index.")
+        raise CannotCompile(
+            "cannot compile a field's value as an integer. As an index, it needs a torch tensor."
+        )
+
+
+class _Rows:
+    """A table with some of its indices, as in `table[a.kind]` before `[b.kind]`."""
+
+    def __init__(self, tracer: Tracer, table: torch.Tensor, indices: tuple[object, ...]) -> None:
+        self._tracer, self._table, self._indices = tracer, table, indices
+
+    def __getitem__(self, index: object) -> "Symbol | _Rows":
+        return self._tracer.lookup(
+            self._table, (*self._indices, *(index if isinstance(index, tuple) else (index,)))
+        )
 
 
 def call(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Symbol:

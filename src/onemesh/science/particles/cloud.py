@@ -43,6 +43,7 @@ class Cloud:
         self.owners: Planes | Segments | None = None
         self.anchors: Tensor | None = None  # the positions at the last migration
         self.halo: Halo | None = None
+        self.is_stale = True  # whether the last check has found the lists out of date on any worker
         self.planned: tuple[Shuffle, Tensor] | None = None
 
     @property
@@ -52,13 +53,27 @@ class Cloud:
         return sum(tensor.nbytes for tensor in (self.anchors, *lists) if tensor is not None)
 
 
-def check_positions(comm: Communicator, cloud: Cloud, positions: Tensor, ids: Tensor) -> PositionCheck:
+def check_positions(
+    comm: Communicator, cloud: Cloud, positions: Tensor, ids: Tensor, measure: bool
+) -> PositionCheck:
+    """Without `measure`, it says only whether they are valid."""
+    check = _checked(cloud, positions, ids, measure)
+    if measure:
+        comm.all_reduce(stale := ids.new_tensor([check.drifted]), "max")
+        cloud.is_stale = bool(stale)
+    return check
+
+
+def _checked(cloud: Cloud, positions: Tensor, ids: Tensor, measure: bool) -> PositionCheck:
     space = cloud.space
     if not len(positions):
         return PositionCheck(cloud.anchors is None, None)
     drift = math.inf
-    if cloud.anchors is not None:
-        drift = (positions - cloud.anchors).square_().sum(1).max().item()
+    if not measure:
+        drift = positions.sum().item()
+    elif cloud.anchors is not None:
+        moved = (positions - cloud.anchors).square_()
+        drift = torch.mv(moved, moved.new_ones(moved.shape[1])).max().item()
     if not math.isfinite(drift) or not all(space.periodic):
         low, high, periodic = (positions.new_tensor(x) for x in space[:3])
         valid = (positions.isfinite() & (periodic.bool() | ((positions >= low) & (positions <= high)))).all(1)
@@ -89,7 +104,7 @@ def migrate(comm: Communicator, cloud: Cloud, *fields: Tensor) -> list[Tensor]:
     (shuffle, positions), cloud.planned, cloud.halo = cloud.planned, None, None
     positions = shuffle.send(comm, positions)
     order = cell_numbers(positions, cloud.space.reach)[0].argsort(stable=True)
-    cloud.anchors = positions.index_select(0, order)
+    cloud.anchors, cloud.is_stale = positions.index_select(0, order), False
     return [cloud.anchors.clone(), *(shuffle.send(comm, field).index_select(0, order) for field in fields)]
 
 
@@ -98,9 +113,12 @@ def pair_forces(
     cloud: Cloud,
     program: Program,
     scalars: Sequence[float],
+    entries: Sequence[float],
     positions: Tensor,
     *fields: Tensor,
 ) -> list[Tensor]:
+    if cloud.is_stale:  # The controller asks again, after a migration.
+        return [torch.empty_like(positions), positions.new_empty(len(positions))][: len(program.outputs)]
     if cloud.halo is None:
         assert cloud.anchors is not None
         cloud.halo = _halo(comm, cloud.anchors, cloud.space)
@@ -112,7 +130,9 @@ def pair_forces(
     outgoing = table.index_select(0, shuffle.rows)
     outgoing[:, :dimensions] += shifts
     arrival = start_transfer(comm, outgoing, shuffle.sent, table[owned:], shuffle.received)
-    return sum_forces(neighbours, table, dimensions, cloud.space.cutoff, program, scalars, arrival.wait)
+    return sum_forces(
+        neighbours, table, dimensions, cloud.space.cutoff, program, scalars, entries, arrival.wait
+    )
 
 
 def wrapped(positions: Tensor, space: Space) -> Tensor:

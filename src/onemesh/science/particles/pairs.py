@@ -9,9 +9,12 @@ from torch import Tensor
 
 from onemesh.science.expressions import for_each
 from onemesh.science.expressions.printer import Printer, scalar_prelude
-from onemesh.science.expressions.program import Program
+from onemesh.science.expressions.program import Node, Offset, Program
 
 _MOST_CELLS = 2**20  # along an axis, so that a cell's number fits in 63 bits
+_BATCH, _LANES = 128, 8
+_INVERSE = 3  # as a field of a program: 1 over the distance
+_NAMES = {0: "r", _INVERSE: "inverse"}
 
 
 class Neighbours(NamedTuple):
@@ -64,13 +67,22 @@ def find_neighbours(positions: Tensor, owned: int, reach: float) -> Neighbours:
     for_each.bind(count, owned, arrays | {"starts": starts}, None, prelude)()
     starts = starts.cumsum(0)
     others = spans.new_empty(int(starts[-1]))
-    # Every candidate is written, and only hits are kept: a branch would be mispredicted too often.
+    # Distances are taken by the vector. Then every candidate is written, and only hits are kept: a branch would be
+    # mispredicted too often.
+    batch = _BATCH if positions.is_cpu else 1
     fill = f"""{start} long long at = starts[i]; const long long end = starts[i + 1];
         {each_span}
-            for (int j = span[0], stop = span[1]; j < stop && at < end; j++) {{
-                const int other = order[j];
-                others[at] = other;
-                at += ({squared} <= within) & (other != i);
+            for (int first = span[0], stop = span[1]; first < stop; first += {batch}) {{
+                const int count = stop - first < {batch} ? stop - first : {batch};
+                int hits[{batch}], kept[{batch}];
+                long long found = 0;
+                SIMD("omp simd")
+                for (int j = first; j < first + count; j++)
+                    hits[j - first] = ({squared} <= within) & (order[j] != (int)i);
+                SIMD("GCC unroll 4")
+                for (int k = 0; k < count; k++) kept[found] = order[first + k], found += hits[k];
+                for (int k = 0; k < found && at + k < end; k++) others[at + k] = kept[k];
+                at += found;
             }}
         int most = 0;
         SIMD("omp simd reduction(max: most)")
@@ -89,39 +101,60 @@ def sum_forces(
     cutoff: float,
     program: Program,
     scalars: Sequence[float],
+    entries: Sequence[float] = (),
     wait_for_ghosts: Callable[[], None] = lambda: None,
 ) -> list[Tensor]:
     """The force on each owned particle and, if `program` has a second output, its half of its pairs' energy.
 
     A row of `table` has a particle's position, then its other values. Field 0 of the program is the distance;
-    field 1 or 2 at offset (c,) is column c of the particle or of its neighbour.
+    field 1 or 2 at offset (c,) is column c of the particle or of its neighbour. `entries` are those of its tables.
     """
     owned, width, axes = len(neighbours.starts) - 1, table.shape[1], range(dimensions)
-    printer = Printer()
-    names = printer.emit(
-        program,
-        lambda field, at: f"table[{width} * {('own', 'j')[field - 1]} + {at[0]}]" if field else "r",
-        lambda index: f"s{index + 1}",
-    )
+    printer, program = Printer(), _without_divisions(program)
+    read = sorted({node.offset[0] for node in program.nodes if node.op == "load" and node.index == 2})
+
+    def load(field: int, at: Offset) -> str:
+        return (
+            f"table[{width} * own + {at[0]}]"
+            if field == 1
+            else f"c{at[0]}[k]"
+            if field == 2
+            else _NAMES[field]
+        )
+
+    names = printer.emit(program, load, lambda index: f"s{index + 1}")
     results = [table.new_empty((owned, dimensions)), table.new_empty(owned)][: len(names)]
     arrays = {"table": table, "starts": neighbours.starts, "others": neighbours.others}
     arrays["scalars"] = table.new_tensor([cutoff**2, *scalars])
+    arrays["entries"] = table.new_tensor([*entries, 0])
     arrays.update(zip(("forces", "energies"), results))
     totals = [f"f{a}" for a in axes] + ["energy"]
+    # A CPU first gathers a batch of neighbours, so that its vector loop waits for no memory and has no remainder.
+    batch, lanes = (_BATCH, _LANES) if table.is_cpu else (1, 1)
+    gathered = {f"c{column}": column for column in (*axes, *read)}
     body = f"""const long long own = rows[i];
         {"".join(f"const real s{k} = scalars[{k}];" for k in range(len(scalars) + 1))}
         {"".join(f"const real p{a} = table[{width} * own + {a}];" for a in axes)}
         real {", ".join(f"{total} = 0" for total in totals)};
-        const long long first = starts[own], stop = starts[own + 1];
-        SIMD("omp simd reduction(+: {", ".join(totals)})")
-        for (long long k = first; k < stop; k++) {{
-            const {"int" if table.numel() < 2**31 else "long long"} j = others[k];
-            {"".join(f"const real d{a} = p{a} - table[{width} * j + {a}];" for a in axes)}
-            const real squared = {" + ".join(f"d{a} * d{a}" for a in axes)}, r = MATH1(sqrt, squared);
-            {" ".join(printer.lines)}
-            const real ratio = {names[0]} / r, push = SELECT((squared < s0) & (squared > 0), ratio, 0);
-            {"".join(f"f{a} += push * d{a};" for a in axes)}
-            {f"energy += SELECT(squared < s0, {names[1]}, 0);" if names[1:] else ""}
+        for (long long first = starts[own], stop = starts[own + 1]; first < stop; first += {batch}) {{
+            const int count = stop - first < {batch} ? stop - first : {batch};
+            const int padded = (count + {lanes - 1}) / {lanes} * {lanes};
+            real {", ".join(f"{name}[{batch}]" for name in gathered)};
+            for (int k = 0; k < padded; k++) {{
+                const real *other = table + {width}LL * others[first + (k < count ? k : 0)];
+                {" ".join(f"{name}[k] = other[{column}];" for name, column in gathered.items())}
+            }}
+            SIMD("omp simd reduction(+: {", ".join(totals)})")
+            for (int k = 0; k < padded; k++) {{
+                {"".join(f"const real d{a} = p{a} - c{a}[k];" for a in axes)}
+                const real squared = {" + ".join(f"d{a} * d{a}" for a in axes)};
+                const real r = MATH1(sqrt, squared), inverse = 1 / r;
+                {" ".join(printer.lines)}
+                const int counts = (squared < s0) & (k < count);
+                const real ratio = {names[0]} * inverse, push = SELECT(counts & (squared > 0), ratio, 0);
+                {"".join(f"f{a} += push * d{a};" for a in axes)}
+                {f"energy += SELECT(counts, {names[1]}, 0);" if names[1:] else ""}
+            }}
         }}
         {"".join(f"forces[{dimensions} * own + {a}] = f{a};" for a in axes)}
         {"energies[own] = energy / 2;" if names[1:] else ""}"""
@@ -133,3 +166,23 @@ def sum_forces(
     wait_for_ghosts()
     border()
     return results
+
+
+def _without_divisions(program: Program) -> Program:
+    """Dividing by a power of the distance becomes multiplying by that of its inverse, which is computed once."""
+    nodes, places, inverses = [Node("load", (), _INVERSE)], list[int](), dict[int, int]()
+
+    def added(node: Node) -> int:
+        nodes.append(node)
+        return len(nodes) - 1
+
+    for at, node in enumerate(program.nodes):
+        if node.op == "load" and node.index == 0:
+            inverses[at] = 0
+        elif node.op == "mul" and inverses.keys() >= set(node.operands):
+            inverses[at] = added(Node("mul", tuple(inverses[operand] for operand in node.operands)))
+        if node.op == "div" and node.operands[1] in inverses:
+            places.append(added(Node("mul", (places[node.operands[0]], inverses[node.operands[1]]))))
+        else:
+            places.append(added(node._replace(operands=tuple(places[operand] for operand in node.operands))))
+    return Program(tuple(nodes), tuple(places[output] for output in program.outputs))

@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,8 +19,11 @@ from onemesh.science.irregular.numbering import Numbering, row_layout
 from onemesh.science.irregular.tensor import IrregularTensor, as_rows, as_tensor, stored_in
 from onemesh.science.particles import cloud
 from onemesh.science.particles.owners import Segments
+from onemesh.science.particles.transfers import Transfer, grid_of
 from onemesh.science.proximity import hosts_of
 from onemesh.tensors.spmd import collect, keep, launch
+from onemesh.tensors.storage import fully_reduced
+from onemesh.torch_compat import internals
 
 if TYPE_CHECKING:
     from onemesh.science.partition import Partition
@@ -69,6 +73,37 @@ class Particles:
     @positions.setter
     def positions(self, values: ArrayLike) -> None:
         self["positions"] = values
+
+    @property
+    def box(self) -> np.ndarray:
+        """A (low, high) pair for each axis. Assigning to it leaves the positions as they are, but for wrapping."""
+        ends = np.array(self._space[:2]).T
+        ends.flags.writeable = False  # A write would change nothing.
+        return ends
+
+    @box.setter
+    def box(self, box: ArrayLike) -> None:
+        low, _, periodic, cutoff, skin = self._space
+        self._change_space(_checked_space(len(low), box, cutoff, periodic, skin))
+
+    @property
+    def cutoff(self) -> float:
+        return self._space.cutoff
+
+    @cutoff.setter
+    def cutoff(self, cutoff: float) -> None:
+        low, _, periodic, before, skin = self._space
+        self._change_space(
+            _checked_space(len(low), self.box, cutoff, periodic, skin * (float(cutoff) / before))
+        )
+
+    @property
+    def periodic(self) -> tuple[bool, ...]:
+        return self._space.periodic
+
+    @property
+    def skin(self) -> float:
+        return self._space.skin
 
     def __getitem__(self, name: str) -> IrregularTensor:
         if name not in self._fields:
@@ -122,10 +157,11 @@ class Particles:
         """The force on each particle from all others within the cutoff. Migrates first, if it is time to.
 
         `force(r)` gives the size of the force at distance r, positive if it repels. `force(r, a, b)` also sees
-        the fields of the particle and its neighbour, as in `a.charge`. If it gives `(force, energy)`, the result
-        is `(forces, energies)`, where each particle has half the energy of each of its pairs.
+        the fields of the particle and its neighbour, as in `a.charge` or `table[a.kind, b.kind]`. If it gives
+        `(force, energy)`, the result is `(forces, energies)`, where each particle has half the energy of each
+        of its pairs.
         """
-        tracer, columns = Tracer(), {"positions": 0}
+        tracer, columns = Tracer(looks_up=True), {"positions": 0}
         sides = [_PairMember(tracer, field, self._fields, columns) for field in (1, 2)]
         result = force(tracer.load(0), *(sides if _wants_fields(force) else ()))
         results = list(result) if isinstance(result, tuple | list) else [result]
@@ -134,14 +170,72 @@ class Particles:
                 f"a pair force gives a force, or a force and an energy, not {len(results)} values."
             )
         program, scalars = tracer.finish(results)
-        if self._has_drifted():
+        self._refuse_gradients(columns, [*scalars, *tracer.tables])
+        self._check_indices(tracer, columns)
+        given = self._cloud, program, [float(scalar) for scalar in scalars], tracer.entries()
+
+        def computed() -> tuple[IrregularTensor, ...]:
+            numbering, fields = self._numbering, [self._stored(name) for name in columns]
+            outputs = [
+                (numbering.layout(fields[0].shape[1:]), self._dtype),
+                (numbering.layout(), self._dtype),
+            ]
+            pieces = launch(
+                cloud.pair_forces, self.device_mesh, *given, *fields, outputs=outputs[: len(results)]
+            )
+            return tuple(IrregularTensor(piece, numbering) for piece in pieces)
+
+        # Workers go on from the check to the forces, while its answer travels.
+        has_drifted, tensors = self._check(), computed()
+        if has_drifted():
             self._migrate(False)
-        numbering, fields = self._numbering, [self._stored(name) for name in columns]
-        outputs = [(numbering.layout(fields[0].shape[1:]), self._dtype), (numbering.layout(), self._dtype)]
-        arguments = (self._cloud, program, [float(scalar) for scalar in scalars], *fields)
-        pieces = launch(cloud.pair_forces, self.device_mesh, *arguments, outputs=outputs[: len(results)])
-        tensors = tuple(IrregularTensor(piece, numbering) for piece in pieces)
+            tensors = computed()
         return tensors if len(results) == 2 else tensors[0]
+
+    def deposit(self, weights: ArrayLike, like: torch.Tensor) -> torch.Tensor:
+        """A grid laid out as `like`, in which each particle's weight is shared among the points of its cell.
+
+        `weights` is a number, or has a row for each particle. Rows that are vectors give a grid for each component.
+        """
+        transfer, ndim = self._transfer(like, "like"), len(self._space.low)
+        dtype = like.dtype if like.is_floating_point() or like.is_complex() else self._dtype
+        rows: Any = as_rows(weights)
+        if rows.ndim and (len(rows) != len(self) or like.shape[:-ndim] not in ((), rows.shape[1:])):
+            needed = (len(self), *like.shape[:-ndim])
+            raise ValueError(
+                f"weights has shape {tuple(rows.shape)}, but the particles and the grid need {needed}."
+            )
+        if not rows.ndim:
+            rows = IrregularTensor(torch.ones_like(self._numbering.ids, dtype=dtype) * rows, self._numbering)
+        stored = stored_in(self._numbering, rows).to(dtype.to_complex() if rows.is_complex() else dtype)
+        grids = transfer.deposit(stored.unsqueeze(-1).flatten(1))
+        fully_reduced(grids._node)  # type: ignore[attr-defined]
+        return grids.view((*rows.shape[1:], *like.shape[-ndim:]))
+
+    def sample(self, field: torch.Tensor) -> IrregularTensor:
+        """The grid's value at each particle, from the points of its cell. Leading dimensions are components."""
+        field = as_tensor(field)
+        transfer, ndim = self._transfer(field, "field"), len(self._space.low)
+        field = field if field.is_floating_point() or field.is_complex() else field.to(self._dtype)
+        rows = transfer.sample(field[None].flatten(0, -ndim - 1))
+        return IrregularTensor(rows.view((len(self), *field.shape[:-ndim])), self._numbering)
+
+    def _check_indices(self, tracer: Tracer, columns: Mapping[str, int]) -> None:
+        """Those of the tables that a force reads. The kernel does not look."""
+        for column, size in tracer.indices:
+            name = max((name for name in columns if columns[name] <= column), key=columns.__getitem__)
+            if (field := self._stored(name)).is_floating_point():
+                raise TypeError(f"{name} is {field.dtype}, but a table's index must be a field of integers.")
+            values = field if field.ndim == 1 else field[:, column - columns[name]]
+            if len(self) and bool(((values < 0) | (values >= size)).any()):
+                least, most = values.min().item(), values.max().item()
+                raise IndexError(f"{name} runs from {least} to {most}, but indexes a table of size {size}.")
+
+    def _transfer(self, grid: object, name: str) -> Transfer:
+        layout = grid_of(grid, self.device_mesh, self._space, name)
+        self._refuse_gradients(["positions"])
+        self._check(measure=False)()
+        return Transfer(self._space, layout, self._numbering, self._stored("positions"))
 
     def bounce(self, velocity: str | None = None) -> None:
         """Mirror particles that have crossed a closed wall back inside, and reverse the field `velocity`."""
@@ -160,7 +254,7 @@ class Particles:
 
         A partitioner's result, or a rank for each particle, sets the regions until the next `rebalance`.
         """
-        self._has_drifted()
+        self._check(measure=False)()
         if partition is None:
             return self._migrate(False)
         from onemesh.science.partition.result import checked_labels  # which needs SciPy
@@ -176,7 +270,7 @@ class Particles:
 
         Balancing by number also happens unasked as particles clump, except after `weights` were given.
         """
-        self._has_drifted()
+        self._check(measure=False)()
         if weights is not None:
             weights = as_rows(weights)
             if weights.shape != (len(self),) or not bool((weights.isfinite() & weights.ge(0)).all()):
@@ -185,8 +279,10 @@ class Particles:
         self._migrate(True if weights is None else stored_in(self._numbering, weights))
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """The positions and the fields, in the user's order: what `save` and `load` keep."""
-        return {name: field.to_tensor() for name, field in self._fields.items()}
+        """The positions and the fields, in the user's order: what `save` and `load` keep. Its metadata has the box."""
+        state = OrderedDict((name, field.to_tensor()) for name, field in self._fields.items())
+        internals.set_state_metadata(state, {"": {"box": self.box.tolist(), "periodic": list(self.periodic)}})
+        return state
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
         for name, values in state.items():
@@ -194,21 +290,45 @@ class Particles:
                 self[name].load_state_dict({"values": values})
             else:
                 self[name] = values
-        self.rebalance()
+        saved: Any = (internals.state_metadata(state) or {}).get("", {})
+        box, periodic = saved.get("box", self.box), saved.get("periodic", self.periodic)
+        self._change_space(_checked_space(len(self._space.low), box, self.cutoff, periodic, self.skin))
 
     def _stored(self, name: str) -> torch.Tensor:
         return stored_in(self._numbering, self._fields[name])
 
-    def _has_drifted(self) -> bool:
-        """Raises, with nothing changed, if a particle is where none can be."""
-        arguments = (self._cloud, self._stored("positions"), self._numbering.ids)
-        checks = collect(cloud.check_positions, self.device_mesh, *arguments).result()
-        if invalid := [check.invalid for check in checks if check.invalid]:
-            index, place = min(invalid)
-            finite = all(map(math.isfinite, place))
-            cause = "outside the closed box: `bounce` brings it back" if finite else "which is not finite"
-            raise ValueError(f"particle {index} is at {place}, {cause}.")
-        return any(check.drifted for check in checks)
+    def _refuse_gradients(self, fields: Iterable[str], scalars: Sequence[object] = ()) -> None:
+        given = [*((name, self[name]) for name in fields), *(("A tensor of the force", x) for x in scalars)]
+        for name, x in given:
+            if getattr(x, "requires_grad", False) and torch.is_grad_enabled():
+                raise ValueError(
+                    f"{name} requires a gradient, but none passes through positions or forces: detach it."
+                )
+
+    def _change_space(self, space: cloud.Space) -> None:
+        before = self._space, self._cloud
+        self._space, self._cloud = space, keep(cloud.Cloud, self.device_mesh, space)
+        try:
+            self.rebalance()
+        except ValueError:
+            self._space, self._cloud = before
+            raise
+
+    def _check(self, measure: bool = True) -> Callable[[], bool]:
+        """Gives what says whether the particles have drifted. That raises if one is where none can be."""
+        arguments = (self._cloud, self._stored("positions"), self._numbering.ids, measure)
+        future = collect(cloud.check_positions, self.device_mesh, *arguments)
+
+        def has_drifted() -> bool:
+            checks = future.result()
+            if invalid := [check.invalid for check in checks if check.invalid]:
+                index, place = min(invalid)
+                finite = all(map(math.isfinite, place))
+                cause = "outside the closed box: `bounce` brings it back" if finite else "which is not finite"
+                raise ValueError(f"particle {index} is at {place}, {cause}.")
+            return any(check.drifted for check in checks)
+
+        return has_drifted
 
     def _migrate(self, regions: bool | torch.Tensor | Segments) -> None:
         mesh, (positions, *others) = self.device_mesh, map(self._stored, self._fields)

@@ -82,7 +82,9 @@ def as_csr(matrix: Any) -> CsrArray:
     elif isinstance(matrix, list | tuple):
         matrix = np.asarray(matrix)
     if not (sparse.issparse(matrix) or isinstance(matrix, np.ndarray)) or matrix.ndim != 2:
-        given = f"a {matrix.ndim}-dimensional array" if hasattr(matrix, "ndim") else type(matrix).__name__
+        given = (
+            f"a {matrix.ndim}-dimensional array" if getattr(matrix, "ndim", 2) != 2 else type(matrix).__name__
+        )
         raise TypeError(f"expected a SciPy sparse matrix, a 2-dimensional array or a path, not {given}.")
     try:
         # SciPy builds compressed matrices without looking at their indices, and its loops trust them.

@@ -20,7 +20,7 @@ from onemesh.science.partition.readers.text import opened_bytes
 _CORNERS = {"line": 2, "triangle": 3, "quad": 4, "tetra": 4, "pyramid": 5, "wedge": 6, "hexahedron": 8}
 _CORNERS |= {"curve": 2, "quadrilateral": 4, "tetrahedron": 4}  # as in VTK_LAGRANGE_CURVE
 _GMSH_SECTIONS = b"MeshFormat Nodes Elements Comments"
-_GMSH_EXTRAS = b"PhysicalNames|Entities|PartitionedEntities|Periodic|NodeData|ElementData"
+_GMSH_EXTRAS = b"Comments|PhysicalNames|Entities|PartitionedEntities|Periodic|NodeData|ElementData"
 
 
 def is_mesh_name(name: str) -> bool:
@@ -92,7 +92,7 @@ def _tidied(path: Path, content: bytes) -> bytes:
     if gmsh and not re.search(rb"(?i)\$EndElements", content):
         raise InputError(f"{path}: the file is cut off: it ends before $EndElements.")
     if gmsh:  # meshio trips over entities that have no physical group or are partitioned, and none is needed.
-        content = re.sub(rb"(?ims)^[ \t]*\$(%s)\s.*?\$End\1[ \t\r]*\n?" % _GMSH_EXTRAS, b"", content)
+        content = re.sub(rb"(?ims)^[ \t]*\$(%s)\s.*?\$End\1[ \t\r]*\n?" % _GMSH_EXTRAS, b"", content).lstrip()
     if re.search(rb"(?im)^\$MeshFormat\s+\S+\s+1\b|^BINARY\s*$", content[:4096]) or b"\0" in content:
         return content
     lines = [line.strip() for line in content.splitlines()]

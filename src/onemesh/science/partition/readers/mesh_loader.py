@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import meshio
 import numpy as np
 
-_fromfile = np.fromfile
+_fromfile, _make_mesh = np.fromfile, meshio.Mesh.__init__
 
 
 def _read_all(file: BinaryIO, dtype: np.dtype | type = float, count: int = -1, sep: str = "") -> np.ndarray:
@@ -35,6 +35,8 @@ def load(path: str, size: int) -> dict[str, Any]:
     with open(path, "rb") as file:
         gmsh = file.read(1) == b"$"
     np.fromfile = _read_all  # type: ignore[assignment]
+    if gmsh:  # Tags are of no use here, and meshio refuses a file in which only some elements have one.
+        meshio.Mesh.__init__ = lambda self, points, cells, **_: _make_mesh(self, points, cells)
     printed = io.StringIO()
     try:
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):

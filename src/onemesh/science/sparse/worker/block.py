@@ -1,5 +1,6 @@
 """One worker's rows of a sparse matrix, and their product with a vector, which overlaps the exchange of ghosts."""
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
@@ -15,7 +16,8 @@ class Block:
     """The entries in this worker's own columns are kept apart from those that wait for ghosts.
 
     `lengths` has the entries of each row, `columns` are in the user's numbering, and `owners` gives the rank
-    that holds each entry of a vector. A worker keeps its rows and its columns in ascending order.
+    that holds each entry of a vector. A worker keeps its rows and its columns in ascending order. The formats are
+    built with each entry's place for its value, and so can be filled with any values.
     """
 
     def __init__(self, comm: Communicator, lengths: Tensor, columns: Tensor, values: Tensor, owners: Tensor):
@@ -34,20 +36,38 @@ class Block:
 
         starts = starts_of(lengths, torch.int64)
         far_lengths = torch.searchsorted(far, starts).diff()
+        near = near.nonzero()[:, 0]
         columns, border = places.index_select(0, columns), far_lengths.nonzero()[:, 0]
-        inner = Csr(starts_of(lengths - far_lengths, index), columns[near], values[near])
-        self.diagonal = _diagonal(inner)  # of a square matrix, whose rows and columns have the same owners
-        self.inner = quickest(inner)
+        inner = Csr(starts_of(lengths - far_lengths, index), columns.index_select(0, near), near.to(index))
+        self._on_diagonal = _diagonal(
+            inner
+        )  # of a square matrix, whose rows and columns have the same owners
+        self._inner = quickest(inner)
         # Ghosts are stored by owner, and torch's CSR wants each row's columns in ascending order.
         far = far[(torch.searchsorted(starts, far, right=True) * len(ghosts) + columns[far]).argsort()]
-        self.outer = Csr(starts_of(far_lengths[border], index), columns[far], values[far], border)
-        self.height = len(lengths)
+        self._outer = Csr(starts_of(far_lengths[border], index), columns[far], far.to(index), border)
+        self.height, self._count = len(lengths), len(values)
+        self.fill(values)
+
+    def fill(self, values: Tensor) -> None:
+        self.inner, self.outer = self._inner.filled(values), self._outer.filled(values)
+        rows, places = self._on_diagonal
+        self.diagonal = values.new_zeros(self.height).index_copy_(0, rows, values.index_select(0, places))
+
+    def values(self) -> Tensor:
+        """In the order in which they were given."""
+        values = self.diagonal.new_empty(self._count)
+        for at, part in zip([*self._inner.parts(), self._outer], [*self.inner.parts(), self.outer]):
+            values.index_copy_(0, at.values.long(), part.values)
+        return values
 
     @property
     def nbytes(self) -> int:
         """What `workers` counts as memory."""
-        parts = (self, self.inner, getattr(self.inner, "rest", None), self.outer)
-        return sum(x.nbytes for part in parts if part for x in vars(part).values() if isinstance(x, Tensor))
+        parts = (self, *self.inner.parts(), *self._inner.parts(), self.outer, self._outer)
+        return sum(
+            x.nbytes for x in {x for part in parts for x in vars(part).values() if isinstance(x, Tensor)}
+        )
 
     def bind(
         self, comm: Communicator, x: Tensor, y: Tensor, w: Tensor | None = None, sums: Tensor | None = None
@@ -78,10 +98,21 @@ class Block:
 
 
 def build(
-    comm: Communicator, starts: np.ndarray, columns: np.ndarray, values: np.ndarray, owners: np.ndarray
+    comm: Communicator, lengths: np.ndarray, columns: Tensor, values: Tensor, owners: np.ndarray
 ) -> Block:
-    arrays = (np.diff(starts), columns, values, owners)
-    return Block(comm, *(torch.from_numpy(np.require(x, requirements="W")).to(comm.device) for x in arrays))
+    device = comm.device
+    return Block(
+        comm, torch.tensor(lengths, device=device), columns, values, torch.tensor(owners, device=device)
+    )
+
+
+def refill(comm: Communicator, block: Block, values: Tensor) -> Block:
+    (block := copy.copy(block)).fill(values)
+    return block
+
+
+def values(comm: Communicator, block: Block) -> Tensor:
+    return block.values()
 
 
 def multiply(comm: Communicator, block: Block, x: Tensor) -> list[Tensor]:
@@ -103,7 +134,8 @@ def migrate(comm: Communicator, block: Block, ids: Tensor, *owners: np.ndarray) 
     return Block(comm, lengths, columns[order], values[order], column_owners)
 
 
-def _diagonal(matrix: Csr) -> Tensor:
+def _diagonal(matrix: Csr) -> tuple[Tensor, Tensor]:
+    """The rows that have an entry on it, and those entries' values."""
     rows, columns, values = matrix.entries()
     on = (rows == columns).nonzero()[:, 0]
-    return values.new_zeros(len(matrix.starts) - 1).index_copy_(0, rows[on], values[on])
+    return rows[on], values[on]

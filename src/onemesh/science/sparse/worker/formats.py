@@ -1,9 +1,10 @@
-"""Two ways to store rows of a sparse matrix, and their products with a vector."""
+"""Three ways to store rows of a sparse matrix, and their products with a vector."""
 
 import contextlib
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -17,14 +18,26 @@ Entries = tuple[Tensor, Tensor, Tensor]  # rows, columns and values
 _LANES = 8
 # Entries. The CPU's own prefetching is thrown by short rows: asking ahead saves about a quarter of the time.
 _AHEAD = 256
+_WINDOW, _LONG_ROW = 1024, 40  # rows that are sorted by length together; entries
 
 
 def starts_of(lengths: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.cat([lengths.new_zeros(1), lengths]).cumsum(0, dtype=dtype)
 
 
+class _Format:
+    def parts(self) -> list[Any]:
+        return [self, *([self.rest] if hasattr(self, "rest") else [])]
+
+    def filled(self, values: Tensor) -> Self:
+        """The same matrix, where its own values are places among these."""
+        own: Any = self
+        rest = {"rest": own.rest.filled(values)} if hasattr(own, "rest") else {}
+        return replace(own, values=values.index_select(0, own.values), **rest)
+
+
 @dataclass
-class Csr:
+class Csr(_Format):
     """Compressed rows. With `rows` it holds only those rows of a taller matrix, and its product is added."""
 
     starts: Tensor
@@ -65,7 +78,7 @@ class Csr:
 
 
 @dataclass
-class Runs:
+class Runs(_Format):
     """Rows in groups of eight. A run is eight entries down a diagonal, one in each row of a group.
 
     It needs one index and no gather, so banded matrices multiply faster. Other entries are in `rest`.
@@ -111,8 +124,77 @@ class Runs:
         return loop(body, len(self.starts) - 1, arrays, sums, x.dtype)
 
 
-def quickest(csr: Csr) -> Csr | Runs:
-    """The matrix as runs, if most of it is in runs and they can be compiled here."""
+@dataclass
+class Slices(_Format):
+    """Rows of like length in groups of eight, whose entries take turns. Those beyond the shortest's are in `rest`.
+
+    Eight sums run side by side, and a loop's length seldom changes, so the CPU is not held up by short rows.
+    """
+
+    starts: Tensor  # of each group's turns
+    rows: Tensor
+    columns: Tensor
+    values: Tensor
+    rest: Csr  # also the last rows, which fill no group
+
+    def entries(self) -> Entries:
+        rows = self.rows.view(-1, _LANES).repeat_interleave(self.starts.diff(), 0).view(-1).long()
+        rows, columns, values = map(torch.cat, zip((rows, self.columns, self.values), self.rest.entries()))
+        return rows, columns, values
+
+    def bind(self, x: Tensor, y: Tensor, w: Tensor | None, sums: Tensor | None) -> Callable[[], None]:
+        """As `Csr.bind`."""
+        arrays = {"starts": self.starts, "rows": self.rows, "columns": self.columns}
+        arrays |= {"values": self.values.to(x.dtype), "x": x, "y": y}
+        body = f"""value totals[{_LANES}] = {{0}};
+            for (long long k = {_LANES}LL * starts[i], stop = {_LANES}LL * starts[i + 1]; k < stop; k += {_LANES}) {{
+                __builtin_prefetch(values + k + {_AHEAD}), __builtin_prefetch(columns + k + {2 * _AHEAD});
+                SIMD("GCC unroll {_LANES}")
+                for (int lane = 0; lane < {_LANES}; lane++) totals[lane] += values[k + lane] * x[columns[k + lane]];
+            }}
+            SIMD("GCC unroll {_LANES}")
+            for (int lane = 0; lane < {_LANES}; lane++) {{
+                const long long row = rows[{_LANES} * i + lane];
+                y[row] = totals[lane];
+                {_weigh(arrays, w, "row", "totals[lane]")}
+            }}"""
+        more = None if sums is None else torch.zeros_like(sums)
+        most, rest = loop(body, len(self.starts) - 1, arrays, sums, x.dtype), self.rest.bind(x, y, w, more)
+        last = y[len(self.rows) :]
+
+        def multiply() -> None:
+            most()
+            last.zero_()
+            rest()
+            if sums is not None and more is not None:
+                sums.add_(more)
+
+        return multiply
+
+
+def _sliced(csr: Csr) -> Slices:
+    index, lengths = csr.starts.dtype, csr.starts.diff().long()
+    count = len(lengths) // _LANES * _LANES
+    rows = (torch.arange(count) // _WINDOW * (lengths.max() + 1) + lengths[:count]).argsort(stable=True)
+    turns = lengths[rows].view(-1, _LANES).amin(1)
+    starts = starts_of(turns, index)
+    places = starts.new_empty(_LANES * int(starts[-1]))
+    body = f"""for (long long k = turns[i]; k < turns[i + 1]; k++) for (int lane = 0; lane < {_LANES}; lane++)
+        places[{_LANES} * k + lane] = starts[rows[{_LANES} * i + lane]] + k - turns[i];"""
+    for_each.bind(body, len(turns), {"turns": starts, "starts": csr.starts, "rows": rows, "places": places})()
+    left = lengths.index_add(0, rows, turns.repeat_interleave(_LANES), alpha=-1)
+    others = left.nonzero()[:, 0]
+    rest_starts = starts_of(left[others], index)
+    kept = (csr.starts[others + 1] - rest_starts[1:]).repeat_interleave(left[others])
+    kept += torch.arange(len(kept), dtype=index)
+    rest = Csr(rest_starts, csr.columns[kept], csr.values[kept], others)
+    return Slices(
+        starts, rows.to(index), csr.columns.index_select(0, places), csr.values.index_select(0, places), rest
+    )
+
+
+def quickest(csr: Csr) -> Csr | Runs | Slices:
+    """Where they can be compiled: as runs, if most of the matrix is in runs, and as slices if its rows are short."""
     height, index = len(csr.starts) - 1, csr.starts.dtype
     if not csr.values.is_cpu or height < _LANES:
         return csr
@@ -124,7 +206,7 @@ def quickest(csr: Csr) -> Csr | Runs:
         return csr
     starts = starts_of(counts, index)
     if 2 * _LANES * int(starts[-1]) <= len(csr.values):
-        return csr
+        return _sliced(csr) if height >= _WINDOW and len(csr.values) <= _LONG_ROW * height else csr
     places, left = starts.new_empty(_LANES * int(starts[-1])), torch.ones(len(csr.values), dtype=torch.bool)
     note = f"""for (int lane = 0; lane < {_LANES}; lane++)
         places[{_LANES}LL * (run_starts[i] + found) + lane] = at[lane], left[at[lane]] = 0;"""

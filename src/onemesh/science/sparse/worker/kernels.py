@@ -16,8 +16,9 @@ from onemesh.science.expressions.tracing import Symbol, Tracer
 class Fused:
     """Vector updates and dot products in one pass. `fused[tensor]` is a symbol for the tensor's entries."""
 
-    def __init__(self) -> None:
-        self._tracer = Tracer()
+    def __init__(self, is_local: bool = True) -> None:
+        """If it `is_local`, its vectors are plain, flat and contiguous."""
+        self._tracer, self._is_local = Tracer(), is_local
         self._tensors: list[Tensor] = []
 
     def __getitem__(self, tensor: Tensor) -> Symbol:
@@ -34,7 +35,7 @@ class Fused:
         program, _ = self._tracer.finish(results)
         targets, tensors = [self._number(target) for target, _ in writes], self._tensors
         vector = next(tensor for tensor in tensors if tensor.ndim)
-        if vector.is_cpu or not vector.is_complex():
+        if self._is_local and (vector.is_cpu or not vector.is_complex()):
             printer = Printer()
             names = printer.emit(program, lambda k, _: f"a{k}[{'i' if tensors[k].ndim else 0}]", str)
             lines = printer.lines + [f"a{k}[i] = {name};" for k, name in zip(targets, names)]
@@ -48,7 +49,8 @@ class Fused:
             values = evaluate(program, lambda k, _: tensors[k], [], vector.dtype)
             if sums is not None:
                 pairs = zip(values[len(writes) :: 2], values[len(writes) + 1 :: 2])
-                sums.copy_(torch.stack([torch.vdot(a, b) for a, b in pairs]))
+                found = torch.stack([dot(a, b) for a, b in pairs])
+                sums.copy_(found if self._is_local else found.cpu())
             for k, value in zip(targets, values):
                 tensors[k].copy_(value)
 
@@ -58,6 +60,10 @@ class Fused:
         if not any(known is tensor for known in self._tensors):
             self._tensors.append(tensor)
         return next(k for k, known in enumerate(self._tensors) if known is tensor)
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    return torch.vdot(a, b) if a.ndim == 1 else (a.conj() * b).sum()
 
 
 def loop(

@@ -36,7 +36,7 @@ load = np.bincount(triangles.ravel(), np.repeat(areas / 3, 3))[inside]
 
 mesh = om.init_device_mesh(options.device, (options.workers,))
 A = om.sparse.distribute(matrix, mesh)
-solution = om.sparse.cg(A, A.vector(load))
+solution = om.sparse.cg(A, A.vector(load), preconditioner="amg")
 u = solution.x.numpy()
 
 exact = (1 - radii**2 - (1 - INNER**2) * np.log(radii) / np.log(INNER)) / 4

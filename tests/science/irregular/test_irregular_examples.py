@@ -31,3 +31,9 @@ def test_the_melt_keeps_its_atoms_and_its_energy(run):
     first, last = re.findall(r"atoms 500  potential (\S+)  total (\S+)", output)
     assert first[0] == "-6.7733681" and float(last[0]) > -5.5
     assert float(last[1]) == pytest.approx(float(first[1]), abs=0.03)
+
+
+@pytest.mark.sweep
+def test_two_streams_grow_at_the_rate_that_theory_gives(run):
+    output = run("two_stream.py", "--particles", "4000")
+    assert float(re.search(r"growth rate (\S+);", output)[1]) == pytest.approx(8**-0.5, rel=0.1)

@@ -200,6 +200,16 @@ def test_a_binary_mesh_keeps_its_bytes(tmp_path, file_format):
     assert np.array_equal(read_graph(path).points, points[cells].mean(1))
 
 
+def test_gmsh_elements_may_differ_in_their_tags_and_follow_an_empty_comment(tmp_path):
+    nodes = "$MeshFormat\n2.2 0 8\n$EndMeshFormat\n$Nodes\n4\n1 0 0 0\n2 1 0 0\n3 0 1 0\n4 1 1 0\n$EndNodes\n"
+    elements = "$Elements\n3\n1 1 1 7 1 2\n2 2 2 1 1 1 2 3\n3 2 0 2 4 3\n$EndElements\n"
+    (path := tmp_path / "a.msh").write_text(nodes + elements)
+    assert read_graph(path).adjacency.toarray().tolist() == [[0, 1], [1, 0]]
+    meshio.write(path, meshio.Mesh(np.eye(3), [("triangle", [[0, 1, 2]])]), "gmsh22", binary=True)
+    path.write_bytes(b"$Comments\n$EndComments\n\n" + path.read_bytes())
+    assert len(read_graph(path).points) == 1
+
+
 def test_a_matrix_may_end_in_a_space(saved):
     assert read_matrix(saved("a.mtx", BANNER + "1 1 1\n1 1 2 ")).toarray().tolist() == [[2]]
 

@@ -67,22 +67,21 @@ def find_neighbours(positions: Tensor, owned: int, reach: float) -> Neighbours:
     for_each.bind(count, owned, arrays | {"starts": starts}, None, prelude)()
     starts = starts.cumsum(0)
     others = spans.new_empty(int(starts[-1]))
-    # Distances are taken by the vector. Then every candidate is written, and only hits are kept: a branch would be
-    # mispredicted too often.
-    batch = _BATCH if positions.is_cpu else 1
+    # A CPU takes distances by the vector, into the bits of a word: a branch for each would be mispredicted too often.
+    batch, lowest = (64, "__builtin_ctzll(hits)") if positions.is_cpu else (1, "0")
     fill = f"""{start} long long at = starts[i]; const long long end = starts[i + 1];
         {each_span}
-            for (int first = span[0], stop = span[1]; first < stop; first += {batch}) {{
-                const int count = stop - first < {batch} ? stop - first : {batch};
-                int hits[{batch}], kept[{batch}];
-                long long found = 0;
-                SIMD("omp simd")
-                for (int j = first; j < first + count; j++)
-                    hits[j - first] = ({squared} <= within) & (order[j] != (int)i);
-                SIMD("GCC unroll 4")
-                for (int k = 0; k < count; k++) kept[found] = order[first + k], found += hits[k];
-                for (int k = 0; k < found && at + k < end; k++) others[at + k] = kept[k];
-                at += found;
+            for (long long first = span[0], stop = span[1]; first < stop; first += {batch}) {{
+                const long long until = stop - first < {batch} ? stop : first + {batch};
+                unsigned long long hits = 0;
+                SIMD("omp simd reduction(|: hits)")
+                for (long long j = first; j < until; j++)
+                    hits |= (unsigned long long)({squared} <= within) << (j - first);
+                for (; hits && at < end; hits &= hits - 1) {{
+                    const int other = order[first + {lowest}];
+                    others[at] = other;
+                    at += other != i;
+                }}
             }}
         int most = 0;
         SIMD("omp simd reduction(max: most)")

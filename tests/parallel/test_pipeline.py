@@ -76,7 +76,7 @@ def passes(step, tmp_path):
     with om.profile() as profile:
         step()
     profile.export_chrome_trace(tmp_path / "trace.json")
-    letters = {"aten.tanh.default": "F", "aten.tanh_backward.default": "B", "wait for a move": "-"}
+    letters = {"aten.tanh.default": "F", "aten.tanh_backward.default": "B", "wait for exchange": "-"}
     order = collections.defaultdict(str)
     for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]:
         if not event.get("tid"):

@@ -23,10 +23,12 @@ def open_report(browser, tmp_path):
     """Opens a new report. The test fails if the page logs an error, or asks for anything but itself."""
     trouble, pages = [], []
 
-    def open_page(*options, width=1280, motion="reduce"):
+    def open_page(*options, width=1280, motion="reduce", touch=False):
         path = tmp_path / f"page{len(pages)}.html"
         assert main(["report", "-o", str(path), *map(str, options)]) == 0
-        page = browser.new_page(viewport={"width": width, "height": 900}, reduced_motion=motion, offline=True)
+        page = browser.new_page(
+            viewport={"width": width, "height": 900}, reduced_motion=motion, offline=True, has_touch=touch
+        )
         page.set_default_timeout(120_000)
         page.on("console", lambda message: trouble.append(message.text))
         page.on("pageerror", lambda error: trouble.append(error.stack))

@@ -1,12 +1,16 @@
 """Drives the page in headless Chromium."""
 
 import json
+import re
+import sys
+import time
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 import numpy as np
 import pytest
 
+import onemesh as om
 from onemesh.cli.main import main
 from tests.clusters import NCCL_XML, OWN_FORMAT, nccl_log, write
 
@@ -158,3 +162,91 @@ def test_the_timeline_names_an_event_and_zooms(open_report, trace_file):
     page.click("text=Show all")
     assert page.get_attribute("#timeline-chart path.communication", "d") != ""
     assert "75%" in page.inner_text("#timeline-totals")
+
+
+SMALLEST_LABEL = """Math.min(...[...document.querySelectorAll("svg text")].map(
+    text => parseFloat(getComputedStyle(text).fontSize) * Math.hypot(text.getScreenCTM().a, text.getScreenCTM().b)))"""
+LEAST_GAP = """Math.min(...[...document.querySelectorAll(".buffers td")].map(cell => {
+    const text = document.createRange();
+    text.selectNodeContents(cell);
+    return cell.getBoundingClientRect().width - text.getBoundingClientRect().width}))"""
+PLAN = {
+    "device": "h100-80gb",
+    "usable_bytes": 70 << 30,
+    "candidates": [
+        {"mesh": {"fsdp": 8 // tp, "tp": tp}, "microbatch": 1, "seconds": 2 * tp, "peak_bytes": 40 * tp << 30}
+        | {"fits": tp < 2, "time": {"compute": 1.5, "tp": 2 * tp - 1.5}, "memory": {"weights": 40 * tp << 30}}
+        for tp in (1, 2)
+    ],
+}
+
+
+def slow_on_rank_1(piece):
+    time.sleep(0.3 * (om.communicator().rank == 1))
+    return piece
+
+
+@pytest.mark.parametrize("width", [320, 1280])
+def test_the_page_leads_with_the_finding_and_is_readable_on_a_phone(open_report, tmp_path, width):
+    x = om.ones(6, device_mesh=om.init_device_mesh("cpu", (3,)), placements=[om.Shard(0)])
+    slow = om.local_map(slow_on_rank_1, [om.Shard(0)])
+    slow(x).sum().item()
+    with om.profile() as profile:
+        time.sleep(0.1)
+        _, line = slow(x).sum().item(), sys._getframe().f_lineno
+    profile.export_chrome_trace(tmp_path / "trace.json")
+    options = "--profile", tmp_path / "trace.json", "--plan", write(tmp_path, json.dumps(PLAN))
+    page = open_report(*options, width=width, touch=width < 500)
+    assert re.search(
+        rf"for worker 1, most of all in .*slow_on_rank_1.* at test_page.py:{line}",
+        page.inner_text("#finding"),
+    )
+    assert re.search(r"worker 0: .* waits \d+ ms for others", page.inner_text("#timeline-totals"))
+    lanes = page.locator("#timeline-chart path.compute").bounding_box()
+    assert lanes["x"] - page.locator("#timeline-chart svg").bounding_box()["x"] < 75
+    assert page.locator("#plan-bars .bar").all_inner_texts() == ["2 s", "4 s", "40 GiB", "80 GiB ✗"]
+
+    shown = {"#plan-bars .bar": "compute: 1.5 s", "#memory svg": " at ", "#times-chart svg": "ring"}
+    for selector, text in (shown | {"#network-pictures circle": ""}).items():
+        (page.tap if width < 500 else page.hover)(f"{selector} >> nth=0")
+        assert page.is_visible("#tip") and text in page.inner_text("#tip")
+    page.select_option("#ranks", "12")
+    for mode in "123":
+        press(page, mode, "End")
+        page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        assert page.evaluate(SMALLEST_LABEL) > 10.5 and page.evaluate(LEAST_GAP) >= 4
+    assert page.evaluate("document.querySelector('nav').scrollWidth <= innerWidth")
+    assert_sound(page)
+
+
+def test_hundreds_of_workers_fit_one_screen(open_report, trace_file):
+    page = open_report(
+        "--profile", trace_file([(n, 0, "compute", "mm", 0, 100 + (n == 77) * 50) for n in range(400)])
+    )
+    assert page.locator("#timeline-chart svg").bounding_box()["height"] < 700
+    assert page.inner_text("#timeline-totals .bars > span").startswith("worker 77:")
+    assert 10 < page.locator("#timeline-chart text", has_text="worker").count() <= 40
+
+
+def test_keys_work_whatever_has_the_focus_and_each_collective_shows_its_senders(open_report):
+    page = open_report()
+    page.focus("#ranks")
+    press(page, "3", "ArrowRight")
+    assert (page.input_value("#ranks"), page.input_value("#position")) == ("4", "1")
+    assert page.locator(".senders").all_inner_texts()[2].replace("\xa0", "") == "3→0, 0→1, 1→2, 2→3"
+    page.focus("#next")
+    press(page, " ")
+    assert (page.input_value("#position"), page.inner_text("#play")) == ("2", "Play")
+    page.click("#back")
+    press(page, " ")
+    assert page.inner_text("#play") == "Pause"
+
+
+def test_the_grid_names_no_crossing_that_it_has_not_priced(open_report):
+    strong, weak = (
+        open_report("--hosts", 16, "--shape", "512x512").locator("#grid-curves .caption").all_inner_texts()
+    )
+    assert re.search(
+        r"is \d+% at \d+ workers? and \d+% at \d+ workers, so it falls below 80% between them", strong
+    )
+    assert re.search(r"\d+% at \d+ workers", weak)

@@ -84,8 +84,10 @@ def _curve_rows(kind: str, law: str, curve: Curve) -> list[str]:
             f"{point.speedup:>10.2f}{point.law:>11.2f}{point.efficiency:>12.0%}"
             f"  {'simulated' if point.simulated else 'measured'}"
         )
-    limit = curve.inefficient_from
-    verdict = f"falls below 80% at {limit:,} workers" if limit else "stays at 80% or more on these counts"
+    limit, counts = curve.inefficient_from, [point.workers for point in curve.points]
+    verdict = f"stays at 80% or more on these counts, up to {counts[-1]:,} workers"
+    if limit:
+        verdict = f"falls below 80% between {counts[counts.index(limit) - 1]:,} and {limit:,} workers"
     return [*rows, f"The fitted serial fraction is {curve.serial_fraction:.2g}. Efficiency {verdict}."]
 
 

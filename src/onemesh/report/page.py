@@ -10,7 +10,7 @@ from string import Template
 from onemesh import __version__
 
 _HELPERS = ("draw", "chart", "wheel")
-_SECTIONS = ("network", "machine", "buffers", "ranks", "player", "times", "grid", "timeline")
+_SECTIONS = ("network", "machine", "buffers", "ranks", "player", "times", "grid", "timeline", "plan")
 _SCRIPTS = (*_HELPERS, *_SECTIONS, "page")
 _MARKUP = {ord(mark): f"\\u{ord(mark):04x}" for mark in "<>&"}
 

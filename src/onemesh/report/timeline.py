@@ -22,23 +22,33 @@ class Span(NamedTuple):
     length: float
     kind: str
     name: str
+    place: str = ""  # the user's line, and the module
 
 
 def timeline_section(path: str | os.PathLike[str]) -> dict[str, object]:
     with at(os.fspath(path)):
-        workers = _read(Path(path))
+        workers, notes = _read(Path(path))
     spans = [span for mine in workers.values() for span in mine]
     origin, end = min(span.start for span in spans), max(span.start + span.length for span in spans)
     grain = (end - origin) * len(workers) / _MOST_SPANS if len(spans) > _MOST_SPANS else 0.0
-    by_name: dict[tuple[str, str], list[float]] = defaultdict(list)
+    busy = [span for span in spans if span.kind != "wait"] or spans
+    first, last = min(span.start for span in busy), max(span.start + span.length for span in busy)
+    by_name: dict[tuple[str, str, str], list[float]] = defaultdict(list)
     for span in spans:
         if span.kind in ("compute", "communication"):
-            by_name[span.name, span.kind].append(span.length)
-    longest = sorted(by_name.items(), key=lambda item: -sum(item[1]))[:_LONGEST]
+            by_name[span.name.removeprefix("wait for "), span.kind, span.place].append(span.length)
+    longest = sorted(by_name.items(), key=lambda item: -sum(item[1]))
     return {
         "length": max(end - origin, 1),
         "grain": grain,
-        "longest": [[*key, len(lengths), sum(lengths)] for key, lengths in longest],
+        "busy": [first - origin, max(last, first + 1) - origin],
+        "longest": {
+            kind: [[name, place, sum(lengths)] for (name, own, place), lengths in longest if own == kind][
+                :_LONGEST
+            ]
+            for kind in _KINDS[:2]
+        },
+        **notes,
         "workers": [
             {
                 "id": worker,
@@ -54,7 +64,8 @@ def timeline_section(path: str | os.PathLike[str]) -> dict[str, object]:
     }
 
 
-def _read(path: Path) -> dict[int, list[Span]]:
+def _read(path: Path) -> tuple[dict[int, list[Span]], dict[str, object]]:
+    notes: dict[str, object] = {}
     workers: dict[int, list[Span]] = defaultdict(list)
     try:
         with path.open("rb") as file:
@@ -64,10 +75,20 @@ def _read(path: Path) -> dict[int, list[Span]]:
     if len(data) > _MOST_MIB << 20:
         raise InputError(f"the trace is larger than the limit of {_MOST_MIB} MiB: profile fewer steps")
     try:
-        for event in json.loads(data)["traceEvents"]:
+        trace = json.loads(data)
+        if "finding" in trace.get("otherData", {}):  # Older traces have neither.
+            finding, memory = trace["otherData"]["finding"], trace["otherData"]["memory"]
+            levels = {
+                "from": int(memory["from"]),
+                "to": int(memory["to"]),
+                "bytes": list(map(int, memory["bytes"])),
+            }
+            notes = {"finding": str(finding), "memory": levels}
+        for event in trace["traceEvents"]:
             if event.get("ph") == "X" and event.get("cat") in _KINDS:
                 kind = "hidden" if event["tid"] else event["cat"]
-                span = Span(float(event["ts"]), float(event["dur"]), kind, str(event["name"]))
+                place = " in ".join(filter(None, map(event.get("args", {}).get, ("line", "module"))))
+                span = Span(float(event["ts"]), float(event["dur"]), kind, str(event["name"]), place)
                 if abs(span.start) < 1e18 and 0 <= span.length < 1e18:
                     workers[int(event["pid"])].append(span)
     except json.JSONDecodeError as error:
@@ -77,7 +98,7 @@ def _read(path: Path) -> dict[int, list[Span]]:
         workers.clear()
     if not workers:
         raise InputError("there are no workers' events: write a trace with a profile's export_chrome_trace")
-    return {worker: sorted(spans) for worker, spans in workers.items()}
+    return {worker: sorted(spans) for worker, spans in workers.items()}, notes
 
 
 def _totals(spans: list[Span]) -> dict[str, float]:

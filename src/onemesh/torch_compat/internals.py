@@ -413,6 +413,11 @@ def backward_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+MODULE_CALL = (
+    torch.nn.Module._call_impl.__code__
+)  # Each call of a module has a frame of this, with it as `self`.
+
+
 def submodules(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
     """The module's own dictionary of its children."""
     return module._modules

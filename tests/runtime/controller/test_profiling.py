@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import onemesh as om
+from onemesh.runtime.controller.findings import costs_of, finding
+from onemesh.runtime.protocol.commands import Event
 
 
 def test_a_profile_has_each_workers_times_and_a_trace(make_mesh, tmp_path):
@@ -46,3 +48,36 @@ def test_the_straggler_is_named():
         for _ in range(10):
             uneven @ torch.ones(1000, 1000)
     assert profile.straggler[0] == 1 and "straggler: worker 1" in str(profile)
+
+
+def test_a_loop_of_tiny_ops_is_the_controllers_fault():
+    x = om.ones(4, device_mesh=om.init_device_mesh("cpu", (2,)), placements=[om.Shard(0)]) + 1
+    with om.profile() as profile:
+        for _ in range(2000):
+            x = x + 1
+    assert str(profile).startswith("The controller is the limit") and "om.compile" in profile.finding
+
+
+def test_a_straggler_is_named_with_its_op_and_its_line():
+    site, fast = ("/home/train.py", 12, "layers.3 (Attention)"), ("/home/train.py", 9)
+    events = {
+        worker: [
+            Event("aten.mm", "compute", 0, 2, fast),
+            Event("aten.bmm", "compute", 2, 3 + (worker == 5), site),
+        ]
+        for worker in (4, 5, 6)
+    }
+    assert finding(events, 2, 0.01) == (
+        "The others wait 1,000.0 ms for worker 5, most of all in aten.bmm at train.py:12 in layers.3 (Attention). "
+        "That takes it 2,000.0 ms, and them 1,000.0 ms."
+    )
+
+
+def test_ops_and_moves_are_listed_by_module_in_both_passes():
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(8, 4))
+    om.parallelize(model, om.init_device_mesh("cpu", (2,), ["fsdp"]))
+    with om.profile() as profile:
+        model(torch.ones(4, 8, requires_grad=True)).sum().backward()
+    found = {(cost.name, cost.module) for cost in costs_of(profile._events)}
+    assert {("aten.tanh.default", "0 (Tanh)"), ("aten.tanh_backward.default", "0 (Tanh)")} <= found
+    assert "all-gather" in dict(found) and "memory over time" in str(profile)

@@ -75,7 +75,7 @@ class Repetition:
         for start, stop, follow in self._stretches("scan", 1, self._guess):
             count = step.watcher.keys
             keys = [[draw_key() for _ in range(count)] for _ in range(start, stop)] if count else None
-            follow(loop := spmd.keep(loops.advance, mesh, loop, start, stop, keys))
+            follow(loop := spmd.keep(loops.scan, mesh, loop, start, stop, keys))
         outputs = [(spec.layout, spec.dtype) for spec in step.specs[: self._count]]
         outputs += [(_stacked(spec, length), spec.dtype) for spec in step.y_specs]
         self._loop = loop
@@ -115,7 +115,7 @@ class Repetition:
         )
         stack.close()
         for start, stop, follow in self._stretches("scan, backward", self._stride, 4 * self._guess):
-            follow(loop := spmd.keep(loops.advance, mesh, loop, start, stop, None))
+            follow(loop := spmd.keep(loops.scan, mesh, loop, start, stop, None))
         places = [
             *back.carried,
             *(count + p for p in back.of_xs),

@@ -302,7 +302,7 @@ class Backward(_Loop):
         return [*self._carry, *self._xs, *self._totals]
 
 
-def advance(comm: Communicator, loop: _Loop, start: int, stop: int, keys: Sequence[Keys] | None) -> _Loop:
+def scan(comm: Communicator, loop: _Loop, start: int, stop: int, keys: Sequence[Keys] | None) -> _Loop:
     if keys and isinstance(loop, Forward):
         loop.keys.update(enumerate(keys, start))
     began, schedule = time.perf_counter(), loop.schedule(start, stop)

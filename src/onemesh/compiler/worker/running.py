@@ -38,6 +38,7 @@ class _Action:
     name: str
     kind: str
     act: Callable[[_Run], str | None]  # it may return what it did, if that is not what `name` says
+    site: Site | None
     frees: list[int] = field(default_factory=list)  # the slots that it is the last to use
     frees_if_last: list[int] = field(default_factory=list)  # those that stay if the graph is retained
 
@@ -122,7 +123,7 @@ class Interpreter:
                 name = action.act(run) or action.name
                 if action.kind == "compute":
                     self._peers.wait_for_device()
-                recorder.ran(name, action.kind, start)
+                recorder.ran(name, action.kind, start, action.site or run.site)
             else:
                 action.act(run)
             for slot in action.frees:
@@ -151,16 +152,22 @@ class Interpreter:
 
     def _action(self, item: Instruction | Stretch, runners: dict[int, Runner]) -> _Action:
         if isinstance(item, Stretch):
-            return _Action(f"{len(item.instructions)} fused ops", "compute", self._stretch(item, runners))
+            return _Action(
+                f"{len(item.instructions)} fused ops",
+                "compute",
+                self._stretch(item, runners),
+                item.instructions[0].site,
+            )
         if item.kind is Run:
-            return _Action(item.parts[0].name, "compute", self._step(item, runners))
+            return _Action(item.parts[0].name, "compute", self._step(item, runners), item.site)
         if item.kind is Move:
-            return _Action("move", "communication", self._move(item))
+            return _Action(item.parts[0].name, "communication", self._move(item), item.site)
         view, base = item.inputs
         return _Action(
             "a write through a view",
             "compute",
             lambda run: self._values.taint(run.handles[view], run.handles[base]),
+            item.site,
         )
 
     def _step(self, instruction: Instruction, runners: dict[int, Runner]) -> Callable[[_Run], None]:

@@ -24,6 +24,9 @@ function stripe(cell, ranks) {
   return `--stripe:linear-gradient(90deg,${stops})`;
 }
 
+// Room for the largest sum, with a gap on either side.
+const cellWidth = (ranks) => (ranks > 5 ? 37 : 29);
+
 function drawBuffers(name, script, step, small) {
   const [buffers, moves] = [buffersAfter(script, step), script.steps[step - 1] ?? []];
   const [ranks, chunks, ended] = [buffers.length, buffers[0].length, step >= script.steps.length];
@@ -54,7 +57,7 @@ function drawBuffers(name, script, step, small) {
     { class: "buffers", "data-script": name, style },
     html(
       "table",
-      { style: `min-width:${36 + chunks * 25}px` },
+      { style: `min-width:${36 + chunks * cellWidth(ranks)}px` },
       html(
         "thead",
         {},

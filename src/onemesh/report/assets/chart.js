@@ -48,7 +48,7 @@ function chart({ title, width, height, x, y, series, behind, above, stops, descr
     cursor.removeAttribute("d");
     tip(event);
   };
-  return fill(node, { onpointermove: moved, onpointerleave: gone });
+  return fill(node, pointing(moved, gone));
 }
 
 const dot = (cx, cy, tint, r = 4) =>

@@ -20,8 +20,20 @@ function fill(node, attributes = {}, children = []) {
 const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-const picture = (box, label, ...children) =>
-  svg("svg", { viewBox: box.join(" "), role: "img", "aria-label": label }, children);
+const scales = new ResizeObserver((entries) => {
+  for (const { target, contentRect } of entries) {
+    const { width, height } = target.viewBox.baseVal;
+    if (!contentRect.width) scales.unobserve(target);
+    else target.style.setProperty("--unit", Math.max(width / contentRect.width, height / contentRect.height));
+  }
+});
+
+function picture(box, label, ...children) {
+  const node = svg("svg", { viewBox: box.join(" "), role: "img", "aria-label": label }, children);
+  scales.observe(node);
+  return node;
+}
+
 const label = (x, y, text, attributes) =>
   svg("text", { x, y, "text-anchor": "middle", "dominant-baseline": "central", ...attributes }, text);
 const line = (d, stroke, width, attributes) =>
@@ -64,6 +76,16 @@ const bar = (parts, text) =>
     html("span", {}, text),
   );
 
+const barsCard = (title, about, rows, ...more) =>
+  html(
+    "div",
+    { class: "card" },
+    html("h3", {}, title),
+    html("div", { class: "caption" }, about),
+    html("div", { class: "bars" }, rows),
+    more,
+  );
+
 // Buttons of which one is pressed. `choose` presses one from elsewhere.
 function choices(names, changed) {
   const choose = (chosen) => {
@@ -85,7 +107,15 @@ function tip(event, text) {
   box.style.top = `${Math.max(4, event.clientY - box.offsetHeight - 10)}px`;
 }
 
-const tipped = (text) => ({ onpointermove: (event) => tip(event, text), onpointerleave: (event) => tip(event) });
+// A finger cannot hover. What it taps stays shown until the next tap, or a scroll.
+const pointing = (shown, gone = (event) => tip(event)) => ({
+  onpointerdown: shown,
+  onpointermove: shown,
+  onpointerleave: (event) => event.pointerType !== "touch" && gone(event),
+});
+const tipped = (text) => pointing((event) => tip(event, text));
+addEventListener("pointerdown", (event) => tip(event), true);
+addEventListener("pointercancel", (event) => tip(event), true);
 
 // Draws now, and again whenever the node's width changes, so that text keeps its size on any screen.
 function fitted(node, draw) {

@@ -117,6 +117,14 @@ function drawScaling({ points }, efficient, law, asSpeedup, width) {
   ];
 }
 
+// Only the counts on the curve have been priced, so it says between which two the crossing lies.
+function efficiencyOf(points, efficient) {
+  const below = points.findIndex((one) => one.efficiency < efficient);
+  const at = (one) => `${percent(one.efficiency)} at ${plural(one.workers, "worker")}`;
+  if (below < 0) return `stays above ${percent(efficient)} as far as the curve goes: it is ${at(points.at(-1))}`;
+  return `is ${at(points[below - 1])} and ${at(points[below])}, so it falls below ${percent(efficient)} between them`;
+}
+
 function drawGrid({ problem, workers, decompositions, strong, weak, coloured, efficient }) {
   byId("grid-about").textContent =
     `A grid of ${problem.shape.map(whole).join(" × ")} cells on ${plural(workers, "worker")}, ` +
@@ -162,9 +170,7 @@ function drawGrid({ problem, workers, decompositions, strong, weak, coloured, ef
   show(byId("grid-curves"), cards);
   curves.forEach(([curve, title, law, about], index) =>
     fitted(cards[index], (width) => {
-      const verdict = curve.inefficient_from
-        ? `falls below ${percent(efficient)} at ${plural(curve.inefficient_from, "worker")}`
-        : `stays above ${percent(efficient)}`;
+      const verdict = efficiencyOf(curve.points, efficient);
       show(
         cards[index],
         html("h3", {}, title),

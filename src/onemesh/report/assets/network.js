@@ -25,7 +25,7 @@ function drawUplinks(data, { name, ours }) {
         "div",
         { class: "bars", tabindex: 0 },
         rows.map(([title, ...both]) => [
-          html("span", { title }, title),
+          html("span", tipped(title), title),
           html(
             "div",
             {},

@@ -20,3 +20,4 @@ drawPlayer(sections.player);
 drawTimes(sections.times);
 drawGrid(sections.grid);
 if (sections.timeline) drawTimeline(sections.timeline);
+if (sections.plan) drawPlan(sections.plan);

@@ -74,7 +74,7 @@ function drawPlayer(data) {
     Object.assign(position, { max: last(), value: step });
     const [all, names, stage] = [scripts(), MODES[mode][1], byId("stage")];
     const tables = all.map((script, index) => drawBuffers(names[index], script, step, mode === "five"));
-    fill(stage, { class: mode === "five" ? "five" : "one", style: `--least:${70 + 29 * ranks.value}px` });
+    fill(stage, { class: mode === "five" ? "five" : "one", style: `--least:${70 + cellWidth(ranks.value) * ranks.value}px` });
     show(
       stage,
       mode === "five"
@@ -85,6 +85,7 @@ function drawPlayer(data) {
               html("h3", {}, words(name)),
               html("p", { class: "note" }, PURPOSES[name]),
               tables[index],
+              drawSenders(all[index], all[index].steps[step - 1] ?? []),
             ),
           )
         : [(mode === "ring" ? drawRing : drawTrees)(all[0], all[0].steps[step - 1] ?? []), tables],
@@ -128,7 +129,12 @@ function drawPlayer(data) {
   });
   const ranks = html(
     "select",
-    { id: "ranks", "aria-label": "Ranks", onchange: () => jump(0) },
+    {
+      id: "ranks",
+      "aria-label": "Ranks",
+      onchange: () => jump(0),
+      onpointerdown: () => ranks.addEventListener("change", () => ranks.blur(), { once: true }),
+    },
     Object.keys(data).map((count) => html("option", { value: count }, `${count} ranks`)),
   );
   const modes = choices(Object.fromEntries(Object.entries(MODES).map(([key, [title]]) => [key, title])), (chosen) => {
@@ -170,10 +176,12 @@ function drawPlayer(data) {
     "-": () => resize(-1),
     ...Object.fromEntries(Object.keys(MODES).map((key, index) => [index + 1, () => modes.choose(key)])),
   };
-  // The keys belong to the player while it is in view, and to the browser elsewhere.
+  // A control that was clicked gives up the focus, so that Space goes on meaning play.
+  addEventListener("click", (event) => event.detail && event.target.matches("button") && event.target.blur());
+  // The keys belong to the player while it is in view. A control keeps Space, and another section's menu all its keys.
   addEventListener("keydown", (event) => {
     const { top, bottom } = byId("stage").getBoundingClientRect();
-    const taken = event.target.matches(event.key === " " ? "select, button:not(#player *)" : "select");
+    const taken = event.target.matches(event.key === " " ? "select, button" : "select:not(#ranks)");
     if (top > innerHeight || bottom < 0 || taken || event.ctrlKey || event.metaKey || event.altKey) return;
     if (!Object.hasOwn(keys, event.key)) return;
     event.preventDefault();

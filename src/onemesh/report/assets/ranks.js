@@ -13,7 +13,7 @@ function drawMove([, , chunk, adds], at, edge) {
 const drawRanks = (places, r) =>
   places.map(([cx, cy], rank) => [
     svg("circle", { cx, cy, r, fill: hue(rank, 42) }),
-    label(cx, cy, rank, { style: "fill:#fff;font-size:14px;font-weight:700" }),
+    label(cx, cy, rank, { style: "fill:#fff;--size:14px;font-weight:700" }),
   ]);
 
 function drawRing(script, moves) {
@@ -28,6 +28,23 @@ function drawRing(script, moves) {
     moves.map((move) => drawMove(move, (part) => place(move[0] + part * ((move[1] - move[0] + ranks) % ranks)), edge)),
     drawRanks(range(ranks).map(place), radius),
   );
+}
+
+// Straight arrows, since a scatter or a gather goes across the ring.
+function drawSenders(script, moves) {
+  const ranks = script.given.length;
+  const places = range(ranks).map((rank) => polar(110, (2 * Math.PI * rank) / ranks));
+  const pairs = [...new Map(moves.map((move) => [`${move[0]} → ${move[1]}`, move]))];
+  const arrow = ([, [source, target, , adds]]) => {
+    const [a, b, tint] = [places[source], places[target], colour(adds ? "orange" : "blue")];
+    const edge = 16 / Math.hypot(b[0] - a[0], b[1] - a[1]);
+    const end = mix(a, b, 1 - edge);
+    return [line(through([mix(a, b, edge), end]), tint, 2.5), svg("path", { d: arrowhead(a, end, 11), fill: tint })];
+  };
+  return [
+    picture([-130, -130, 260, 260], "Who sends to whom", pairs.map(arrow), drawRanks(places, 14)),
+    html("p", { class: "note senders" }, pairs.map(([text]) => text.replaceAll(" ", "\u00a0")).join(", ")),
+  ];
 }
 
 function drawTree(places, links, moves) {

@@ -79,7 +79,7 @@ function drawStreams({ hosts, pitch }, links, tint, size) {
   );
 }
 
-function drawRim({ hosts, switches, racks, pitch }, size) {
+function drawRim({ hosts, switches, racks, pitch }, size, labelled) {
   const spoke = (angle, radius, text, attributes) => {
     const flip = angle > Math.PI;
     return label(flip ? -radius : radius, 0, shorten(text, 11), {
@@ -89,7 +89,7 @@ function drawRim({ hosts, switches, racks, pitch }, size) {
     });
   };
   const band = RIM + size + 6;
-  const named = hosts.length <= NAMED;
+  const named = labelled && hosts.length <= NAMED;
   return [
     racks.map((members, index) => {
       const [from, to] = [members[0].angle - pitch * 0.45, members.at(-1).angle + pitch * 0.45];
@@ -103,7 +103,7 @@ function drawRim({ hosts, switches, racks, pitch }, size) {
           "stroke-width": 6,
           ...tipped(`${name}: ${plural(members.length, "host")}`),
         }),
-        !named && index % Math.ceil(racks.length / 64) === 0 && spoke((from + to) / 2, band + 9, name),
+        labelled && !named && index % Math.ceil(racks.length / 64) === 0 && spoke((from + to) / 2, band + 9, name),
       ];
     }),
     hosts.length <= 2000 &&
@@ -127,13 +127,17 @@ function drawWheel(wheel, overlay, tints, title) {
     return hosts[links.find(([, target]) => !senders.has(target))?.[1]];
   });
   const names = hosts.length <= NAMED ? hosts : wheel.switches;
-  const reach = RIM + 26 + 7.5 * most([0, ...names.map(({ name }) => Math.min(name.length, 11))]);
+  // Names keep their size in pixels. On a narrow screen they would leave the wheel no room, so a tap gives them.
+  const across = byId("network-pictures").clientWidth;
+  const half = (across < 774 ? across : across / 2) / 2 - 20;
+  const [labelled, letters] = [half > 190, most([0, ...names.map(({ name }) => Math.min(name.length, 11))])];
+  const reach = labelled ? Math.max(RIM + 26 + 7.5 * letters, (RIM + 26) / (1 - (6.5 * letters) / half)) : RIM + 26;
   return picture(
     [-reach, -reach, 2 * reach, 2 * reach],
     title,
     line(cables.map(through).join(""), colour("line"), hosts.length > 200 ? 0.5 : 1.2),
     overlay.links.map((links, channel) => drawStreams(wheel, links, tints[channel], size)),
-    drawRim(wheel, size),
+    drawRim(wheel, size, labelled),
     roots.map(
       (host, channel) =>
         host &&
@@ -165,7 +169,7 @@ function drawWheel(wheel, overlay, tints, title) {
           "stroke-width": side / 7,
           ...tipped(facts.filter(Boolean).join("\n")),
         }),
-        nodes.length <= 12 && label(x, y + 17, shorten(node.name, 14), { class: "strong backed" }),
+        nodes.length <= (labelled ? 12 : 5) && label(x, y + 17, shorten(node.name, 14), { class: "strong backed" }),
       ];
     }),
   );

@@ -8,15 +8,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from onemesh.runtime.controller import findings
 from onemesh.runtime.controller.api import current_pool
+from onemesh.runtime.controller.attribution import attributing
 from onemesh.runtime.protocol.commands import Command, Event, Record, RunSpmd
 from onemesh.runtime.protocol.sites import user_site
 
 # The profiles that are open now.
 active: list["Profile"] = []
 
-# A worker counts as the straggler once it computes this much longer than the mean of the others.
-_STRAGGLER_RATIO = 1.2
+_COSTS_SHOWN, _MEMORY_POINTS, _BARS = 5, 400, " ▁▂▃▄▅▆▇█"
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,14 @@ class Profile:
         self._drains: Counter[str] = Counter()  # of a pipeline, by cause
         self._events: dict[int, list[Event]] = defaultdict(list)
         self._peaks: dict[int, int] = defaultdict(int)
+        self._levels: dict[int, list[tuple[float, int]]] = defaultdict(list)
         self._sent: dict[int, int] = {}
 
     def _add(self, worker: int, sent: int, record: Record) -> None:
         self.bytes_moved += sent - self._sent.get(worker, 0)
         self._sent[worker] = sent
         self._events[worker] += record.events
+        self._levels[worker] += record.memory
         self._peaks[worker] = max(self._peaks[worker], record.peak_bytes)
 
     @property
@@ -73,12 +76,24 @@ class Profile:
     @property
     def straggler(self) -> tuple[int, float] | None:
         """The worker that computed markedly longest, and the mean seconds by which it kept the others idle."""
-        rows = sorted((row for row in self.workers if row.compute), key=lambda row: row.compute)
-        if len(rows) < 2:
-            return None
-        usual = sum(row.compute for row in rows[:-1]) / (len(rows) - 1)
-        last = rows[-1]
-        return (last.id, last.compute - usual) if last.compute > _STRAGGLER_RATIO * usual else None
+        return findings.straggler_of({row.id: row.compute for row in self.workers})
+
+    @property
+    def finding(self) -> str:
+        """What holds the job up, in a sentence or two."""
+        return findings.finding(self._events, self.commands, self.controller_seconds)
+
+    def _memory(self, points: int) -> tuple[float, float, list[int]]:
+        """From when to when, and the fullest worker's bytes in each of so many equal stretches of that."""
+        times = [when for levels in self._levels.values() for when, _ in levels] or [0.0]
+        start, stop, most = min(times), max(times), [0] * points
+        for levels in self._levels.values():
+            done = 0
+            for when, level in levels:
+                place = min(int((when - start) / (stop - start or 1) * points), points - 1)
+                most[done : place + 1], done = [max(x, level) for x in most[done : place + 1]], place
+            most[done:] = [max(x, levels[-1][1]) for x in most[done:]]
+        return start, stop, most
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a trace that Perfetto and `chrome://tracing` open, with one process for each worker."""
@@ -91,18 +106,33 @@ class Profile:
                 hidden = event.kind == "hidden"
                 what = {"name": event.name, "cat": "communication" if hidden else event.kind, "ph": "X"}
                 when = {"ts": (event.start - origin) * 1e6, "dur": (event.stop - event.start) * 1e6}
-                trace.append({**what, "pid": worker, "tid": int(hidden), **when})
+                where = dict(zip(("line", "module"), findings.place_of(event)))
+                trace.append({**what, "pid": worker, "tid": int(hidden), **when, "args": where})
+        start, stop, levels = self._memory(_MEMORY_POINTS)
+        memory = {"from": (start - origin) * 1e6, "to": (stop - origin) * 1e6, "bytes": levels}
         with open(path, "w") as file:
-            json.dump({"traceEvents": trace}, file)
+            json.dump({"traceEvents": trace, "otherData": {"finding": self.finding, "memory": memory}}, file)
 
     def __str__(self) -> str:
-        lines = ["worker  compute ms  exposed ms  hidden ms  waiting ms  peak MiB  efficiency"]
+        lines = [
+            self.finding,
+            "",
+            "worker  compute ms  exposed ms  hidden ms  waiting ms  peak MiB  efficiency",
+        ]
         for row in self.workers:
             lines.append(
                 f"{row.id:6}  {row.compute * 1e3:10.1f}  {row.communication * 1e3:10.1f}  "
                 f"{row.hidden_communication * 1e3:9.1f}  {row.waiting * 1e3:10.1f}  "
                 f"{row.peak_memory_bytes / 2**20:8.1f}  {row.efficiency:10.0%}"
             )
+        costs, count = findings.costs_of(self._events), len(self._events)
+        for kind, title in (("compute", "ops"), ("communication", "moves and waits")):
+            if own := [cost for cost in costs if cost.kind == kind][:_COSTS_SHOWN]:
+                lines += ["", f"costliest {title}, in ms for each worker:"]
+                lines += [f"{cost.total / count * 1e3:10.1f}  {cost}" for cost in own]
+        levels = self._memory(40)[2]
+        bars = "".join(_BARS[-(-level * (len(_BARS) - 1) // (max(levels) or 1))] for level in levels)
+        lines += ["", f"memory over time, up to {max(levels) / 2**20:.1f} MiB: {bars}"]
         kinds = ", ".join(f"{count} {kind}" for kind, count in self.collectives.most_common())
         lines.append(f"moved: {self.bytes_moved:,} bytes" + (f" ({kinds})" if kinds else ""))
         lines.append(f"controller: {self.commands:,} commands, {self.controller_seconds * 1e3:.1f} ms")
@@ -138,12 +168,19 @@ def profile() -> Iterator[Profile]:
     stream = current_pool().stream
     sent, start = stream.sent, time.process_time()
     active.append(result)
+    own = 0.0
     try:
-        yield result
+        with attributing(stream) as attribution:
+            own -= attribution.seconds
+            try:
+                yield result
+            finally:
+                own += attribution.seconds
     finally:
         try:
             stream.drain()
-            result.commands, result.controller_seconds = stream.sent - sent, time.process_time() - start
+            result.commands = stream.sent - sent
+            result.controller_seconds = max(time.process_time() - start - own, 0)
             _collect(recording=len(active) > 1)
         finally:
             active.remove(result)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -253,6 +254,12 @@ class Route:
     leaving: tuple[int, ...] = ()
     informed: int = -1
 
+    @property
+    def name(self) -> str:
+        """Such as "all-gather"."""
+        kinds = (re.sub(r"(?<=.)([A-Z])", r"-\1", type(stage).__name__).lower() for stage in self.stages)
+        return " and ".join(kind for kind in kinds if kind != "neutral") or "local copy"
+
 
 @dataclass
 class SpmdCall:
@@ -362,11 +369,13 @@ class Event(NamedTuple):
     kind: str  # compute, communication (the worker stood still for it), hidden, or wait (for commands)
     start: float
     stop: float
+    site: Site | None = None  # a module's name may follow the line: see `controller/attribution.py`
 
 
 class Record(NamedTuple):
     events: list[Event]  # of one worker, while a profile was open
     peak_bytes: int
+    memory: list[tuple[float, int]]  # when each command ended, and the most bytes in use during it
 
 
 class Printed(NamedTuple):

@@ -122,9 +122,14 @@ class Worker:
         if isinstance(command, commands.Run | commands.RunSpmd):
             self.peers.wait_for_device()
             work = self.plans[command.plan].step if isinstance(command, commands.Run) else command.call
-            self.recorder.ran(work.name, "compute", start)
+            self.recorder.ran(
+                work.name,
+                "compute",
+                start,
+                command.site if isinstance(command, commands.Run) else command.call.site,
+            )
         elif isinstance(command, commands.Move):
-            self.recorder.ran("move", "communication", start)
+            self.recorder.ran(self.plans[command.plans[0]].name, "communication", start, command.site)
         elif not isinstance(command, commands.Free | commands.RunGraph) and self.recorder.active:
             self.recorder.ran("controller", "wait", start)
 

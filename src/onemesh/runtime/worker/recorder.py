@@ -9,7 +9,7 @@ import torch
 
 from onemesh import devices
 from onemesh.comm.work import Work
-from onemesh.runtime.protocol.commands import Event, Record
+from onemesh.runtime.protocol.commands import Event, Record, Route, Site
 from onemesh.runtime.worker.values import Values
 
 
@@ -23,6 +23,7 @@ class HighWater:
         self._seen: set[int] = set()
         self._residents: list[int] = []  # the handles of values that are no tensors
         self.peak = self._held()
+        self.levels = [(time.time(), self.peak)]
 
     def hold(self, tensors: Iterable[torch.Tensor]) -> None:
         """Count their memory until it is freed."""
@@ -54,7 +55,8 @@ class HighWater:
             for device in devices.in_use():
                 stack.enter_context(device.watching_memory(levels.append))
             yield
-        self.peak = max(self.peak, sum(levels), self._held())
+        self.levels.append((time.time(), most := max(sum(levels), self._held())))
+        self.peak = max(self.peak, most)
 
     def take_peak(self) -> int:
         peak, self.peak = self.peak, self._held()
@@ -66,48 +68,54 @@ class Recorder:
         self.active = False
         self._values = values
         self._events: list[Event] = []
-        self._under_way: set[Work] = set()
+        self._under_way: dict[Work, tuple[str, Site]] = {}
         self._stalls: list[Event] = []
         self.memory: HighWater | None = None
 
     def collect(self, stop: bool) -> Record:
         memory = self.memory or HighWater(self._values)
-        record = Record(self._events, memory.take_peak())
+        record = Record(self._events, memory.take_peak(), memory.levels)
+        memory.levels = [(time.time(), memory.peak)]
         self.active, self._events, self.memory = not stop, [], None if stop else memory
         self._under_way.clear()
         return record
 
-    def started(self, work: Work | None, buffers: Iterable[torch.Tensor]) -> Callable[[], None]:
+    def started(
+        self, work: Work | None, buffers: Iterable[torch.Tensor], route: Route, site: Site
+    ) -> Callable[[], None]:
         """Note communication that has begun. Returns what waits for it."""
         if work is None:
             return lambda: None
         if self.memory is None:
             return work.wait
         self.memory.hold(buffers)
-        self._under_way.add(work)
+        self._under_way[work] = (name := route.name), site
 
         def wait() -> None:
             start = time.time()
-            self._under_way.discard(work)
+            self._under_way.pop(work, None)
             work.wait()
-            self.stalled("wait for a move", start)
+            self.stalled(f"wait for {name}", start, site)
 
         return wait
 
-    def stalled(self, name: str, start: float) -> None:
+    def stalled(self, name: str, start: float, site: Site | None = None) -> None:
         if self.active:
-            self._stalls.append(Event(name, "communication", start, time.time()))
+            self._stalls.append(Event(name, "communication", start, time.time(), site))
 
-    def ran(self, name: str, kind: str, start: float) -> None:
+    def ran(self, name: str, kind: str, start: float, site: Site | None = None) -> None:
         """Note a command that has just ended, less the time that it stood waiting for other workers."""
         stop = time.time()
         for stall in self._stalls:
-            self._events += [Event(name, kind, start, stall.start), stall]
+            self._events += [
+                Event(name, kind, start, stall.start, site),
+                stall._replace(site=stall.site or site),
+            ]
             start = stall.stop
         self._stalls.clear()
-        self._events.append(Event(name, kind, start, stop))
+        self._events.append(Event(name, kind, start, stop, site))
         if self._under_way and kind == "compute":
             # A move that is still under way has been hidden behind this command.
-            self._under_way = {work for work in self._under_way if work.in_flight()}
-            if self._under_way:
-                self._events.append(Event("move", "hidden", start, stop))
+            self._under_way = {work: move for work, move in self._under_way.items() if work.in_flight()}
+            for move, where in list(self._under_way.values())[:1]:
+                self._events.append(Event(move, "hidden", start, stop, where))

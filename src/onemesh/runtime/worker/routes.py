@@ -46,7 +46,7 @@ class Mover:
             checks = [self._peers.notify(routes[0], failures[0], behind)]
             pieces = tuple(map(self._or_zeros, routes, pieces))
             sources = [memory_of(piece) for piece in pieces]
-            works, arrive = self._stages(routes, pieces, reached)
+            works, arrive = self._stages(routes, pieces, reached, site)
         except Exception as error:
             failure = values.failure(error, "a move", site)
             self._abandon(routes[0], reached[0])
@@ -157,7 +157,7 @@ class Mover:
         return conformed(result, route.target)
 
     def _stages(
-        self, routes: Sequence[Route], pieces: Tensors, reached: list[int]
+        self, routes: Sequence[Route], pieces: Tensors, reached: list[int], site: Site
     ) -> tuple[list[Work], Callable[[], Tensors]]:
         """The communication of all stages, and what waits for the last and gives the results.
 
@@ -168,7 +168,12 @@ class Mover:
         for reached[0], stages in enumerate(zip(*(route.stages for route in routes))):
             if isinstance(stages[0], Exchange | Neutral) or len(stages[0].group) > 1:
                 work, results, buffers = self._stage(routes[0], stages, arrive(), mine)
-                arrive, mine = functools.partial(_after, self._recorder.started(work, buffers), results), True
+                arrive, mine = (
+                    functools.partial(
+                        _after, self._recorder.started(work, buffers, routes[0], site), results
+                    ),
+                    True,
+                )
                 works += [work] if work else []
         return works, arrive
 

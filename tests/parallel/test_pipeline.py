@@ -76,11 +76,13 @@ def passes(step, tmp_path):
     with om.profile() as profile:
         step()
     profile.export_chrome_trace(tmp_path / "trace.json")
-    letters = {"aten.tanh.default": "F", "aten.tanh_backward.default": "B", "wait for exchange": "-"}
+    letters = {"aten.tanh.default": "F", "aten.tanh_backward.default": "B"}
     order = collections.defaultdict(str)
     for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]:
         if not event.get("tid"):
-            order[event["pid"]] += letters.get(event["name"], " ")
+            order[event["pid"]] += letters.get(
+                event["name"], "-" if event.get("cat") == "communication" and "wait" in event["name"] else " "
+            )
     # An op that waits for its operand shows before the wait and after it.
     order = {worker: re.sub(r"[FB]?-| ", "", own) for worker, own in order.items()}
     return [order[worker] for worker in sorted(order) if order[worker]], str(profile)

@@ -171,6 +171,7 @@ class StandInPool:
 
     def __init__(self, prices: Callable[[DeviceMesh], tuple[float, ...]]) -> None:
         self.handles = itertools.count()
+        self.lost: dict[int, object] = {}
         self.plans = PlanCache()
         self.prices = functools.cache(prices)
         self.sent_plans: weakref.WeakValueDictionary[int, SentPlan] = weakref.WeakValueDictionary()

@@ -97,6 +97,7 @@ template <class T> UNWATCHED static T __shfl_sync(unsigned, T own, int lane) {
     return shown[turn][threadIdx.x / emulated::WARP * emulated::WARP + lane];
 }
 
+static inline int __ffsll(long long word) { return __builtin_ffsll(word); }
 template <class T> static T __shfl_down_sync(unsigned mask, T own, int gap) {
     const int lane = threadIdx.x % emulated::WARP;
     return __shfl_sync(mask, own, lane + gap < emulated::WARP ? lane + gap : lane);

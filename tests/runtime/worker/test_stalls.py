@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import onemesh as om
+from onemesh.runtime.worker.recorder import Recorder
 
 DELAY = 0.5
 WAITS = {
@@ -43,3 +44,13 @@ def test_the_worker_with_the_long_task(mesh):
     with om.profile() as profile:
         om.map_tasks(time.sleep, [0, 0, DELAY], mesh)
     check(profile, mesh.workers[2], mesh)
+
+
+def test_a_wait_at_the_end_of_one_profile_stays_out_of_the_next():
+    recorder = Recorder({})
+    recorder.collect(stop=False)
+    recorder.stalled("wait for exchange", time.time())
+    assert [event.name for event in recorder.collect(stop=True).events] == ["wait for exchange"]
+    recorder.collect(stop=False)
+    recorder.ran("add", "compute", time.time())
+    assert [event.name for event in recorder.collect(stop=True).events] == ["add"]

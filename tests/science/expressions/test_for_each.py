@@ -15,7 +15,7 @@ from onemesh.science.expressions.tracing import Tracer
 from onemesh.science.particles.pairs import find_neighbours, sum_forces
 from onemesh.science.sparse.worker.block import build
 from onemesh.science.sparse.worker.formats import Csr
-from onemesh.science.sparse.worker.solvers import solve
+from onemesh.science.sparse.worker.solvers import Settings, solve_rows
 
 
 @pytest.fixture
@@ -28,12 +28,13 @@ def comm():
 def solves(comm, method, dtype, size=30):
     matrix = sp.diags_array([-1, 4, -1], offsets=[-1, 0, 1], shape=(size, size), dtype=dtype, format="csr")
     b = matrix @ np.sqrt(np.arange(size, dtype=dtype) - 9 * (dtype is complex))
-    block = build(comm, matrix.indptr, matrix.indices, matrix.data, np.zeros(size, np.int32))
-    x, _ = solve(comm, method, block, torch.from_numpy(b), None, True, 1e-13, 99)
+    entries = torch.from_numpy(matrix.indices), torch.from_numpy(matrix.data)
+    block = build(comm, np.diff(matrix.indptr), *entries, np.zeros(size, np.int32))
+    x, _ = solve_rows(comm, block, torch.from_numpy(b), None, "jacobi", Settings(method, 1e-13, 99, 20))
     np.testing.assert_allclose(matrix @ x.numpy(), b, atol=1e-7)
 
 
-@pytest.mark.parametrize("method", ["cg", "bicgstab"])
+@pytest.mark.parametrize("method", ["cg", "bicgstab", "gmres"])
 @pytest.mark.parametrize("dtype", [float, complex])
 def test_solvers_need_no_compiler(comm, method, dtype, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")

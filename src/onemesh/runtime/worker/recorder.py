@@ -74,10 +74,11 @@ class Recorder:
 
     def collect(self, stop: bool) -> Record:
         memory = self.memory or HighWater(self._values)
-        record = Record(self._events, memory.take_peak(), memory.levels)
+        record = Record(self._events + self._stalls, memory.take_peak(), memory.levels)
         memory.levels = [(time.time(), memory.peak)]
         self.active, self._events, self.memory = not stop, [], None if stop else memory
         self._under_way.clear()
+        self._stalls.clear()
         return record
 
     def started(

@@ -59,6 +59,7 @@ def c_source(body: str, dtypes: Mapping[str, torch.dtype], width: int, prelude: 
     simd = "" if "for (" in body else "simd"
     return f"""#include <math.h>
 #define SIMD(clauses) _Pragma(clauses)
+#define LOWEST_BIT(word) __builtin_ctzll(word)
 {prelude}
 void loop(long long count, int threads, double *sums, {_parameters(dtypes)}) {{
     {" ".join(f"double {name} = 0;" for name in sums)}
@@ -73,6 +74,7 @@ void loop(long long count, int threads, double *sums, {_parameters(dtypes)}) {{
 
 def cuda_source(body: str, dtypes: Mapping[str, torch.dtype], width: int, prelude: str) -> str:
     return f"""#define SIMD(clauses)
+#define LOWEST_BIT(word) (__ffsll(word) - 1)
 {prelude}
 __device__ void total(double sum, double *out) {{
     __shared__ double of_warp[{_THREADS // 32}];

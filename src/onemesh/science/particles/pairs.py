@@ -68,7 +68,7 @@ def find_neighbours(positions: Tensor, owned: int, reach: float) -> Neighbours:
     starts = starts.cumsum(0)
     others = spans.new_empty(int(starts[-1]))
     # A CPU takes distances by the vector, into the bits of a word: a branch for each would be mispredicted too often.
-    batch, lowest = (64, "__builtin_ctzll(hits)") if positions.is_cpu else (1, "0")
+    batch = 64 if positions.is_cpu else 1
     fill = f"""{start} long long at = starts[i]; const long long end = starts[i + 1];
         {each_span}
             for (long long first = span[0], stop = span[1]; first < stop; first += {batch}) {{
@@ -78,7 +78,7 @@ def find_neighbours(positions: Tensor, owned: int, reach: float) -> Neighbours:
                 for (long long j = first; j < until; j++)
                     hits |= (unsigned long long)({squared} <= within) << (j - first);
                 for (; hits && at < end; hits &= hits - 1) {{
-                    const int other = order[first + {lowest}];
+                    const int other = order[first + LOWEST_BIT(hits)];
                     others[at] = other;
                     at += other != i;
                 }}

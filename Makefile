@@ -19,6 +19,7 @@ EMULATED := $(BIN)/python -m tests.emulated_gpu
 GPU_CORE := tests/one_gpu tests/devices tests/emulated_gpu tests/parallel/test_host_waits.py \
   tests/comm/transports/test_nccl.py tests/runtime/worker/test_checks.py \
   tests/tensors/test_settings.py tests/tensors/test_pitfalls.py tests/cli/test_demo.py \
+  tests/compiler/scan/test_scan.py::test_a_failure_on_one_worker_in_a_late_step_leaves_none_waiting \
   tests/science/stencil/worker/test_cuda_engine.py::test_the_kernels_give_torchs_bits \
   tests/science/irregular/test_irregular_examples.py::test_poissons_equation_has_the_exact_solution
 

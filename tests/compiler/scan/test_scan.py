@@ -246,7 +246,7 @@ def test_a_failure_on_one_worker_in_a_late_step_leaves_none_waiting(mesh):
     def step(u, x):
         return shift(u) + u.gather(1, x) / u.sum(), None
 
-    with pytest.raises(om.WorkerError, match=r"(?s)gather.*test_scan.py"):
+    with pytest.raises(om.WorkerError, match=r"(?s)test_scan.py.*out of bounds"):
         om.scan(step, u, om.distribute_tensor(xs, mesh, [S(1)]))[0].to_torch()
     assert om.scan(step, u, xs[:30])[0].isfinite().all()
 

@@ -70,6 +70,7 @@ def test_workers_that_join_give_the_one_host_results(cluster, tmp_path):
     assert eventually(lambda: not cluster.processes())
 
 
+@pytest.mark.sweep
 def test_workers_that_ray_places_give_the_one_host_results(cluster, tmp_path):
     head = f"{cluster.address('node1')}:6379"
     variables = {"RAY_TMPDIR": cluster.directory, "RAY_USAGE_STATS_ENABLED": 0}
@@ -100,6 +101,7 @@ def test_slabs_and_blocks_send_30_percent_fewer_bytes_between_racks_than_in_name
         assert 0 < counts["ours"] <= 0.7 * counts["names"]
 
 
+@pytest.mark.sweep
 def test_one_seeded_fault_of_each_kind():
     assert run_module("tests.faults", "0", "1", "2", "3", "4", "--jobs=3").endswith("\n5 ok\n")
 

@@ -75,7 +75,7 @@ print(f"misfit {losses[0]:.3g} -> {min(losses):.3g}; {error:.0%} of the first gu
 
 figure, plots = plt.subplots(1, 3, figsize=(13, 4))
 for plot, title, speed in zip(plots, ("true speed", "recovered"), (true, found)):
-    figure.colorbar(plot.imshow(speed, vmin=0.39, vmax=0.47))
+    figure.colorbar(plot.imshow(speed.numpy(), vmin=0.39, vmax=0.47))
     plot.set(title=title)
 plots[2].semilogy(losses)
 plots[2].set(title="misfit", xlabel="evaluation")

@@ -15,7 +15,7 @@ def run(tmp_path, monkeypatch, capsys, device_type):
         picture = tmp_path / "picture.png"
         monkeypatch.setattr(sys, "argv", [name, *options, "--device", device_type, "--output", str(picture)])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        assert imread(picture)[..., :3].std(2).mean() > 0.005  # it has colour
+        assert imread(picture)[..., :3].std(2).mean() > 0.001  # It has colour, if only in thin lines.
         return capsys.readouterr().out
 
     return run

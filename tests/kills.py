@@ -185,7 +185,10 @@ def check(case):
         killer.join()
     assert eventually(lambda: set(struck) <= pool.lost.keys())
     exact = case.where == "replaced"
-    torch.testing.assert_close(found, expected, rtol=0 if exact else 1e-7, atol=0 if exact else 1e-9)
+    rtol, atol = (0, 0) if exact else (1e-7, 1e-9)
+    torch.testing.assert_close(
+        found, expected, rtol=rtol, atol=atol, msg=lambda text: "\n".join([text, *said])
+    )
     outcomes = Counter("checkpoint" if "checkpoint" in text else "snapshot" for text in said)
     return outcomes + Counter(faults=len(faults))
 

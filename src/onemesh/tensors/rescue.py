@@ -81,9 +81,12 @@ def failed(pool: Pool, values: Iterable[Value]) -> set[int]:
 
 def rebuilt(pool: Pool, copies: Sequence[Sequence[Value]], targets: Sequence[Spec]) -> list[Value]:
     """Each tensor with its target's spec, from copies that have `holders`. It does not wait."""
+    sources = [boxes for own in copies if (boxes := holders(own, pool.lost)) is not None]
+    if len(sources) < len(copies):  # A holder has been lost since the caller looked.
+        worker = next(reversed(pool.lost))
+        raise WorkerLost(pool.lost[worker], worker)
     for spec in targets:
         pool.attach(spec.layout.mesh)
-    sources = [holders(own, pool.lost) or {} for own in copies]
     held = {worker for boxes in sources for pairs in boxes.values() for worker, _ in pairs}
     workers = tuple(sorted(held.union(*(spec.layout.mesh.workers for spec in targets))))
     ranks, results = {worker: rank for rank, worker in enumerate(workers)}, list(map(Value, targets))

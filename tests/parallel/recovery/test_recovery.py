@@ -76,6 +76,21 @@ def test_with_every_copy_gone_it_takes_the_checkpoint_or_raises(tmp_path):
         trained([0, 1])
 
 
+def test_a_last_copy_that_is_lost_while_a_replacement_starts_is_missed(tmp_path, monkeypatch):
+    _, *expected = trained([])
+    pool = current_pool()
+    spares, workers = pool.spares, om.init_device_mesh("cpu", (3,)).workers
+
+    def spares_after_a_loss(*args):
+        kill(*(worker for worker in workers if worker not in pool.lost))
+        return spares(*args)
+
+    monkeypatch.setattr(pool, "spares", spares_after_a_loss)
+    with pytest.warns(RuntimeWarning, match="from the checkpoint"):
+        _, *found = trained([0], checkpoint=tmp_path)
+    assert_same(found, expected, rtol=0, atol=0)
+
+
 def test_a_split_tensor_outside_the_state_is_named_as_the_cause():
     mesh = om.init_device_mesh("cpu", (2,))
     data, state = om.ones(4, device_mesh=mesh, placements=[om.Shard(0)]), {"x": om.zeros(4, device_mesh=mesh)}

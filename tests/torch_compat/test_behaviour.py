@@ -179,9 +179,6 @@ RELIED_ON = {
     "_functorch.get_unwrapped": lambda: in_vmap(
         lambda x: internals.is_transformed(x) and internals.untransformed(x).shape == (2,)
     ),
-    "Module._parameters, _buffers": lambda: (
-        [len(tensors) for tensors in internals.own_tensors(nn.BatchNorm1d(1))] == [2, 3]
-    ),
     "Module._forward_hooks": forward_hooks,
     "_default_to_fused_or_foreach": lambda: internals.defaults_to_foreach(sys.modules["torch.optim.adam"]),
     "the shape function of a structured op": lambda: (

@@ -79,10 +79,8 @@ def _blocks(shape: tuple[int, ...], scale: Stored, declared: Sequence[int]) -> t
     counts = scale.shape
     if math.prod(counts) == 1:
         counts = (1,) * len(shape)
-    elif counts in (
-        shape[:1],
-        shape[:-1],
-    ):  # one for each output channel, or for each of several stacked matrices
+    # One for each output channel, or for each of several stacked matrices.
+    elif counts in (shape[:1], shape[:-1]):
         counts += (1,) * (len(shape) - len(counts))
     if len(counts) != len(shape) or not scale.dtype.is_floating_point or 0 in counts:
         return None

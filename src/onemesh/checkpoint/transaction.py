@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from onemesh.checkpoint import piece_files
 from onemesh.checkpoint.index import Stored
+from onemesh.checkpoint.trees import refill
 from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.spans import whole_box
@@ -239,11 +240,7 @@ def _contents(container: dict[Any, Any] | list[Any] | set[Any]) -> list[object]:
 def _restore_contents(container: dict[Any, Any] | list[Any] | set[Any], old: list[object]) -> None:
     now = _contents(container)
     if len(now) != len(old) or any(map(is_not, now, old)):
-        container.clear()
-        if isinstance(container, dict):
-            container.update(dict(zip(old, old[len(old) // 2 :])))
-        else:
-            (container.extend if isinstance(container, list) else container.update)(old)
+        refill(container, dict(zip(old, old[len(old) // 2 :])) if isinstance(container, dict) else old)
 
 
 def _restore_node(tensor: Tensor, node: Node) -> None:

@@ -1,4 +1,4 @@
-"""The options with which `predict`, `report` and `scaling` describe a cluster."""
+"""The options with which commands describe a cluster or a mesh."""
 
 import argparse
 from dataclasses import dataclass
@@ -22,6 +22,13 @@ def count(text: str) -> int:
     if not text.isdecimal() or len(text) > 9 or not int(text):
         raise argparse.ArgumentTypeError(f"{text[:20]!r} is not a whole number from 1 to 999,999,999")
     return int(text)
+
+
+def mesh_sizes(text: str) -> dict[str, int]:
+    entries = [entry.strip().partition("=") for entry in text.split(",")]
+    if not all(size for _, _, size in entries) or len({name for name, _, _ in entries}) < len(entries):
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is no mesh: write it as dp=2,tp=2")
+    return {name: count(size) for name, _, size in entries}
 
 
 def add_file_options(parser: argparse.ArgumentParser) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import onemesh as om
+from onemesh.cli.cluster_options import mesh_sizes
 from onemesh.errors import InputError
 
 _VOCABULARY, _WIDTH, _HEADS, _LAYERS = 64, 192, 6, 2
@@ -70,16 +71,9 @@ def _train(model: nn.Module, batches: list[torch.Tensor], compiled: bool) -> Ite
         yield value, time.perf_counter() - start
 
 
-def _sizes(text: str) -> dict[str, int]:
-    entries = [entry.strip().partition("=") for entry in text.split(",")]
-    if not all(size.isdecimal() and int(size) for _, _, size in entries):
-        raise argparse.ArgumentTypeError(f"{text!r} is no mesh: write it as dp=2,tp=2")
-    return {name: int(size) for name, _, size in entries}
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--mesh", type=_sizes, default="dp=2", help="such as dp=2,tp=2 (default: %(default)s)")
+    add("--mesh", type=mesh_sizes, default="dp=2", help="such as dp=2,tp=2 (default: %(default)s)")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--steps", type=int, default=30)
 

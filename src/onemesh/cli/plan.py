@@ -7,7 +7,7 @@ import json
 import os
 from dataclasses import asdict, replace
 
-from onemesh.cli.cluster_options import add_cluster_options, count, read_cluster
+from onemesh.cli.cluster_options import add_cluster_options, count, mesh_sizes, read_cluster
 from onemesh.errors import InputError, first_line
 from onemesh.planner.cards import CARDS, Card, card_named
 from onemesh.planner.links import Links
@@ -18,13 +18,6 @@ from onemesh.topology.units import parse_rate
 _MOST_TOKENS = 1 << 24  # in a row
 
 
-def _sizes(text: str) -> dict[str, int]:
-    entries = [entry.strip().partition("=") for entry in text.split(",")]
-    if not all(size for _, _, size in entries) or len({name for name, _, _ in entries}) < len(entries):
-        raise argparse.ArgumentTypeError(f"{text[:40]!r} is no mesh: write it as dp=2,tp=8,pp=4")
-    return {name: count(size) for name, _, size in entries}
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name, folder or config.json; no weights are read")
@@ -33,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", required=True, metavar="NAME", help=f"cpu, {', '.join(CARDS)}, or a file")
     add_cluster_options(parser)
     add("--network", metavar="RATE", help="a host's link, such as 800Gb/s (default: typical for the device)")
-    add("--mesh", type=_sizes, help="such as dp=2,tp=8,pp=4 (default: search)")
+    add("--mesh", type=mesh_sizes, help="such as dp=2,tp=8,pp=4 (default: search)")
     add(
         "--microbatch",
         type=count,

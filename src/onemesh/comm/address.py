@@ -58,6 +58,13 @@ def listening(host: str, port: int = 0) -> socket.socket:
     return socket.create_server(where, family=family, backlog=socket.SOMAXCONN)
 
 
+def is_own_user(connection: socket.socket) -> bool:
+    """Whether this user holds the other end of a Unix socket. An abstract one has no permissions of its own."""
+    credentials = struct.Struct("iII")  # pid, user, group
+    found = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+    return bool(credentials.unpack(found)[1] == os.geteuid())
+
+
 def closed_on_fork(opened: socket.socket) -> socket.socket:
     """A forked child, such as a data loader, must not keep the sockets of a dead parent open."""
     _sockets.add(opened)

@@ -41,7 +41,7 @@ class _Saved:
     def __init__(self, compiled: Compiled, run: ForwardRun, args: Sequence[Any], floats: list[float]) -> None:
         self.compiled = compiled
         self.held: dict[int, Handle] | None = run.saved
-        self._args, self._versions = list(args), [_version(arg) for arg in args]
+        self._args, self._versions = list(args), [internals.write_count(arg) for arg in args]
         self._floats, self._numbers, self._random_state = floats, run.numbers, run.random_state
 
     def backward(self, gradients: Gradients, saved: Callable[[], Sequence[torch.Tensor]]) -> Gradients:
@@ -106,7 +106,7 @@ class _Saved:
             replaced = False  # as by `model.to(dtype)`, which leaves the version as it is
             if isinstance(given, MeshInput) and given.sharded:
                 replaced = arg._node.current().spec is not given.spec
-            if replaced or _version(arg) != self._versions[place]:
+            if replaced or internals.write_count(arg) != self._versions[place]:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace operation: "
                     f"an input of a compiled function, of shape {tuple(arg.shape)}."
@@ -168,7 +168,3 @@ def _value(gradient: torch.Tensor, result: Spec) -> Value:
     if not isinstance(gradient, Tensor):
         gradient = uploaded(gradient, result.pool, result.layout.reduced())
     return gradient._node.current()
-
-
-def _version(tensor: object) -> int:
-    return internals.version(tensor) if isinstance(tensor, torch.Tensor) and not tensor.is_inference() else 0

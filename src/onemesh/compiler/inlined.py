@@ -16,7 +16,7 @@ from onemesh.compiler.steps import markers
 from onemesh.layout.mesh import DeviceMesh
 from onemesh.layout.placements import Partial, Placement, Replicate, Shard
 from onemesh.tensors.tensor import Tensor
-from onemesh.torch_compat.internals import is_fake, version
+from onemesh.torch_compat.internals import is_fake, write_count
 
 Shapes = Sequence[Sequence[int]]
 Place = Callable[[DeviceMesh, torch.Tensor, Shapes], torch.Tensor]
@@ -60,15 +60,11 @@ def _tensors_in(argument: object) -> list[torch.Tensor]:
 def _placed(tensor: torch.Tensor, number: int, shapes: Shapes, written: bool = False) -> torch.Tensor:
     if is_fake(tensor):
         result = tensor.detach()
-        result.version_when_placed = _version(tensor)  # type: ignore[attr-defined]
+        result.version_when_placed = write_count(tensor)  # type: ignore[attr-defined]
         return result
     function, mesh = _places[number]
     # Nothing would carry a write's gradient back to a plain tensor.
     return tensor if written and not isinstance(tensor, Tensor) else function(mesh, tensor, shapes)
-
-
-def _version(fake: torch.Tensor) -> int:
-    return 0 if fake.is_inference() else version(fake)
 
 
 def use_placed(graph: GraphModule) -> None:
@@ -82,7 +78,7 @@ def use_placed(graph: GraphModule) -> None:
                     node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda x: placed.get(x, x))  # noqa: B023
                 if isinstance(marked, Node):
                     placed[marked], fake = node, node.meta["example_value"]
-                    node.kwargs = {"written": _version(fake) != fake.version_when_placed}
+                    node.kwargs = {"written": write_count(fake) != fake.version_when_placed}
             module.recompile()
 
 

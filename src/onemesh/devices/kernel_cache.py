@@ -21,6 +21,8 @@ _FLAGS = ("-O2", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-f
 # The first set that the compiler takes is used: some lack OpenMP, and some name the host's CPU otherwise.
 _OPTIONAL_FLAGS = (("-march=native", "-fopenmp"), ("-march=native",), ("-fopenmp",), ())
 
+LINE_BYTES = 64  # of a CPU's caches
+
 
 class NoCompiler(RuntimeError):
     """This host cannot compile kernels. Callers fall back to torch ops, and pass the reason on."""

@@ -101,6 +101,10 @@ def overlap(held: Span, wanted: Span) -> tuple[Span, Span]:
     return joined(in_held), joined(in_wanted)
 
 
+def ceil_div(value: int, unit: int) -> int:
+    return -(-value // unit)
+
+
 def even_counts(size: int, parts: int) -> tuple[int, ...]:
     """Larger parts first: 10 over 4 is 3, 3, 2, 2."""
     return tuple(size // parts + (rank < size % parts) for rank in range(parts))

@@ -3,7 +3,6 @@
 Each op is sorted once into the treatment that it gets. For most, that is `run` in `tensors/dispatch.py`.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -13,10 +12,21 @@ from onemesh.nested import leaves
 from onemesh.ops import custom, forms
 from onemesh.ops.creation.healing import healing
 from onemesh.ops.creation.unset import allowing_unset
+from onemesh.ops.elementwise.casts import casting_pieces
 from onemesh.ops.elementwise.pointwise import pointwise
 from onemesh.ops.reductions.choices import fetching_choice
 from onemesh.ops.shape.points import at_points
-from onemesh.sharding.op_table import COMPOSITES, RULES, Args, Kwargs, Op, base_name, describe, sibling
+from onemesh.sharding.op_table import (
+    COMPOSITES,
+    RULES,
+    Args,
+    Kwargs,
+    Op,
+    Treatment,
+    base_name,
+    describe,
+    sibling,
+)
 from onemesh.tensors import rescue
 from onemesh.tensors.dispatch import run
 from onemesh.tensors.fallback import run_on_controller
@@ -26,10 +36,10 @@ from onemesh.tensors.viewing import run_view
 from onemesh.torch_compat import internals
 from onemesh.torch_compat.internals import OpOverload
 
-Treatment = Callable[[Args, Kwargs], object]
-
 # By the op's id: its own hash is written in Python.
 treatments: dict[int, Treatment] = {}
+# Each wraps the treatment of the few ops that it concerns, and costs the others nothing. The last is the outermost.
+_EXTENSIONS = (casting_pieces, fetching_choice, at_points, healing, allowing_unset)
 
 
 def _has_rule(func: OpOverload) -> bool:
@@ -72,9 +82,10 @@ def _dispatch(
 ) -> object:
     treatment = treatments.get(id(func))
     if treatment is None:
-        op = describe(func)
-        treatment = at_points(op, fetching_choice(op, _treatment(op)))
-        treatment = treatments[id(func)] = allowing_unset(op, healing(op, treatment))
+        treatment = _treatment(op := describe(func))
+        for extend in _EXTENSIONS:
+            treatment = extend(op, treatment)
+        treatments[id(func)] = treatment
     with lock:
         try:
             return treatment(args, kwargs or {})

@@ -167,7 +167,7 @@ class Substitution:
     def _during_backward(self, _: object) -> None:
         self.begin()
         internals.after_backward(self._restore)
-        if not internals.backward_keeps_graph():
+        if not internals.keeps_graph():
             internals.after_backward(self._unhook)
 
     def _unhook(self) -> None:

@@ -108,9 +108,8 @@ def _converted(
     thing: Any, convert: Callable[[torch.Tensor], torch.Tensor], done: dict[int, object]
 ) -> object:
     if id(thing) not in done:
-        done[id(thing)] = (
-            convert(thing) if isinstance(thing, torch.Tensor) else thing
-        )  # It may contain itself.
+        # It may contain itself.
+        done[id(thing)] = convert(thing) if isinstance(thing, torch.Tensor) else thing
         if _is_container(thing, any_object=False):
             old = dict(thing if isinstance(thing, MappingProxyType) else _items(thing))
             new = {key: _converted(item, convert, done) for key, item in old.items()}

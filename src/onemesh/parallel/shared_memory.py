@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from onemesh.layout.strides import extent, may_overlap
+from onemesh.layout.strides import may_overlap
 from onemesh.tensors.tensor import Tensor
+from onemesh.tensors.writes import byte_range
 from onemesh.torch_compat import internals
 
 
@@ -59,17 +60,12 @@ def _geometry(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-def _bytes(tensor: torch.Tensor) -> tuple[int, int]:
-    start = int(tensor.storage_offset())
-    return start * tensor.itemsize, (start + extent(tensor.shape, tensor.stride())) * tensor.itemsize
-
-
 def _overlapping(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     """Parameters that only lie side by side, as in a mapped file, have nothing in common."""
     run: list[torch.Tensor] = []
     end = 0
-    for tensor in sorted(tensors, key=lambda tensor: _bytes(tensor)[0]):
-        start, stop = _bytes(tensor)
+    for tensor in sorted(tensors, key=lambda tensor: byte_range(tensor)[0]):
+        start, stop = byte_range(tensor)
         if run and start >= end:
             yield run
             run = []
@@ -81,10 +77,10 @@ def _overlapping(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]
 def _base(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     if len(tensors) == 1:
         return tensors[0]
-    start, stop = min(_bytes(t)[0] for t in tensors), max(_bytes(t)[1] for t in tensors)
+    start, stop = min(byte_range(t)[0] for t in tensors), max(byte_range(t)[1] for t in tensors)
     for tensor in tensors:
         dense = tensor.nbytes == stop - start and not may_overlap(tuple(tensor.shape), tensor.stride())
-        if dense and _bytes(tensor) == (start, stop) and not internals.lazy_bits(tensor):
+        if dense and byte_range(tensor) == (start, stop) and not internals.lazy_bits(tensor):
             return tensor
     narrowest = min(tensors, key=lambda tensor: tensor.itemsize)
     widest = max(tensor.itemsize for tensor in tensors)
@@ -96,7 +92,7 @@ def _base(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 def view_like(tensor: torch.Tensor, base: torch.Tensor, sent: Tensor) -> torch.Tensor:
     """The view of `sent` that `tensor` is of `base`."""
-    offset = (_bytes(tensor)[0] - _bytes(base)[0]) // tensor.itemsize
+    offset = (byte_range(tensor)[0] - byte_range(base)[0]) // tensor.itemsize
     if tensor.dtype != base.dtype:
         sent = sent.as_strided([sent.numel()], [1]).view(tensor.dtype)  # type: ignore[assignment]
     view = sent.as_strided(tensor.shape, tensor.stride(), offset)

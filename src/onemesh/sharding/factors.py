@@ -1,4 +1,4 @@
-"""Rules as data: an op's dimensions mapped to factors, as in an einsum, and the cheapest plan for them."""
+"""An op's dimensions mapped to factors, as in an einsum, and the cheapest plan for them."""
 
 import contextlib
 import itertools

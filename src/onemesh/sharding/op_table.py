@@ -40,6 +40,7 @@ aten = _Aten()
 # An op's arguments, which may be anything.
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Treatment = Callable[[Args, Kwargs], object]  # What is done at each call of one op: see `ops/entry.py`.
 F = TypeVar("F", bound=Callable[..., object])
 
 # By op. A rule is asked once for each new set of layouts; a handler takes over every call.
@@ -63,9 +64,8 @@ _SCALAR_TYPES = {"number", "Tensor", "float", "complex"}
 class Op:
     name: str
     func: Any  # runs on plain tensors, and on meta ones
-    function: (
-        str | bytes | Callable[..., object] | None
-    )  # what workers run: see `Step`. None if only this process has the op
+    # What workers run: see `Step`. None if only this process has the op.
+    function: str | bytes | Callable[..., object] | None
     rule: Callable[..., Any] | None = None
     handler: Callable[..., object] | None = None
     names: tuple[str, ...] = ()

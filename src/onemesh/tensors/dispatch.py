@@ -48,8 +48,6 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
                 Run(sent.mask, sent.handle, handles_of(tensors), (value.handle,), scalars, user_site())
             )
             return wrap(Storage(value))
-        if op.name == "aten._to_copy.default" and (copy := _autocast_copy(*args, **kwargs)) is not None:
-            return copy
         plan, tensors, scalars = _prepared(op, args, kwargs, key, tensors, scalars, pool, plan)
     except NeedsController:
         return run_on_controller(op, args, kwargs)
@@ -131,21 +129,6 @@ def gathered(leaf: object) -> Any:
     if isinstance(leaf, Tensor) and leaf._node.current().spec.gathered_on_use:
         return wrap(sharded_parameters.gathered_view(leaf._node))
     return leaf
-
-
-def _autocast_copy(tensor: Any, dtype: torch.dtype | None = None, **options: object) -> Tensor | None:
-    """Under `fsdp`, autocast's copy of a parameter is made before that is gathered."""
-    node = tensor._node
-    if type(node) is not Storage or dtype not in (torch.bfloat16, torch.float16) or any(options.values()):
-        return None
-    spec = node.value.spec
-    if not spec.gathered_on_use or spec.dtype is not torch.float32 or node.parameter.unit.kept:
-        return None
-    if not sharded_parameters.forward.depth:
-        return None
-    storage = Storage(sharded_parameters.cast_pieces(node.value, dtype))
-    sharded_parameters.CastCopy(storage, node)
-    return wrap(storage)
 
 
 def _with_rows_split(args: Args, place: int, layout: Layout, pool: Pool) -> Args:

@@ -146,7 +146,9 @@ def onto_survivors(storages: Iterable[Storage]) -> bool:
     without the lost workers. Says whether any has.
     """
     with lock:
-        touched = [s for s in dict.fromkeys(storages) if type(s) is Storage and _is_touched(s.value)]
+        touched = [
+            s for s in dict.fromkeys(storages) if type(s) is Storage and s.value.spec.has_lost_a_worker
+        ]
         if not touched or touched[0].value.pool in recovering or not (values := _copies(touched)):
             return False
         for storage, value in zip(touched, values):
@@ -160,14 +162,10 @@ def reading(node: Node, read: Callable[[Node], T]) -> T:
         return read(node)
     except WorkerLost:
         with lock:
-            copies = _copies([node.storage]) if _is_touched(node.storage.value) else []
+            copies = _copies([node.storage]) if node.storage.value.spec.has_lost_a_worker else []
             if not copies or (type(node) is not Storage and not onto_survivors([node.storage])):
                 raise
     return reading(Storage(copies[0]) if type(node) is Storage else node, read)
-
-
-def _is_touched(value: Value) -> bool:
-    return not value.pool.lost.keys().isdisjoint(value.spec.layout.mesh.workers)
 
 
 def _copies(storages: Sequence[Storage]) -> list[Value]:

@@ -15,12 +15,11 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from onemesh.layout.layout import Layout
-from onemesh.runtime.protocol.commands import Input, Run
+from onemesh.runtime.protocol.commands import Input
 from onemesh.runtime.protocol.plans import Steps
-from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors.storage import Node, Storage, View, lock
 from onemesh.tensors.transfers import move_all
-from onemesh.tensors.values import SentPlan, Value, spec_of
+from onemesh.tensors.values import Value, run_plan, spec_of
 from onemesh.torch_compat import internals
 
 
@@ -126,14 +125,9 @@ def cast_of(storage: Storage, dtype: torch.dtype) -> Cast:
 
 
 def cast_pieces(value: Value, dtype: torch.dtype) -> Value:
-    spec, pool = value.spec, value.pool
-    result = Value(spec_of(pool, spec.layout, dtype, spec.strides))
-    if (sent := pool.plans.find(key := (Cast, result.spec))) is None:
-        call = ("aten._to_copy.default", (Input(0),), {"dtype": dtype})
-        sent = pool.plans.add(
-            key, SentPlan(pool, Steps(call[0], spec.layout.mesh, call, [result.spec.output()]))
-        )
-    pool.stream.emit(Run(sent.mask, sent.handle, (value.handle,), (result.handle,), (), user_site()))
+    spec = spec_of(value.pool, value.spec.layout, dtype, value.spec.strides)
+    call, result = ("aten._to_copy.default", (Input(0),), {"dtype": dtype}), Value(spec)
+    run_plan((Cast, spec), lambda: Steps(call[0], spec.layout.mesh, call, [spec.output()]), [value], [result])
     return result
 
 

@@ -20,7 +20,7 @@ from onemesh.nested import mapped
 from onemesh.runtime.controller.answers import Future
 from onemesh.runtime.controller.api import current_pool
 from onemesh.runtime.controller.pool import Pool
-from onemesh.runtime.protocol.commands import Input, PerRank, Run, RunSpmd, SpmdCall
+from onemesh.runtime.protocol.commands import Input, PerRank, RunSpmd, SpmdCall
 from onemesh.runtime.protocol.functions import shipped
 from onemesh.runtime.protocol.plans import Steps
 from onemesh.runtime.protocol.sites import user_site
@@ -28,7 +28,7 @@ from onemesh.tensors import writes as writing
 from onemesh.tensors.settings import share_settings
 from onemesh.tensors.storage import Storage, fully_reduced, lock
 from onemesh.tensors.tensor import Tensor, redistributed, wrap
-from onemesh.tensors.values import Handle, SentPlan, Spec, Value, spec_of
+from onemesh.tensors.values import Handle, Spec, Value, run_plan, spec_of
 
 
 def pick(comm: Communicator, kept: list[torch.Tensor | None]) -> list[torch.Tensor]:
@@ -193,17 +193,12 @@ def run_steps(
     outputs: Sequence[Spec],
     scalars: Sequence[object] = (),
 ) -> list[Tensor]:
-    """Runs a plan that no rule has made, and that is kept under `key`. Unlike a call, it is an op like any other."""
-    pool = outputs[0].pool
-    if (sent := pool.plans.find(key)) is None:
-        pool.attach(outputs[0].layout.mesh)
-        sent = pool.plans.add(key, SentPlan(pool, plan()))
+    """`run_plan` on tensors. Unlike an SPMD call, it is an op like any other."""
     with lock:
         held, values = [x._node.current() for x in inputs], list(map(Value, outputs))
         for value in held:
             value.pool.require_open()
-        handles = [[value.handle for value in some] for some in (held, values)]
-        pool.stream.emit(Run(sent.mask, sent.handle, handles[0], handles[1], scalars, user_site()))
+        run_plan(key, plan, held, values, scalars)
     return [wrap(Storage(value)) for value in values]
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from onemesh.layout.layout import Layout
 from onemesh.layout.mesh import mesh_mask
 from onemesh.layout.strides import dense_strides
 from onemesh.runtime.controller.pool import Pool
-from onemesh.runtime.protocol.commands import Define, Forget, Free, Piece, alias_handle
+from onemesh.runtime.protocol.commands import Define, Forget, Free, Piece, Run, alias_handle
 from onemesh.runtime.protocol.plans import Outline, Output, Plan, Steps, piece_of
+from onemesh.runtime.protocol.sites import user_site
 from onemesh.sharding.templates import form_of
 
 
@@ -65,6 +66,10 @@ class Spec:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def has_lost_a_worker(self) -> bool:
+        return bool(self.pool.lost) and not self.pool.lost.keys().isdisjoint(self.layout.mesh.workers)
 
     def unmarked(self) -> "Spec":
         """The same, but not `gathered_on_use`."""
@@ -177,11 +182,25 @@ class SentSteps(SentPlan):
     @property
     def parts(self) -> Plan[Any]:
         if self._parts is None:
-            outline, outputs = (
-                self.outline,
-                [spec.output(self._is_view) if spec else None for spec in self.results],
-            )
+            outline = self.outline
+            outputs = [spec.output(self._is_view) if spec else None for spec in self.results]
             self._parts = Steps(
                 outline.name, outline.mesh, outline.call, outputs, outline.writes, outline.joint
             )
         return self._parts
+
+
+def run_plan(
+    key: Hashable,
+    plan: Callable[[], Steps],
+    inputs: Sequence[Value],
+    outputs: Sequence[Value] = (),
+    scalars: Sequence[object] = (),
+) -> None:
+    """Runs a plan that no rule has made. It is made and sent once, and kept under `key`."""
+    pool = (outputs or inputs)[0].pool
+    if (sent := pool.plans.find(key)) is None:
+        pool.attach((steps := plan()).mesh)
+        sent = pool.plans.add(key, SentPlan(pool, steps))
+    read, made = [value.handle for value in inputs], [value.handle for value in outputs]
+    pool.stream.emit(Run(sent.mask, sent.handle, read, made, scalars, user_site()))

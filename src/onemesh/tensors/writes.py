@@ -7,15 +7,14 @@ from typing import Any
 import torch
 
 from onemesh.layout.strides import extent, may_overlap
-from onemesh.runtime.protocol.commands import Input, Run, Taint
+from onemesh.runtime.protocol.commands import Input, Taint
 from onemesh.runtime.protocol.plans import Steps
-from onemesh.runtime.protocol.sites import user_site
 from onemesh.runtime.worker.values import memory_of
 from onemesh.sharding.op_table import Op
 from onemesh.tensors.storage import Node, Storage, View, reduce_pending
 from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.transfers import move
-from onemesh.tensors.values import SentPlan, Value
+from onemesh.tensors.values import Value, run_plan
 
 
 def restore(base: torch.Tensor, reshaped: torch.Tensor) -> None:
@@ -76,7 +75,7 @@ def overlapping(written: Tensor, tensors: Sequence[torch.Tensor], op: Op) -> lis
     places, node = [], written._node
     for place, other in enumerate(tensors):
         if isinstance(other, Tensor) and other._node.storage is node.storage and other._node is not node:
-            (low, high), (start, stop) = _bytes(written), _bytes(other)
+            (low, high), (start, stop) = byte_range(written), byte_range(other)
             same = (low, high) == (start, stop) and _steps(written) == _steps(other)
             if not same and max(low, start) < min(high, stop):
                 checked = torch.Tag.pointwise in op.tags or op.name == "aten.copy_.default"
@@ -90,9 +89,14 @@ def overlapping(written: Tensor, tensors: Sequence[torch.Tensor], op: Op) -> lis
     return places
 
 
-def _bytes(x: torch.Tensor) -> tuple[int, int]:
+def byte_range(x: torch.Tensor) -> tuple[int, int]:
     start = int(x.storage_offset())
     return start * x.itemsize, (start + extent(x.shape, x.stride())) * x.itemsize
+
+
+def covers(x: Tensor) -> bool:
+    """Whether a write to `x` reaches every element of its storage."""
+    return x.nbytes == x._node.storage.value.spec.nbytes and not may_overlap(tuple(x.shape), x.stride())
 
 
 def _steps(x: torch.Tensor) -> list[int]:
@@ -138,9 +142,7 @@ def overwrite(target: Value, source: Value) -> None:
 
 
 def _run(function: object, target: Value, source: Value) -> None:
-    pool, mesh = target.pool, target.spec.layout.mesh
-    sent = pool.plans.find((function, mesh))
-    if sent is None:
-        steps = Steps("a write through a view", mesh, (function, (Input(0), Input(1)), {}), writes=(0,))
-        sent = pool.plans.add((function, mesh), SentPlan(pool, steps))
-    pool.stream.emit(Run(sent.mask, sent.handle, [target.handle, source.handle], (), (), user_site()))
+    mesh, call = target.spec.layout.mesh, (function, (Input(0), Input(1)), dict[str, object]())
+    run_plan(
+        (function, mesh), lambda: Steps("a write through a view", mesh, call, writes=(0,)), [target, source]
+    )

@@ -238,6 +238,11 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def write_count(leaf: object) -> int:
+    """A tensor's `version`, or 0 for anything that has none."""
+    return leaf._version if isinstance(leaf, torch.Tensor) and not leaf.is_inference() else 0
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
@@ -404,10 +409,6 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def backward_keeps_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
 def backward_id() -> int:
     """The running backward pass, or -1."""
     return torch._C._current_graph_task_id()
@@ -475,11 +476,6 @@ def tracing() -> bool:
 
 
 # Modules
-
-
-def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The dictionaries of a module's own parameters and buffers. Entries may be None."""
-    return module._parameters, module._buffers
 
 
 def state_metadata(state: object) -> dict[str, dict[str, object]] | None:

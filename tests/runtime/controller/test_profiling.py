@@ -67,7 +67,7 @@ def test_a_straggler_is_named_with_its_op_and_its_line():
         ]
         for worker in (4, 5, 6)
     }
-    assert finding(events, 2, 0.01) == (
+    assert finding(events, costs_of(events), 2, 0.01) == (
         "The others wait 1,000.0 ms for worker 5, most of all in aten.bmm at train.py:12 in layers.3 (Attention). "
         "That takes it 2,000.0 ms, and them 1,000.0 ms."
     )

@@ -15,10 +15,9 @@ from collections.abc import Callable, Set
 from contextlib import suppress
 from dataclasses import dataclass
 
-from onemesh.comm.address import closed_on_fork
+from onemesh.comm.address import closed_on_fork, is_own_user
 
 _REQUEST = struct.Struct("32sqq")  # the group's key, who asks, and how many members this host has
-_CREDENTIALS = struct.Struct("iII")
 _POLL_SECONDS = 0.1
 
 
@@ -26,12 +25,6 @@ _POLL_SECONDS = 0.1
 class _Segment:
     fd: int
     takers: set[int]
-
-
-def _same_user(connection: socket.socket) -> bool:
-    """Abstract sockets have no permissions of their own."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
 
 class SegmentServer:
@@ -80,7 +73,7 @@ class SegmentServer:
                     self._answer(connection)
 
     def _answer(self, connection: socket.socket) -> None:
-        if not _same_user(connection):
+        if not is_own_user(connection):
             return
         request = _REQUEST.unpack(connection.recv(_REQUEST.size))
         with self._changed:
@@ -103,7 +96,7 @@ def fetch_segment(
     """`take` from another process. None if that has ended, or `give_up` says so while it is silent."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection, suppress(ConnectionError):
         connection.connect(server)
-        if not _same_user(connection):
+        if not is_own_user(connection):
             return None
         connection.send(_REQUEST.pack(key, worker, members))
         connection.settimeout(_POLL_SECONDS)

@@ -220,9 +220,9 @@ class WatchedStep:
         self._reaches = [self._reached(end) for end in self._ends]
         body = bodies.body_of(self._statements, watcher.root, watcher.given, self._count, self._results)
         # What only the backward pass needs may have constants too.
-        changing = {*watcher.given, *(handle for s in self._statements for handle in s.outputs)}
+        self._changing = {*watcher.given, *(handle for s in self._statements for handle in s.outputs)}
         read = {*body.constants, *(handle for s in self._statements for handle in s.inputs)}
-        return body._replace(constants=sorted(read - changing))
+        return body._replace(constants=sorted(read - self._changing))
 
     def _reached(self, end: GradientEdge | None) -> set[int]:
         """The places of the step's inputs to which a result's gradient goes."""
@@ -278,11 +278,10 @@ class WatchedStep:
         if watcher.refusal or watcher.keys:
             raise Uncapturable(f"in its backward pass, {watcher.refusal or 'it draws random numbers'}")
 
-        changing = {*self.watcher.given, *(handle for s in self._statements for handle in s.outputs)}
         read = {*handles, *(handle for statement in watcher.statements for handle in statement.inputs)}
-        saved = sorted(read & changing)
+        saved = sorted(read & self._changing)
         known = {*watcher.roots, *watcher.given, *watcher.uploads, *self.watcher.roots, *self.watcher.uploads}
-        if any(memory_name(x) > self.watcher.first_handle for x in read - known - changing):
+        if any(memory_name(x) > self.watcher.first_handle for x in read - known - self._changing):
             raise Uncapturable("its backward pass reads a value that its forward pass has not made")
         given = [*watcher.given, *saved]
         statements = bodies.varying(watcher.statements, watcher.root, given, handles[: len(carried)])

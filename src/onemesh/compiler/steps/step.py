@@ -185,9 +185,8 @@ class _Whole:
         if not isinstance(found, _Recording):
             raise Uncapturable(str(found))
         if writes.prepare([arguments.values[place]._node for place in found.compiled.forward.written]):
-            return self._find(
-                inputs
-            )  # A view has got another layout, so that a write can go back through it.
+            # A view has got another layout, so that a write can go back through it.
+            return self._find(inputs)
         return arguments, found
 
     def _record(self, arguments: Arguments, fused: bool) -> _Recording | None:

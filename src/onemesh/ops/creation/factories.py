@@ -15,14 +15,13 @@ from onemesh.layout.placements import Placement
 from onemesh.ops.creation import kernels
 from onemesh.ops.creation.random import Rng, check_integers, drawn
 from onemesh.runtime.controller.api import current_pool
-from onemesh.runtime.protocol.commands import LocalDevice, Run, Scalar
+from onemesh.runtime.protocol.commands import LocalDevice, Scalar
 from onemesh.runtime.protocol.plans import LocalCall, Steps
-from onemesh.runtime.protocol.sites import user_site
 from onemesh.tensors.seeding import draw_key
 from onemesh.tensors.storage import Storage
 from onemesh.tensors.tensor import Tensor, redistributed, uploaded, wrap
 from onemesh.tensors.transfers import move
-from onemesh.tensors.values import SentPlan, Value, spec_of
+from onemesh.tensors.values import Value, run_plan, spec_of
 
 Placements = Sequence[Placement] | None
 DType = torch.dtype | None
@@ -50,17 +49,13 @@ def created(
     function: Callable[..., torch.Tensor], layout: Layout, dtype: torch.dtype, *args: object
 ) -> Tensor:
     """A tensor whose pieces are `function(box, dtype, device, *args)`."""
-    pool, mesh, whole = current_pool(), layout.mesh, layout.reduced()
-    key = (function, whole, dtype, len(args))
-    if (plan := pool.plans.find(key)) is None:
-        pool.attach(mesh)
-        spec, scalars = spec_of(pool, whole, dtype), [Scalar(index) for index in range(len(args))]
-        steps = Steps(
-            function.__name__, mesh, partial(_making, function, whole, dtype, scalars), [spec.output()]
-        )
-        plan = pool.plans.add(key, (spec, SentPlan(pool, steps)))
-    value = Value(plan[0])
-    pool.stream.emit(Run(value.mask, plan[1].handle, (), (value.handle,), args, user_site()))
+    value = Value(spec := spec_of(current_pool(), layout.reduced(), dtype))
+
+    def plan() -> Steps:
+        call = partial(_making, function, spec.layout, dtype, [Scalar(index) for index in range(len(args))])
+        return Steps(function.__name__, layout.mesh, call, [spec.output()])
+
+    run_plan((function, spec, len(args)), plan, (), [value], args)
     return wrap(Storage(move(value, layout) if layout.partial else value))
 
 

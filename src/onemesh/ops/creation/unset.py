@@ -1,17 +1,14 @@
 """The ops that an unset tensor allows: they overwrite it, copy it or take its shape. See `tensors/unset.py`."""
 
-from collections.abc import Callable
-
-from onemesh.layout.strides import may_overlap
 from onemesh.ops.creation import kernels
 from onemesh.ops.creation.factories import created
-from onemesh.sharding.op_table import Args, Kwargs, Op
+from onemesh.sharding.op_table import Args, Kwargs, Op, Treatment
 from onemesh.sharding.overwrites import LIKE, OVERWRITING
 from onemesh.tensors.tensor import Tensor
 from onemesh.tensors.unset import Unset
+from onemesh.tensors.writes import covers
 from onemesh.torch_compat import internals
 
-Treatment = Callable[[Args, Kwargs], object]
 _COPYING = ("aten::clone", "aten::_to_copy")
 
 
@@ -25,10 +22,9 @@ def allowing_unset(op: Op, usual: Treatment) -> Treatment:
         if not isinstance(tensor, Tensor) or type(unset := tensor._node.storage.value) is not Unset:
             return usual(args, kwargs)
         storage, spec = tensor._node.storage, unset.spec
-        whole = tensor.nbytes == spec.nbytes and not may_overlap(tuple(tensor.shape), tensor.stride())
         others = [x._node.storage for x in args[1:] if isinstance(x, Tensor)]
         leaving = name in _COPYING and str(kwargs.get("device", "cpu")) != "cpu"
-        if (name in OVERWRITING and not whole) or storage in others or leaving:
+        if (name in OVERWRITING and not covers(tensor)) or storage in others or leaving:
             raise RuntimeError(unset.message)
         empty = created(kernels.full, spec.layout, spec.dtype, None).new_empty_strided(
             spec.shape, spec.strides

@@ -3,16 +3,13 @@
 Masks and counts that are made from the choice are then plain tensors, and picking each expert's rows waits for nothing.
 """
 
-from collections.abc import Callable
-
 import torch
 
 from onemesh.nested import mapped
-from onemesh.sharding.op_table import Args, Kwargs, Op, base_name
+from onemesh.sharding.op_table import Args, Kwargs, Op, Treatment, base_name
 from onemesh.tensors.sharded_parameters import forward
 from onemesh.tensors.tensor import Tensor
 
-Treatment = Callable[[Args, Kwargs], object]
 _CHOOSING = frozenset({"topk", "sort", "max", "argmax"})
 
 

@@ -5,7 +5,7 @@ number of its autograd node.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from onemesh.ops.creation import kernels
 from onemesh.runtime.controller.api import current_pool
 from onemesh.runtime.protocol.commands import LocalDevice
 from onemesh.runtime.protocol.plans import LocalCall, Steps
-from onemesh.sharding.op_table import Args, Kwargs, Op, aten, handler
+from onemesh.sharding.op_table import Args, Kwargs, Op, Treatment, aten, handler
 from onemesh.tensors.dispatch import run
 from onemesh.tensors.spmd import run_steps
 from onemesh.tensors.storage import Storage, View
@@ -24,8 +24,6 @@ from onemesh.tensors.tensor import Tensor, layout_of
 from onemesh.tensors.values import spec_of
 from onemesh.tensors.viewing import alias
 from onemesh.torch_compat import internals
-
-Treatment = Callable[[Args, Kwargs], object]
 
 _MOST_NOTES = 1 << 16
 _layouts: OrderedDict[int, Layout] = OrderedDict()

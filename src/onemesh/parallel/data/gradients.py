@@ -18,7 +18,6 @@ from onemesh.tensors.sharded_parameters import passes_of
 from onemesh.tensors.storage import Storage, lock
 from onemesh.tensors.tensor import Tensor, layout_of, redistributed
 from onemesh.tensors.transfers import move_all
-from onemesh.tensors.values import Spec
 from onemesh.torch_compat import internals
 
 # Enough to pay for a collective's latency on a fast network.
@@ -79,10 +78,6 @@ def _is_pending(total: object) -> bool:
     return isinstance(total, Tensor) and type(total._node) is Storage and bool(layout_of(total).partial)
 
 
-def _is_lost(spec: Spec) -> bool:
-    return bool(spec.pool.lost) and not spec.pool.lost.keys().isdisjoint(spec.layout.mesh.workers)
-
-
 def _make_pending(total: object, wanted: Layout) -> None:
     """A gradient that was zeroed, not dropped, becomes a pending sum again. Nothing moves."""
     if isinstance(total, Tensor) and type(total._node) is Storage and wanted.partial and wanted.op == "sum":
@@ -134,7 +129,7 @@ class _Bucket(threading.local):
     def send(self) -> None:
         waiting, self._waiting, self._bytes = self._waiting, [], 0
         # A backward pass that a loss has cut short leaves its gradients here.
-        waiting = [(storage, layout) for storage, layout in waiting if not _is_lost(storage.value.spec)]
+        waiting = [(s, layout) for s, layout in waiting if not s.value.spec.has_lost_a_worker]
         with lock:
             moved = move_all(
                 [s.value for s, _ in waiting], [layout.present() for _, layout in waiting], share=True

@@ -1,1 +1,1 @@
-"""Pipeline parallelism: `stages.py` assigns layers to stages, and `schedule.py` runs micro-batches of `batches.py`."""
+"""Pipeline parallelism: `stages.py` assigns layers to stages, and `schedule.py` runs the micro-batches."""

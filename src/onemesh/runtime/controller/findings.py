@@ -63,8 +63,7 @@ def straggler_of(compute: Mapping[int, float]) -> tuple[int, float] | None:
     return (worker, most - usual) if most > _STRAGGLER_RATIO * usual else None
 
 
-def finding(events: Events, commands: int, controller_seconds: float) -> str:
-    costs = costs_of(events)
+def finding(events: Events, costs: Sequence[Cost], commands: int, controller_seconds: float) -> str:
     ops, moves = ([cost for cost in costs if cost.kind == kind] for kind in ("compute", "communication"))
     if not costs:
         return "The workers had nothing to do."

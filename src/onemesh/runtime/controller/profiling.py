@@ -81,7 +81,10 @@ class Profile:
     @property
     def finding(self) -> str:
         """What holds the job up, in a sentence or two."""
-        return findings.finding(self._events, self.commands, self.controller_seconds)
+        return self._finding(findings.costs_of(self._events))
+
+    def _finding(self, costs: list[findings.Cost]) -> str:
+        return findings.finding(self._events, costs, self.commands, self.controller_seconds)
 
     def _memory(self, points: int) -> tuple[float, float, list[int]]:
         """From when to when, and the fullest worker's bytes in each of so many equal stretches of that."""
@@ -114,8 +117,9 @@ class Profile:
             json.dump({"traceEvents": trace, "otherData": {"finding": self.finding, "memory": memory}}, file)
 
     def __str__(self) -> str:
+        costs, count = findings.costs_of(self._events), len(self._events)
         lines = [
-            self.finding,
+            self._finding(costs),
             "",
             "worker  compute ms  exposed ms  hidden ms  waiting ms  peak MiB  efficiency",
         ]
@@ -125,7 +129,6 @@ class Profile:
                 f"{row.hidden_communication * 1e3:9.1f}  {row.waiting * 1e3:10.1f}  "
                 f"{row.peak_memory_bytes / 2**20:8.1f}  {row.efficiency:10.0%}"
             )
-        costs, count = findings.costs_of(self._events), len(self._events)
         for kind, title in (("compute", "ops"), ("communication", "moves and waits")):
             if own := [cost for cost in costs if cost.kind == kind][:_COSTS_SHOWN]:
                 lines += ["", f"costliest {title}, in ms for each worker:"]

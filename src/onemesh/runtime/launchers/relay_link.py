@@ -12,9 +12,8 @@ class RelayLink:
     def __init__(self, connection: Connection, key: str, host: str, pid: int) -> None:
         self.connection, self.key, self.host, self.pid = connection, key, host, pid
         self.on_message: Callable[[object], None] = lambda message: None
-        self.on_trouble: Callable[[], None] = lambda: (
-            None
-        )  # It is late or lost, or one of its workers is lost.
+        # It is late or lost, or one of its workers is lost.
+        self.on_trouble: Callable[[], None] = lambda: None
         self._left: dict[int, str] = {}
         self._cause = ""
 

@@ -22,9 +22,8 @@ _OPS = (internals.OpOverload, internals.OpOverloadPacket)
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, thing: object) -> object:
-        if (
-            type(thing) is torch.memory_format
-        ):  # pickle would name it through any module that has imported torch.
+        # pickle would name it through any module that has imported torch.
+        if type(thing) is torch.memory_format:
             return pkgutil.resolve_name, (str(thing),)
         # cloudpickle refuses modules that have a class of their own, as `torch.backends.cudnn` has.
         name = thing.__name__ if isinstance(thing, ModuleType) and type(thing) is not ModuleType else None

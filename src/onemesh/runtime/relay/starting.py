@@ -13,10 +13,10 @@ import os
 import secrets
 import socket
 import ssl
-import struct
 import time
 from typing import Any, NamedTuple, NoReturn
 
+from onemesh.comm.address import is_own_user
 from onemesh.errors import InputError
 from onemesh.runtime.protocol import joining
 from onemesh.runtime.protocol.channel import Channel
@@ -26,7 +26,6 @@ from onemesh.runtime.relay.relay import Relay
 
 _RETRY_SECONDS = 0.25
 _TRIES = 8  # A relay that is found may be just starting, or just ending.
-_CREDENTIALS = struct.Struct("iII")  # pid, user, group
 
 
 class Entry(NamedTuple):
@@ -89,8 +88,7 @@ def _find_relay(name: str, address: str, host: str) -> socket.socket:
 
 def _require_own_user(door: socket.socket) -> None:
     """Any user can reach an abstract socket, and this one's other end is trusted with pickles."""
-    credentials = door.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
+    if not is_own_user(door):
         raise PermissionError(errno.EPERM, "another user holds its socket")
 
 

@@ -46,9 +46,9 @@ class Tracer:
         """If it `looks_up`, a tensor may be indexed by loads."""
         self._looks_up = looks_up
         self.tables: list[torch.Tensor] = []
-        self.indices: set[tuple[int, int]] = (
-            set()
-        )  # each such load's offset, with the size that it must be below
+        # Each such load's offset, with the size that it must be below.
+        self.indices: set[tuple[int, int]] = set()
+        self._nodes: list[Node] = []
         self._places: dict[Node, int] = {}
         self._scalars: list[Scalar] = []
         self._scalar_places: dict[Hashable, int] = {}
@@ -96,7 +96,7 @@ class Tracer:
         return [entry for table in self.tables for entry in table.flatten().tolist()]
 
     def node(self, symbol: "Symbol") -> Node:
-        return list(self._places)[symbol.at]
+        return self._nodes[symbol.at]
 
     def replayed(
         self, program: Program, load: Callable[[int, Offset], "Symbol"], scalar: Callable[[int], object]
@@ -113,7 +113,7 @@ class Tracer:
     def finish(self, results: Sequence[object]) -> tuple[Program, list[Scalar]]:
         """The program for `results`, without what they do not use, and the values of its scalars."""
         outputs = [self.number(result).at for result in results]
-        recorded, live = list(self._places), set(outputs)
+        recorded, live = self._nodes, set(outputs)
         for at in reversed(range(len(recorded))):
             if at in live:
                 live.update(recorded[at].operands)
@@ -128,7 +128,9 @@ class Tracer:
         return Program(tuple(nodes), tuple(places[output] for output in outputs)), scalars
 
     def _record(self, node: Node) -> "Symbol":
-        return Symbol(self, self._places.setdefault(node, len(self._places)), node.is_truth)
+        if (at := self._places.setdefault(node, len(self._nodes))) == len(self._nodes):
+            self._nodes.append(node)
+        return Symbol(self, at, node.is_truth)
 
     def _truth(self, value: Expression) -> "Symbol":
         if isinstance(value, Symbol) and value.is_truth and value.tracer is self:

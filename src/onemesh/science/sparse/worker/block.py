@@ -39,9 +39,8 @@ class Block:
         near = near.nonzero()[:, 0]
         columns, border = places.index_select(0, columns), far_lengths.nonzero()[:, 0]
         inner = Csr(starts_of(lengths - far_lengths, index), columns.index_select(0, near), near.to(index))
-        self._on_diagonal = _diagonal(
-            inner
-        )  # of a square matrix, whose rows and columns have the same owners
+        # This is for a square matrix, whose rows and columns have the same owners.
+        self._on_diagonal = _diagonal(inner)
         self._inner = quickest(inner)
         # Ghosts are stored by owner, and torch's CSR wants each row's columns in ascending order.
         far = far[(torch.searchsorted(starts, far, right=True) * len(ghosts) + columns[far]).argsort()]
@@ -53,6 +52,11 @@ class Block:
         self.inner, self.outer = self._inner.filled(values), self._outer.filled(values)
         rows, places = self._on_diagonal
         self.diagonal = values.new_zeros(self.height).index_copy_(0, rows, values.index_select(0, places))
+
+    def inverse_diagonal(self, dtype: torch.dtype) -> Tensor:
+        """For Jacobi's method, which takes a zero as 1."""
+        diagonal = self.diagonal.to(dtype)
+        return torch.where(diagonal == 0, 1, diagonal).reciprocal()
 
     def values(self) -> Tensor:
         """In the order in which they were given."""

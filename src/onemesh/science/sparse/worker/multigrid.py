@@ -51,8 +51,7 @@ class Hierarchy:
         if down is None and self._is_inverted:
             inverse = None if self._inverse is None else self._inverse.to(b.dtype)
             return [] if inverse is None else [lambda: torch.mv(inverse, b, out=x)]
-        t, diagonal = torch.empty_like(x), matrix.diagonal.to(x.dtype)
-        scales = torch.where(diagonal == 0, 1, diagonal).reciprocal()
+        t, scales = torch.empty_like(x), matrix.inverse_diagonal(x.dtype)
         multiply = matrix.bind(comm, x, t)
 
         def sweep(weight: float, is_first: bool = False) -> list[Call]:

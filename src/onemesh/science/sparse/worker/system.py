@@ -98,8 +98,7 @@ class Rows(System):
         if isinstance(preconditioner, Hierarchy):
             self.precondition = lambda r, z: preconditioner.apply(comm, r, z)
         elif preconditioner == "jacobi":
-            diagonal = block.diagonal.to(b.dtype)
-            self.inverse = torch.where(diagonal == 0, 1, diagonal).reciprocal()
+            self.inverse = block.inverse_diagonal(b.dtype)
 
     def multiplier(
         self, x: Tensor, y: Tensor, w: Tensor | None = None, sums: Tensor | None = None

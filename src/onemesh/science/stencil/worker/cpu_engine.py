@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from onemesh.devices.kernel_cache import cache_bytes
+from onemesh.devices.kernel_cache import LINE_BYTES, cache_bytes
 from onemesh.layout import blocks
 from onemesh.layout.blocks import Block
+from onemesh.layout.spans import ceil_div
 from onemesh.science.stencil.scheme import Scheme
 from onemesh.science.stencil.worker import c_source
 from onemesh.science.stencil.worker.patches import Patch, Sources, Task, copier, flat_zyx, within
@@ -18,7 +19,6 @@ from onemesh.science.stencil.worker.pipeline import Pipeline, Version
 from onemesh.science.stencil.worker.words import Word, Words, boundary_words
 from onemesh.science.stencil.worker.workspace import Workspace
 
-_LINE_BYTES = 64
 # The least and the most that a tile's row may take, by the number of dimensions. Memory is slow to start a row.
 _ROW_BYTES = {1: (8192, 8192), 2: (4096, 32768), 3: (4096, 4096)}
 # A thread is worth waking for about this many cell updates.
@@ -33,7 +33,7 @@ class CpuEngine:
     def __init__(self, scheme: Scheme, scalars: torch.Tensor, space: Workspace, width: int) -> None:
         self._scheme, self._scalars, self._space = scheme, scalars, space
         self._scratches: dict[int, Patch] = {}
-        self._line = _LINE_BYTES // scheme.dtype.itemsize
+        self._line = LINE_BYTES // scheme.dtype.itemsize
         self._width = self._tile_width(width, _ROW_BYTES[scheme.ndim][0])
         self._tiled = 1 if scheme.ndim == 3 else scheme.ndim - 1
         # A long expression has enough to do between its loads, and no registers to spare.
@@ -58,7 +58,7 @@ class CpuEngine:
         if scheme.ndim == 3:
             around, height = sum(pipeline.halo[1]), blocks.shape_of(parts[0])[1]
             fitting = room // (row * scheme.dtype.itemsize) - around
-            tile = _ceil(height, _ceil(height, max(fitting, 3 * around, 8)))
+            tile = ceil_div(height, ceil_div(height, max(fitting, 3 * around, 8)))
             plane = row * (tile + around) | line
         # Reads for the lanes that are thrown away run a little past both ends.
         scratches = self._scratch(threads, left + num_planes * plane + right)
@@ -95,8 +95,8 @@ class CpuEngine:
         return run
 
     def _tile_width(self, width: int, most_bytes: int) -> int:
-        parts = _ceil(width * self._scheme.dtype.itemsize, most_bytes)
-        return _round_up(_ceil(width, parts), 2 * self._line if parts == 1 else self._line)
+        parts = ceil_div(width * self._scheme.dtype.itemsize, most_bytes)
+        return _round_up(ceil_div(width, parts), 2 * self._line if parts == 1 else self._line)
 
     def _job(
         self,
@@ -139,11 +139,11 @@ class CpuEngine:
         extra[-1] += 2 * self._line  # the cost of starting a row
 
         def work(counts: tuple[int, ...]) -> int:
-            return math.prod(n * (_ceil(size, n) + more) for size, n, more in zip(sizes, counts, extra))
+            return math.prod(n * (ceil_div(size, n) + more) for size, n, more in zip(sizes, counts, extra))
 
         choices = list(blocks.factorings(threads, len(sizes)))
         if len(sizes) == 3:
-            choices = [(z, y, _round_up(_ceil(sizes[2], self._width), x)) for z, y, x in choices]
+            choices = [(z, y, _round_up(ceil_div(sizes[2], self._width), x)) for z, y, x in choices]
         parts = [part for part in blocks.cut(block, min(choices, key=work)) if blocks.volume(part)]
         return parts, min(threads, len(parts))
 
@@ -192,9 +192,5 @@ def _ring_bytes(ndim: int) -> int:
     return (0, own, max(own, min(3 * own, cache_bytes(3))))[ndim - 1]
 
 
-def _ceil(value: int, unit: int) -> int:
-    return -(-value // unit)
-
-
 def _round_up(value: int, unit: int) -> int:
-    return _ceil(value, unit) * unit
+    return ceil_div(value, unit) * unit

@@ -10,8 +10,9 @@ import torch
 
 from onemesh.comm.communicator import Communicator
 from onemesh.comm.transports.cpu import CPU
-from onemesh.devices.kernel_cache import cache_bytes
+from onemesh.devices.kernel_cache import LINE_BYTES, cache_bytes
 from onemesh.layout import blocks
+from onemesh.layout.spans import ceil_div
 from onemesh.science.stencil.scheme import Scheme, StencilCall
 from onemesh.science.stencil.worker import c_source
 from onemesh.science.stencil.worker.halo_exchange import Exchange
@@ -23,7 +24,7 @@ from onemesh.science.stencil.worker.workspace import Workspace, allocated
 # On one host, a smaller piece takes less time to wait for its halos than to compute its rim apart.
 OVERLAP_FROM = 1 << 20
 _THREAD_WORK = 1 << 15  # cells, for which a thread is worth waking
-_LINE_BYTES, _MOST_ROW_BYTES = 64, 8192
+_MOST_ROW_BYTES = 8192
 _LEAST_ROWS, _MOST_ROWS = 8, 64
 
 T = TypeVar("T")
@@ -73,9 +74,9 @@ class SingleStep:
         tables = words.array(fields), words.array(list(map(described, grids[count:])))
         moving = words.relative_to([grid.data for grid in grids])
 
-        rows, line = c_source.rows_read(scheme), _LINE_BYTES // scheme.dtype.itemsize
+        rows, line = c_source.rows_read(scheme), LINE_BYTES // scheme.dtype.itemsize
         width, height = _tile(scheme, self._shape)
-        margin = _ceil(max(map(max, rows.values()), default=0), line) * line
+        margin = ceil_div(max(map(max, rows.values()), default=0), line) * line
         room, threads = (2 * margin + width * height) | line, _threads(self._shape)
         scratch = scalars.new_zeros(threads * (len(rows) + len(self._targets)) * room + 2 * margin + 1)
         sizes = (*_in_3d(scheme.shape, 1), width, height, room, threads)
@@ -96,7 +97,7 @@ class SingleStep:
         interior = without_halos(pipeline, piece, piece)
         parts = [[interior], blocks.shell(piece, interior)] if self._overlaps else [[piece]]
         self._phases = [phase(len(packing), []), *(phase(0, own) for own in parts)]
-        self._words = words
+        self._words = words  # It keeps alive what the job points to.
         words.locate()
         self._comm: Communicator | None = None
         self._swap: Callable[[], object] | None = None
@@ -136,15 +137,11 @@ def _in_3d(entries: Sequence[T], missing: T) -> tuple[T, ...]:
 def _tile(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, int]:
     """The width and the height at which the planes that are still to be read stay in a core's own cache."""
     (_, height, width), size = _in_3d(shape, 1), scheme.dtype.itemsize
-    line, columns = _LINE_BYTES // size, _ceil(width * size, _MOST_ROW_BYTES)
-    width = _ceil(_ceil(width, columns), line) * line
+    line, columns = LINE_BYTES // size, ceil_div(width * size, _MOST_ROW_BYTES)
+    width = ceil_div(ceil_div(width, columns), line) * line
     planes = sum(1 + sum(reach[0]) * (scheme.ndim == 3) for reach in scheme.reaches.values())
     rows = cache_bytes(2) // 2 // (size * width * (planes + len(scheme.computed)))
-    return width, _ceil(height, _ceil(height, min(max(rows, _LEAST_ROWS), _MOST_ROWS)))
-
-
-def _ceil(value: int, unit: int) -> int:
-    return -(-value // unit)
+    return width, ceil_div(height, ceil_div(height, min(max(rows, _LEAST_ROWS), _MOST_ROWS)))
 
 
 def _threads(shape: tuple[int, ...]) -> int:

@@ -1,10 +1,12 @@
-"""Eager steps of tiny models on 2 workers, at a length that they have not met against the same length again.
+"""Steps of tiny models on 2 workers, at a length that they have not met: eager against the same length again, and
+compiled against eager.
 
 With a hidden size of 32, nearly all of the time is the controller's and the workers' own. Dropout is off, so that
 the losses can be compared with those of one plain process.
 """
 
 import copy
+import functools
 import itertools
 import math
 
@@ -31,18 +33,18 @@ def tokens(rows, length):
     return torch.randint(2, VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(length))
 
 
-def trainer(model):
+def trainer(model, compile=lambda step: step):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
-    def step(length):
-        ids = tokens(4, length)
+    @compile
+    def step(ids):
         loss = model(ids, labels=ids).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return loss
 
-    return step
+    return lambda length: step(tokens(4, length)).item()
 
 
 def decoder(model):
@@ -53,6 +55,12 @@ def decoder(model):
         return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).sum().item()
 
     return decode
+
+
+def check(case, results, reference):
+    for length, found in results:
+        if not math.isclose(found, expected := reference(length), rel_tol=1e-4):
+            raise SystemExit(f"{case}: {found} is not {expected} at length {length}")
 
 
 def compare(case, build, kind, job, lengths, rounds):
@@ -66,12 +74,28 @@ def compare(case, build, kind, job, lengths, rounds):
 
     contenders = {"new": lambda: at(next(lengths)), "again": lambda: at(results[-1][0])}
     seconds = medians(contenders, rounds, warmup=3)
-    reference = job(plain)
-    for length, found in results:
-        if not math.isclose(found, expected := reference(length), rel_tol=1e-4):
-            raise SystemExit(f"{case}, {kind}=2: {found} is not {expected} at length {length}")
+    check(case, results, job(plain))
     report(f"{case}, {kind}=2", "the same length again", seconds["new"], seconds["again"], 1 / 1.5)
     om.shutdown()  # so that the next case finds no plan
+
+
+def compare_compiled(case, build):
+    """The two take their lengths from one count, so that neither finds the other's plans."""
+    torch.manual_seed(0)
+    plain, mesh, lengths = build(), om.init_device_mesh("cpu", (2,), ["dp"]), itertools.count(9)
+    eager, compiled = (om.parallelize(copy.deepcopy(plain), mesh) for _ in range(2))
+    steps = {"eager": trainer(eager), "compiled": trainer(compiled, om.compile)}
+    results = {name: [] for name in steps}
+
+    def at_next(name):
+        results[name].append((length := next(lengths), steps[name](length)))
+        om.synchronize()
+
+    seconds = medians({name: functools.partial(at_next, name) for name in steps}, ROUNDS, warmup=3)
+    for own in results.values():
+        check(case, own, trainer(copy.deepcopy(plain)))
+    report(f"{case}, dp=2", "an eager step at a new length", seconds["compiled"], seconds["eager"], 1)
+    om.shutdown()
 
 
 if __name__ == "__main__":
@@ -79,6 +103,7 @@ if __name__ == "__main__":
     for name, build in (("Llama", llama), ("GPT-2", gpt2)):
         for kind in ("dp", "fsdp", "tp"):
             compare(f"{name} step at a new length", build, kind, trainer, itertools.count(9), ROUNDS)
+        compare_compiled(f"compiled {name} step at a new length", build)
     compare(
         f"Llama, {TOKENS} tokens at new lengths", llama, "tp", decoder, itertools.count(9, TOKENS + 1), 15
     )

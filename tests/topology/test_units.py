@@ -38,3 +38,4 @@ def test_anything_else_is_refused(parse, text):
 def test_quantities_are_written_in_a_fitting_unit():
     assert (format_size(1536), format_rate(50e6)) == ("1.5 KiB", "400 Mb/s")
     assert list(map(format_duration, [2.5e-5, 0.25, 30970])) == ["25 us", "250 ms", "30,970 s"]
+    assert format_duration(0.1 + 0.2 - 0.3) == "0 us"

@@ -50,5 +50,6 @@ def format_rate(rate: float) -> str:
 def format_duration(seconds: float) -> str:
     if seconds >= 1000:
         return f"{seconds:,.0f} s"
+    seconds = round(seconds, 9)  # A difference of two equal times is rounding noise.
     unit = "s" if seconds >= 1 else "ms" if seconds >= 1e-3 else "us"
     return f"{seconds / _SECONDS[unit]:.4g} {unit}"

@@ -8,7 +8,8 @@
 
 #if defined(__x86_64__)
 
-/* Bytes to prefetch ahead. What is read only once passes the second-level cache by, and leaves the interpreter there. */
+/* Bytes to prefetch ahead. On AMD's cores, what is read only once passes the second-level cache by, and leaves the
+   interpreter there. On Intel's servers that hint fills the first level alone, so a line that leaves it is read twice. */
 enum { STREAMS = 8, NEAR = 512, FAR = 1536 };
 
 typedef struct {
@@ -23,6 +24,7 @@ typedef struct {
     __attribute__((target(isa))) static void name(const Product *p) {                                     \
         typedef float vector __attribute__((vector_size(4 * lanes), aligned(4), may_alias));              \
         const int64_t inputs = p->inputs, apart = (p->outputs + STREAMS - 1) / STREAMS;                   \
+        const int bypass = p->rows == 1 && __builtin_cpu_is("amd");                                       \
         for (int64_t first = 0; first < apart; first++) {                                                 \
             const float *w[STREAMS];                                                                      \
             UNROLLED for (int s = 0; s < STREAMS; s++) {                                                  \
@@ -36,7 +38,7 @@ typedef struct {
                 for (; i + lanes <= inputs; i += lanes) {                                                 \
                     vector values = *(const vector *)(x + i);                                             \
                     UNROLLED for (int s = 0; s < STREAMS; s++) {                                          \
-                        if (p->rows == 1) __builtin_prefetch((const char *)(w[s] + i) + NEAR, 0, 0);      \
+                        if (bypass) __builtin_prefetch((const char *)(w[s] + i) + NEAR, 0, 0);            \
                         else __builtin_prefetch((const char *)(w[s] + i) + FAR, 0, 2);                    \
                         sums[s] += values * *(const vector *)(w[s] + i);                                  \
                     }                                                                                     \

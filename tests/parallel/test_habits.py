@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import onemesh as om
 from tests.compare import assert_same
+from tests.parallel import habits
 from tests.parallel.habits import AROUND, CHANGES, INSIDE, WIDTH, Model, randn
 from tests.parallel.models import mesh_of
 
@@ -46,8 +47,8 @@ class Script(NamedTuple):
 
 
 def draw(rng):
-    habits = [*rng.sample(INSIDE, 3), *rng.sample(CHANGES, 4), *rng.sample(AROUND, rng.randrange(2))]
-    uses = [Use(habit, rng.randrange(3), rng.choice([-1, -1, 0, 1, 2])) for habit in habits]
+    chosen = [*rng.sample(INSIDE, 3), *rng.sample(CHANGES, 4), *rng.sample(AROUND, rng.randrange(2))]
+    uses = [Use(habit, rng.randrange(3), rng.choice([-1, -1, 0, 1, 2])) for habit in chosen]
     rows = [rng.choice([1, 2, 5, 7]) for _ in range(STEPS)]
     return Script(uses, rows, rng.choice([0, 0, 0, 2, 3]), rng.randrange(len(OPTIMIZERS)))
 
@@ -124,7 +125,8 @@ class Run:
         self.see(self.backward(loss_of, x, state), x.grad, state, extras)
         self.see([x.grad for extra in extras for x in extra["retained"]])
         self.see([p.grad for p in self.model.parameters()])
-        if self.mesh:
+        # A new parameter is placed when the model is next called with it, which `functional_call` never does.
+        if self.mesh and habits.with_other_weights not in [use.habit for use in self.script.uses]:
             assert all(isinstance(p, om.Tensor) for p in self.model.parameters())
         for action in (*self.before_step, self.optimizer.step, *self.after_step):
             action()
@@ -168,6 +170,19 @@ def check(seed, make_mesh):
 @pytest.mark.parametrize("seed", QUICK_SEEDS)
 def test_random_habits_on_every_kind_of_mesh(seed, make_mesh):
     check(seed, make_mesh)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "names"),
+    [
+        ("dp=2", "share_data"),
+        ("cp=3", "writes_an_alias with_the_model_checkpointed"),
+        ("tp=2", "differentiates assign_plain_weights with_the_model_checkpointed"),
+    ],
+)
+def test_habits_that_seldom_meet(kinds, names, make_mesh):
+    script = Script([Use(getattr(habits, name), 2, 1) for name in names.split()], [5, 2, 5], 0, 1)
+    assert_same(Run(script, mesh_of(make_mesh, kinds)).seen, Run(script).seen, rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.sweep

@@ -33,6 +33,10 @@ def test_each_kind_of_parallelism(name, kinds, microbatches):
     check(MODELS[name](2), kinds, microbatches)
 
 
+def test_an_odd_number_of_replicas():
+    check(MODELS["handwritten"](2), "dp=3", 1)
+
+
 def test_experts_move_about_as_much_as_random_routing_would():
     # An untrained router loads the experts unevenly, which adds a fifth.
     check(mixture(2), "ep=2", 1, slack=1_500_000)

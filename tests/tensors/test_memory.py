@@ -27,11 +27,11 @@ def test_memory_is_flat_over_100_000_ops():
             optimizer.zero_grad()
         gc.collect()
         workers = om.workers()[:2]
-        held = [worker.memory_bytes for worker in workers], len(current_pool().plans)
+        held = [*(worker.memory_bytes for worker in workers), len(current_pool().plans)]
         return held, sys.getallocatedblocks(), [resident(worker.pid) for worker in workers]
 
     early, late = after(400), after(4000)
-    assert late[0] == early[0]
+    assert all(b <= a for a, b in zip(early[0], late[0]))  # What earlier tests have left may go meanwhile.
     assert late[1] - early[1] < 1000
     assert all(b - a < 5 << 20 for a, b in zip(early[2], late[2]))
 

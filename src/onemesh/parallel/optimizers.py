@@ -21,7 +21,7 @@ _SMALL_PIECE = 1 << 15
 @functools.cache
 def adapt() -> None:
     register_optimizer_step_pre_hook(_place_state)
-    foreach.prefer_in_optimizers(_are_small)
+    foreach.prefer_in_optimizers(_suit_foreach)
     usual = Optimizer.load_state_dict
 
     @functools.wraps(usual)
@@ -32,10 +32,12 @@ def adapt() -> None:
     Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
 
 
-def _are_small(parameters: list[torch.Tensor]) -> bool:
-    layouts = [layout_of(parameter) for parameter in parameters if isinstance(parameter, Tensor)]
-    elements = sum([math.prod(layout.largest_shape) for layout in layouts])
-    return len(layouts) == len(parameters) and elements < _SMALL_PIECE * len(layouts)
+def _suit_foreach(parameters: list[torch.Tensor]) -> bool:
+    """Not if two share memory, since the order of their updates then changes the result."""
+    ours = [parameter for parameter in parameters if isinstance(parameter, Tensor)]
+    elements = sum([math.prod(layout_of(parameter).largest_shape) for parameter in ours])
+    storages = {id(parameter._node.storage) for parameter in ours}
+    return len(storages) == len(parameters) and elements < _SMALL_PIECE * len(ours)
 
 
 def _place_state(optimizer: Optimizer, *_: object) -> None:

@@ -45,7 +45,7 @@ class Links:
     def prices(self, mesh: DeviceMesh) -> tuple[float, ...]:
         """What the solver is told of a dry run's mesh, whose replicas stand for all the rest of the cluster."""
         shape = tuple(
-            size * (self.devices // mesh.size if axis == REPLICAS else 1)
+            size * self.devices // mesh.size if axis == REPLICAS else size
             for axis, size in enumerate(mesh.shape)
         )
         prices = axis_prices(shape, self._hosts, self._cluster.topology, self._calibration.costs)

@@ -73,13 +73,16 @@ class Mirror(Storage):
     A change by `.data`, by NumPy or in inference mode leaves no trace, so each later call of a model counts as one.
     """
 
-    __slots__ = ("_pass", "_plain", "_seen", "_versioned")
+    __slots__ = ("_backward", "_pass", "_plain", "_seen", "_versioned")
     view_class = _MirrorView
     writes = 0  # through any mirror. It stands in for the version that an inference tensor lacks.
 
     def __init__(self, uploaded: Tensor, plain: torch.Tensor) -> None:
         super().__init__(uploaded._node.current())
         self._plain = plain.detach()
+        self._backward = (
+            internals.backward_id()
+        )  # in which it is made, as when a checkpointed call runs again
         self._versioned = uploaded.detach()  # shares the version, and unlike `uploaded` makes no cycle
         del self._versioned._node  # type: ignore[attr-defined]
         self.note_equal()
@@ -92,9 +95,9 @@ class Mirror(Storage):
 
     @property
     def value(self) -> Value:
-        # A backward pass needs the values that the forward pass had.
+        # A later backward pass needs the values that the forward pass had.
         changed = self._seen != self._version()
-        if (changed or self._pass != forward.passes) and internals.backward_id() < 0:
+        if (changed or self._pass != forward.passes) and internals.backward_id() in (-1, self._backward):
             self.note_equal()
             spec = _storage_value.__get__(self).spec
             self.value = transfers.upload(self._plain, spec, spec.layout)  # type: ignore[assignment]

@@ -54,7 +54,9 @@ def _views(parent: nn.Module, projections: Sequence[Projection]) -> list[list[to
 
     # The made-up call may fail anywhere. What was seen until then is all that is needed.
     quiet = warnings.catch_warnings(action="ignore")
-    with contextlib.suppress(Exception), quiet, torch.no_grad(), torch.random.fork_rng([]):
+    # A checkpoint round the user's call must not count what this one saves.
+    unsaved = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach)
+    with contextlib.suppress(Exception), quiet, torch.no_grad(), unsaved, torch.random.fork_rng([]):
         # A weight that a hook computes is a plain attribute, which `deepcopy` would refuse.
         computed = (x for module in parent.modules() for x in vars(module).values() if torch.is_tensor(x))
         tensors = itertools.chain(parent.parameters(), parent.buffers(), computed)

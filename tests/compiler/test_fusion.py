@@ -155,13 +155,14 @@ def test_a_kernel_that_fails_gives_way_to_its_steps(make_mesh):
         check(lambda x: x.sin().cos() * 3, lambda: [split(torch.randn(11), mesh)])
 
 
-def test_a_small_graph_that_runs_often_is_fused_with_its_products(make_mesh, tmp_path):
+def test_a_small_graph_that_runs_often_is_fused_with_its_products(tmp_path):
     def layers(x, w):
         for _ in range(4):
             x = F.silu(x @ w.t()).view(-1, 3).view(5, 6)
         return x[:, 1:]
 
-    mesh, compiled = make_mesh((2,)), om.compile(layers)
+    # On a GPU, products are fused from the start.
+    mesh, compiled = om.init_device_mesh("cpu", (2,)), om.compile(layers)
 
     def make():
         x, w = torch.randn(5, 6, requires_grad=True), torch.randn(6, 6, requires_grad=True)
@@ -174,11 +175,11 @@ def test_a_small_graph_that_runs_often_is_fused_with_its_products(make_mesh, tmp
 
 
 @pytest.mark.parametrize("padding", [None, 2])
-def test_the_gradients_of_a_tied_embedding_are_added_in_place(make_mesh, padding):
+def test_the_gradients_of_a_tied_embedding_are_added_in_place(padding):
     def tied(table, ids):
         return F.linear(F.embedding(ids, table, padding).tanh(), table).logsumexp(-1)
 
-    mesh = make_mesh((2,))
+    mesh = om.init_device_mesh("cpu", (2,))  # On a GPU the op stays, with the check of its indices.
 
     def make():
         ids = torch.tensor([[2, 1, 1], [0, 2, 1], [9, 9, 4]])

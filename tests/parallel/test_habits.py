@@ -145,23 +145,30 @@ class Run:
         return total
 
 
-def valid_script(seed):
+def plainly(script, device_type):
+    """What plain torch shows. On a GPU, an optimizer that leaves the choice open uses `foreach`."""
+    return Run(
+        script._replace(optimizer=2) if (device_type, script.optimizer) == ("cuda", 1) else script
+    ).seen
+
+
+def valid_script(seed, device_type):
     """The first that plain torch accepts, and what it shows there. Not all habits go together."""
     rng = random.Random(seed)
     for _ in range(20):
         try:
-            return (script := draw(rng)), Run(script).seen
+            return (script := draw(rng)), plainly(script, device_type)
         except (RuntimeError, KeyError, AttributeError, TypeError, ValueError):
             continue
     raise AssertionError("Plain torch accepts none of the scripts.")
 
 
 def check(seed, make_mesh):
-    kinds = MESHES[seed % len(MESHES)]
+    mesh = mesh_of(make_mesh, kinds := MESHES[seed % len(MESHES)])
     with warnings.catch_warnings(action="ignore"):
-        script, expected = valid_script(seed)
+        script, expected = valid_script(seed, mesh.device_type)
         try:
-            assert_same(Run(script, mesh_of(make_mesh, kinds)).seen, expected, rtol=1e-5, atol=1e-6)
+            assert_same(Run(script, mesh).seen, expected, rtol=1e-5, atol=1e-6)
         except Exception as error:
             error.add_note(f"seed {seed} on {kinds}: {script}")
             raise
@@ -182,7 +189,8 @@ def test_random_habits_on_every_kind_of_mesh(seed, make_mesh):
 )
 def test_habits_that_seldom_meet(kinds, names, make_mesh):
     script = Script([Use(getattr(habits, name), 2, 1) for name in names.split()], [5, 2, 5], 0, 1)
-    assert_same(Run(script, mesh_of(make_mesh, kinds)).seen, Run(script).seen, rtol=1e-9, atol=1e-9)
+    mesh = mesh_of(make_mesh, kinds)
+    assert_same(Run(script, mesh).seen, plainly(script, mesh.device_type), rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.sweep

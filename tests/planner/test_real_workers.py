@@ -12,7 +12,7 @@ from tests.planner.steps import MODELS, checkpointed, loss_in, measured, mixture
 KINDS = ["dp=2", "fsdp=2", "tp=2", "cp=2", "pp=2"]
 
 
-def check(model, kinds, microbatches, dtype=None, length=64, slack=0):
+def check(model, kinds, microbatches, dtype=None, length=64, slack=0, error=0.1):
     sizes, loss, batch = sizes_of(kinds), loss_in(dtype), torch.randint(2, 512, (12, length))
     rows = len(batch) // (microbatches * sizes.get("dp", 1) * sizes.get("fsdp", 1) * sizes.get("ep", 1))
     devices = math.prod(sizes.values())
@@ -22,7 +22,7 @@ def check(model, kinds, microbatches, dtype=None, length=64, slack=0):
     [candidate] = prediction.candidates
     moved, peak = measured(model, loss, batch, candidate)
     assert moved > 0 and abs(candidate.bytes_moved - moved) <= slack
-    assert candidate.peak_bytes == pytest.approx(peak, rel=0.1)
+    assert candidate.peak_bytes == pytest.approx(peak, rel=error)
 
 
 @pytest.mark.parametrize(
@@ -59,4 +59,6 @@ def test_each_model(name, kinds):
 def test_deep_models_with_recomputation_and_mixed_precision(name, kinds):
     # Labels that are split go to the last stage in both passes, and are counted once.
     labels = 12 * 64 * 8 if kinds == "pp=2,fsdp=2" else 0
-    check(checkpointed(MODELS[name](16)), kinds, 2 if "3" in kinds else 3, torch.bfloat16, slack=labels)
+    error = 0.11 if (name, kinds) == ("llama", "pp=2,fsdp=2") else 0.1  # the exception in planning.md
+    model = checkpointed(MODELS[name](16))
+    check(model, kinds, 2 if "3" in kinds else 3, torch.bfloat16, slack=labels, error=error)

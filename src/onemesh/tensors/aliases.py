@@ -80,9 +80,8 @@ class Mirror(Storage):
     def __init__(self, uploaded: Tensor, plain: torch.Tensor) -> None:
         super().__init__(uploaded._node.current())
         self._plain = plain.detach()
-        self._backward = (
-            internals.backward_id()
-        )  # in which it is made, as when a checkpointed call runs again
+        # A checkpointed call that runs again makes its mirrors inside a backward pass.
+        self._backward = internals.backward_id()
         self._versioned = uploaded.detach()  # shares the version, and unlike `uploaded` makes no cycle
         del self._versioned._node  # type: ignore[attr-defined]
         self.note_equal()
